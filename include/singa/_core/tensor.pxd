@@ -1,0 +1,24 @@
+cdef class Storage:
+    cdef readonly object backend
+    cdef readonly object owner
+    cdef readonly bint written
+    cdef char* pointer
+    cdef object pending
+
+    cpdef int settle(self) except -1
+
+
+cdef class Tensor:
+    cdef readonly Storage storage
+    cdef readonly Py_ssize_t offset
+    cdef readonly Py_ssize_t size
+    cdef readonly tuple dims
+    cdef readonly tuple strides
+    cdef readonly int dtype
+    cdef bint transposed
+
+    cdef void* read_pointer(self) except? NULL
+    cdef void* write_pointer(self) except? NULL
+    cdef Tensor alias(self, tuple dims, tuple strides, Py_ssize_t offset)
+    cdef void become(self, Tensor other)
+    cpdef bint has_strides(self, tuple strides) except -1

@@ -1,0 +1,51 @@
+/* A barrier between processes, in shared memory that starts as zeros. */
+#include <limits.h>
+#include <stdatomic.h>
+#include <time.h>
+#ifdef __linux__
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
+typedef struct {
+  _Alignas(64) atomic_uint arrived;
+  _Alignas(64) atomic_uint generation;
+  atomic_uint sleepers;
+} singa_barrier;
+
+/* Returns the ticket to wait with. */
+static unsigned singa_barrier_arrive(singa_barrier *barrier, unsigned parties) {
+  unsigned ticket = atomic_load(&barrier->generation);
+  if (atomic_fetch_add(&barrier->arrived, 1) + 1 == parties) {
+    atomic_store(&barrier->arrived, 0);
+    atomic_fetch_add(&barrier->generation, 1);
+#ifdef __linux__
+    if (atomic_load(&barrier->sleepers))
+      syscall(SYS_futex, &barrier->generation, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+#endif
+  }
+  return ticket;
+}
+
+/* Whether all have arrived. It spins for some microseconds, then sleeps for up to 50 ms, because
+ * the rank that it waits for may need this core. */
+static int singa_barrier_wait(singa_barrier *barrier, unsigned ticket) {
+  for (int spin = 0; spin < 1000; spin++) {
+    if (atomic_load(&barrier->generation) != ticket) return 1;
+#ifdef __x86_64__
+    __builtin_ia32_pause();
+#endif
+  }
+#ifdef __linux__
+  struct timespec limit = {0, 50 * 1000 * 1000};
+  atomic_fetch_add(&barrier->sleepers, 1);
+  syscall(SYS_futex, &barrier->generation, FUTEX_WAIT, ticket, &limit, NULL, 0);
+  atomic_fetch_sub(&barrier->sleepers, 1);
+#else
+  struct timespec nap = {0, 50 * 1000};
+  for (int naps = 0; naps < 1000 && atomic_load(&barrier->generation) == ticket; naps++)
+    nanosleep(&nap, NULL);
+#endif
+  return atomic_load(&barrier->generation) != ticket;
+}

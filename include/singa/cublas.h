@@ -1,0 +1,16 @@
+/* What we use of cuBLAS. */
+#include "dynlib.h"
+
+#define SINGA_CUBLAS_FUNCTIONS(X)                                                            \
+  X(const char *, cublasGetStatusString, (int))                                              \
+  X(int, cublasCreate_v2, (void **))                                                         \
+  X(int, cublasSetStream_v2, (void *, void *))                                               \
+  X(int, cublasSgemm_v2,                                                                     \
+    (void *, int, int, int, int, int, const float *, const float *, int, const float *, int, \
+     const float *, float *, int))
+
+#define SINGA_CUBLAS_CONSTANTS(X) \
+  X(CUBLAS_OP_N, 0)               \
+  X(CUBLAS_OP_T, 1)
+
+SINGA_DECLARE(singa_load_cublas, SINGA_CUBLAS_FUNCTIONS, SINGA_CUBLAS_CONSTANTS)

@@ -1,0 +1,27 @@
+from singa._core.driver import Context
+from singa._core.tensor import Tensor
+from singa.backend.settings import Shape, Window
+
+FORWARD: int
+INPUT_GRAD: int
+WEIGHT_GRAD: int
+
+class Handle:
+    def __init__(self, context: Context) -> None: ...
+
+class Convolution:
+    def __init__(
+        self,
+        cudnn: Handle,
+        direction: int,
+        x: Shape,
+        w: Shape,
+        y: Shape,
+        window: Window,
+        tf32: bool,
+    ) -> None: ...
+    @property
+    def workspace_size(self) -> int: ...
+    def __call__(self, x: Tensor, w: Tensor, y: Tensor, workspace: int) -> None: ...
+
+def load(path: str) -> None: ...

@@ -1,0 +1,379 @@
+"""The raw tensor: a dense, possibly permuted, window on a storage.
+
+All access goes through `read` and `write`, which first settle what is pending on the storage.
+"""
+
+import operator
+
+import numpy as np
+
+from singa.errors import ArgumentError
+
+kFloat32, kFloat16, kInt = 0, 1, 2
+NUMPY_TYPES = (np.dtype(np.float32), np.dtype(np.float16), np.dtype(np.int32))
+
+cdef object default_device = None
+
+
+def use_as_default(device):
+    """Name the device of the tensors that are made without one."""
+    global default_device
+    default_device = device
+
+
+def default():
+    return default_device
+
+
+cdef inline Py_ssize_t item_size(int dtype) noexcept:
+    return 2 if dtype == 1 else 4
+
+
+def checked_dtype(dtype):
+    if not isinstance(dtype, int) or not 0 <= dtype < len(NUMPY_TYPES):
+        raise TypeError(f"dtype {dtype!r} is not tensor.float32, tensor.float16 or tensor.int32")
+    return dtype
+
+
+def checked_shape(shape):
+    try:
+        dims = tuple([operator.index(length) for length in shape])
+    except TypeError:
+        raise ArgumentError(f"a shape is a sequence of integers, not {shape!r}") from None
+    if min(dims, default=0) < 0:
+        raise ArgumentError(f"shape {dims} has a negative length")
+    return dims
+
+
+cdef Py_ssize_t count(tuple dims) except -1:
+    """SINGA has no 0-d tensors: the shape () is empty."""
+    size = 1 if dims else 0
+    for length in dims:
+        size *= length
+    if size >> 60:
+        raise MemoryError(f"a tensor of shape {dims} is too large")
+    return size
+
+
+cpdef tuple row_major(tuple dims):
+    cdef Py_ssize_t axis, stride = 1
+    cdef list strides = [0] * len(dims)
+    for axis in range(len(dims) - 1, -1, -1):
+        strides[axis] = stride
+        stride *= <Py_ssize_t>dims[axis]
+    return tuple(strides)
+
+
+cpdef tuple channels_last(tuple dims):
+    """The strides that store an NCHW shape as NHWC. Other ranks are row-major."""
+    if len(dims) != 4:
+        return row_major(dims)
+    cdef Py_ssize_t channels = dims[1], height = dims[2], width = dims[3]
+    return (height * width * channels, 1, width * channels, channels)
+
+
+cdef class Storage:
+    """Memory on one device, and the work that must finish before anybody touches it."""
+
+    def __cinit__(self, backend, Py_ssize_t nbytes):
+        self.backend = backend
+        self.owner = backend.allocate(nbytes)
+        self.pointer = <char*><size_t>self.owner.ptr
+
+    def defer(self, work):
+        """Have `work.wait()` called before the next access."""
+        self.settle()
+        self.pending = work
+
+    cpdef int settle(self) except -1:
+        work = self.pending
+        if work is not None:
+            self.pending = None  # The work may itself write here.
+            try:
+                work.wait()
+            except BaseException:
+                self.pending = work
+                raise
+        return 0
+
+
+cpdef Tensor empty(backend, tuple dims, int dtype, tuple strides=None):
+    """Uninitialised; the caller vouches for the arguments."""
+    cdef Tensor result = Tensor.__new__(Tensor)
+    result.size = count(dims)
+    result.dims = dims
+    result.strides = row_major(dims) if strides is None else strides
+    result.dtype = dtype
+    result.storage = Storage.__new__(Storage, backend, result.size * item_size(dtype))
+    return result
+
+
+def from_array(array, device, dtype):
+    result = empty(device.backend, np.shape(array) or (1,), checked_dtype(dtype))
+    result.copy_from_array(array)
+    return result
+
+
+cdef class Tensor:
+    """`Tensor(shape[, device][, dtype])` is zeros; `Tensor(raw)` shares `raw`'s storage."""
+
+    def __init__(self, shape=(), device=None, dtype=kFloat32):
+        if isinstance(shape, Tensor):
+            self.become(shape)
+            return
+        if isinstance(device, int):
+            device, dtype = None, device
+        if device is None:
+            device = default_device
+        elif not hasattr(device, "backend"):
+            raise ArgumentError(f"{device!r} is not a device; get one from singa.device")
+        self.become(empty(device.backend, checked_shape(shape), checked_dtype(dtype)))
+        self.SetFloatValue(0)
+        self.storage.written = False
+
+    def __reduce__(self):
+        if not self.dims:
+            return Tensor, ((), self.device(), self.dtype)
+        return from_array, (self.to_array(), self.device(), self.dtype)
+
+    def __repr__(self):
+        return f"<raw tensor {self.dims} {NUMPY_TYPES[self.dtype]} on {self.device()}>"
+
+    # The gate.
+
+    cdef void* read_pointer(self) except? NULL:
+        self.storage.settle()
+        return self.storage.pointer + self.offset * item_size(self.dtype)
+
+    cdef void* write_pointer(self) except? NULL:
+        cdef void* pointer = self.read_pointer()
+        self.storage.written = True
+        return pointer
+
+    def read_address(self):
+        return <size_t>self.read_pointer()
+
+    def write_address(self):
+        return <size_t>self.write_pointer()
+
+    def read(self):
+        """A NumPy or CuPy view, not to be written through or kept."""
+        self.storage.settle()
+        cdef Py_ssize_t item = item_size(self.dtype)
+        return self.storage.backend.view(
+            self.storage.owner,
+            self.offset * item,
+            self.dims or (0,),
+            tuple([stride * item for stride in self.strides]) or None,
+            NUMPY_TYPES[self.dtype],
+        )
+
+    def write(self):
+        """A NumPy or CuPy view to write through, not to be kept."""
+        self.write_pointer()
+        return self.read()
+
+    # Layout.
+
+    @property
+    def backend(self):
+        return self.storage.backend
+
+    cdef Tensor alias(self, tuple dims, tuple strides, Py_ssize_t offset):
+        cdef Tensor result = Tensor.__new__(Tensor)
+        result.storage = self.storage
+        result.offset = self.offset + offset
+        result.size = count(dims)
+        result.dims = dims
+        result.strides = strides
+        result.dtype = self.dtype
+        return result
+
+    cdef void become(self, Tensor other):
+        self.storage = other.storage
+        self.offset = other.offset
+        self.size = other.size
+        self.dims = other.dims
+        self.strides = other.strides
+        self.dtype = other.dtype
+        self.transposed = other.transposed
+
+    cpdef bint has_strides(self, tuple strides) except -1:
+        """Whether these strides describe the same memory. Axes of length 1 have no say."""
+        cdef Py_ssize_t axis
+        for axis in range(len(self.dims)):
+            if self.strides[axis] != strides[axis] and self.dims[axis] != 1:
+                return False
+        return True
+
+    def is_row_major(self):
+        return self.has_strides(row_major(self.dims))
+
+    def empty_like(self):
+        return empty(self.storage.backend, self.dims, self.dtype, self.strides)
+
+    def with_strides(self, tuple strides):
+        """This tensor if it is laid out so, otherwise a copy that is."""
+        if self.has_strides(strides):
+            return self
+        result = empty(self.storage.backend, self.dims, self.dtype, strides)
+        self.storage.backend.copy(result, self)
+        return result
+
+    def as_row_major(self):
+        return self.with_strides(row_major(self.dims))
+
+    def as_channels_last(self):
+        return self.with_strides(channels_last(self.dims))
+
+    def reshaped(self, tuple dims):
+        """In logical order: a view of a row-major tensor, a copy of any other."""
+        if count(dims) != self.size:
+            raise ArgumentError(
+                f"reshape: {self.dims} has {self.size} elements but {dims} has {count(dims)}"
+            )
+        return (<Tensor>self.as_row_major()).alias(dims, row_major(dims), 0)
+
+    def permuted(self, axes=None):
+        """A view with the axes in this order, or reversed."""
+        rank = len(self.dims)
+        order = range(rank)[::-1] if axes is None else [a + rank if a < 0 else a for a in axes]
+        if sorted(order) != list(range(rank)):
+            raise ArgumentError(f"transpose: {axes} is not an order of the axes of {self.dims}")
+        result = self.alias(
+            tuple([self.dims[a] for a in order]), tuple([self.strides[a] for a in order]), 0
+        )
+        result.transposed = True
+        return result
+
+    def window(self, Py_ssize_t start, tuple dims, tuple strides=None):
+        """A view of this tensor's memory from element `start`; the strides must be dense."""
+        if start < 0 or start + count(dims) > self.size:
+            raise ArgumentError(f"a window {dims} at {start} does not fit in {self.dims}")
+        return self.alias(dims, row_major(dims) if strides is None else strides, start)
+
+    # To and from the host's arrays.
+
+    def to_array(self):
+        return self.storage.backend.download(self)
+
+    def copy_from_array(self, values):
+        """Convert by value and copy in row-major order; only the sizes must agree."""
+        array = np.asarray(values)
+        if array.dtype.kind not in "biuf":
+            raise ArgumentError(f"copy_from_numpy: cannot copy {array.dtype} values into a tensor")
+        if array.size != self.size:
+            raise ArgumentError(
+                f"copy_from_numpy: the array {array.shape} has {array.size} elements"
+                f" but the tensor {self.dims} has {self.size}"
+            )
+        if self.size == 0:
+            return
+        if self.dtype == kInt and not np.can_cast(array.dtype, np.int32):
+            low, high = float(array.min()), float(array.max())
+            if not -2.0**31 <= low <= high < 2.0**31:
+                raise ArgumentError(f"copy_from_numpy: values from {low} to {high} are not int32")
+        self.storage.backend.upload(self, array.reshape(self.dims))
+
+    # SINGA's interface.
+
+    def shape(self, axis=None):
+        return self.dims if axis is None else self.dims[axis]
+
+    def nDim(self):
+        return len(self.dims)
+
+    def Size(self):
+        return self.size
+
+    def MemSize(self):
+        return self.size * item_size(self.dtype)
+
+    def data_type(self):
+        return self.dtype
+
+    def device(self):
+        return self.storage.backend.device
+
+    def transpose(self):
+        return self.transposed
+
+    def initialized(self):
+        return self.storage.written
+
+    def SetFloatValue(self, value):
+        self.storage.backend.fill(self, value)
+
+    def Clone(self):
+        result = self.empty_like()
+        self.storage.backend.copy(result, self)
+        return result
+
+    def AsType(self, dtype):
+        result = empty(self.storage.backend, self.dims, checked_dtype(dtype), self.strides)
+        self.storage.backend.copy(result, self)
+        return result
+
+    def CopyData(self, Tensor source not None):
+        if source.size != self.size:
+            raise ArgumentError(f"copy_data: {source.dims} and {self.dims} differ in size")
+        if source.storage.backend is not self.storage.backend:
+            self.copy_from_array(source.to_array())
+            return
+        if source.storage is self.storage:
+            source = source.Clone()
+        if source.dims != self.dims:
+            source = source.reshaped(self.dims)
+        self.storage.backend.copy(self, source)
+
+    def ToDevice(self, device):
+        if device.backend is not self.storage.backend:
+            moved = empty(device.backend, self.dims, self.dtype, self.strides)
+            moved.CopyData(self)
+            self.become(moved)
+
+    def ToHost(self):
+        self.ToDevice(self.device().host())
+
+    def ToType(self, dtype):
+        if dtype != self.dtype:
+            self.become(self.AsType(dtype))
+
+    def ResetLike(self, Tensor other not None):
+        self.become(Tensor(other.dims, other.device(), other.dtype))
+
+    def __iadd__(self, other):
+        return combine("add", self, other, self)
+
+    def __isub__(self, other):
+        return combine("subtract", self, other, self)
+
+    def __imul__(self, other):
+        return combine("multiply", self, other, self)
+
+    def __itruediv__(self, other):
+        return combine("divide", self, other, self)
+
+
+def combine(str name, left, right, Tensor out=None):
+    """Check and run the NumPy function `name` on two raw tensors, or on one and a number."""
+    operands = [each for each in (left, right, out) if isinstance(each, Tensor)]
+    for each in left, right:
+        if not isinstance(each, (Tensor, int, float, np.integer, np.floating)):
+            raise TypeError(f"{name}: expected a tensor or a number, not {type(each).__name__}")
+    cdef Tensor first = operands[0], other
+    dims = first.dims
+    for other in operands:
+        if other.storage.backend is not first.storage.backend:
+            raise ArgumentError(
+                f"{name}: one tensor is on {first.device()} and one on {other.device()};"
+                " move one with to_device"
+            )
+        if other.dims != dims:
+            try:
+                dims = np.broadcast_shapes(dims or (0,), other.dims or (0,))
+            except ValueError:
+                raise ArgumentError(f"{name}: {dims} and {other.dims} do not broadcast") from None
+    if out is not None and out.dims != dims:
+        raise ArgumentError(f"{name}: a result of shape {dims} does not fit in {out.dims}")
+    return first.storage.backend.binary(name, left, right, dims, out)

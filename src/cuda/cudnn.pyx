@@ -1,0 +1,310 @@
+"""cuDNN 9's graph API: the three passes of a float32, channels-last convolution."""
+
+import os
+from array import array
+
+from libc.stdint cimport int64_t
+
+from singa._core.driver cimport Context
+from singa._core.tensor cimport Tensor
+
+from singa._core.tensor import channels_last
+from singa.errors import DeviceError
+
+cdef extern from "singa/cudnn.h" nogil:
+    enum:
+        CUDNN_DATA_FLOAT, CUDNN_CROSS_CORRELATION, CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK
+        CUDNN_NUMERICAL_NOTE_TENSOR_CORE, CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS
+        CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC, CUDNN_TYPE_HANDLE, CUDNN_TYPE_DATA_TYPE
+        CUDNN_TYPE_BOOLEAN, CUDNN_TYPE_INT64, CUDNN_TYPE_FLOAT, CUDNN_TYPE_VOID_PTR
+        CUDNN_TYPE_CONVOLUTION_MODE, CUDNN_TYPE_HEUR_MODE, CUDNN_TYPE_NUMERICAL_NOTE
+        CUDNN_TYPE_BACKEND_DESCRIPTOR, CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR
+        CUDNN_BACKEND_ENGINE_DESCRIPTOR, CUDNN_BACKEND_ENGINECFG_DESCRIPTOR
+        CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR, CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR
+        CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR
+        CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_FILTER_DESCRIPTOR
+        CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_DATA_DESCRIPTOR
+        CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR, CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR
+        CUDNN_BACKEND_TENSOR_DESCRIPTOR, CUDNN_ATTR_CONVOLUTION_COMP_TYPE
+        CUDNN_ATTR_CONVOLUTION_CONV_MODE, CUDNN_ATTR_CONVOLUTION_DILATIONS
+        CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES, CUDNN_ATTR_CONVOLUTION_POST_PADDINGS
+        CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS, CUDNN_ATTR_CONVOLUTION_SPATIAL_DIMS
+        CUDNN_ATTR_ENGINEHEUR_MODE, CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH
+        CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_ATTR_ENGINECFG_ENGINE
+        CUDNN_ATTR_EXECUTION_PLAN_HANDLE, CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG
+        CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_ALPHA
+        CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_BETA
+        CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_CONV_DESC
+        CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_W, CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_X
+        CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_Y, CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_ALPHA
+        CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_BETA
+        CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_CONV_DESC
+        CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_W, CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DX
+        CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DY
+        CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_ALPHA
+        CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_BETA
+        CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_CONV_DESC
+        CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_DW
+        CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_X
+        CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_DY, CUDNN_ATTR_OPERATIONGRAPH_HANDLE
+        CUDNN_ATTR_OPERATIONGRAPH_OPS, CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT
+        CUDNN_ATTR_TENSOR_DATA_TYPE, CUDNN_ATTR_TENSOR_DIMENSIONS, CUDNN_ATTR_TENSOR_STRIDES
+        CUDNN_ATTR_TENSOR_UNIQUE_ID, CUDNN_ATTR_TENSOR_IS_VIRTUAL
+        CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS
+        CUDNN_ATTR_VARIANT_PACK_WORKSPACE, CUDNN_ATTR_ENGINE_GLOBAL_INDEX
+        CUDNN_ATTR_ENGINE_NUMERICAL_NOTE
+    const char* singa_load_cudnn(const char*)
+    void cudnnGetLastErrorString(char*, size_t)
+    const char* cudnnGetErrorString(int)
+    int cudnnCreate(void**)
+    int cudnnSetStream(void*, void*)
+    int cudnnBackendCreateDescriptor(int, void**)
+    int cudnnBackendDestroyDescriptor(void*)
+    int cudnnBackendSetAttribute(void*, int, int, int64_t, const void*)
+    int cudnnBackendGetAttribute(void*, int, int, int64_t, int64_t*, void*)
+    int cudnnBackendFinalize(void*)
+    int cudnnBackendExecute(void*, void*, void*)
+
+FORWARD, INPUT_GRAD, WEIGHT_GRAD = range(3)
+
+# For each pass: its descriptor, then the names of alpha, beta, the geometry, x, w and y.
+cdef tuple PASSES = (
+    (
+        CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR,
+        CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_ALPHA,
+        CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_BETA,
+        CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_CONV_DESC,
+        CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_X,
+        CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_W,
+        CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_Y,
+    ),
+    (
+        CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_DATA_DESCRIPTOR,
+        CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_ALPHA,
+        CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_BETA,
+        CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_CONV_DESC,
+        CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DX,
+        CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_W,
+        CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DY,
+    ),
+    (
+        CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_FILTER_DESCRIPTOR,
+        CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_ALPHA,
+        CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_BETA,
+        CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_CONV_DESC,
+        CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_X,
+        CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_DW,
+        CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_DY,
+    ),
+)
+
+# The `array` type code of each attribute type's elements.
+cdef dict ELEMENTS = {
+    CUDNN_TYPE_HANDLE: "Q", CUDNN_TYPE_VOID_PTR: "Q", CUDNN_TYPE_BACKEND_DESCRIPTOR: "Q",
+    CUDNN_TYPE_BOOLEAN: "B", CUDNN_TYPE_INT64: "q", CUDNN_TYPE_FLOAT: "f",
+    CUDNN_TYPE_DATA_TYPE: "i", CUDNN_TYPE_CONVOLUTION_MODE: "i", CUDNN_TYPE_HEUR_MODE: "i",
+    CUDNN_TYPE_NUMERICAL_NOTE: "i",
+}
+
+cdef enum:
+    LARGEST_WORKSPACE = 1 << 30
+    # Off by 4e-4 in plain float32, with no numerical note (cuDNN 9.19).
+    INEXACT_WEIGHT_GRAD_ENGINE = 17
+    PACKS_KEPT = 64
+
+
+cdef int check(int status, str call) except -1:
+    cdef char detail[512]
+    if status:
+        detail[0] = 0
+        cudnnGetLastErrorString(detail, sizeof(detail))
+        raise DeviceError(
+            f"{call} failed: {cudnnGetErrorString(status).decode()}"
+            f" {detail.decode(errors='replace')}"
+        )
+    return 0
+
+
+def load(path):
+    cdef const char* problem = singa_load_cudnn(os.fsencode(path))
+    if problem:
+        raise DeviceError(f"cuDNN 9 does not load: {problem.decode()}")
+
+
+cdef class Handle:
+    """Lives as long as the process. Call `load` first."""
+
+    cdef void* handle
+    cdef Context context
+
+    def __init__(self, Context context):
+        self.context = context
+        context.activate()
+        check(cudnnCreate(&self.handle), "cudnnCreate")
+        check(cudnnSetStream(self.handle, <void*>context.stream), "cudnnSetStream")
+
+
+cdef void* address_of(elements) except? NULL:
+    return <void*><size_t>elements.buffer_info()[0]
+
+
+cdef class Descriptor:
+    """Filled from (name, type, values) and finalized; with none, left blank for cuDNN to fill."""
+
+    cdef void* handle
+    cdef tuple attributes  # Keeps the descriptors that this one refers to.
+
+    def __init__(self, int kind, *attributes):
+        self.attributes = attributes
+        check(cudnnBackendCreateDescriptor(kind, &self.handle), "cudnnBackendCreateDescriptor")
+        for name, element, values in attributes:
+            if element == CUDNN_TYPE_BACKEND_DESCRIPTOR:
+                values = [<size_t>(<Descriptor?>each).handle for each in values]
+            packed = array(ELEMENTS[element], values)
+            check(
+                cudnnBackendSetAttribute(
+                    self.handle, name, element, len(packed), address_of(packed)),
+                "cudnnBackendSetAttribute",
+            )
+        if attributes:
+            check(cudnnBackendFinalize(self.handle), "cudnnBackendFinalize")
+
+    def __dealloc__(self):
+        if self.handle:
+            cudnnBackendDestroyDescriptor(self.handle)
+
+    cdef list get(self, int name, int element, list blanks):
+        cdef int64_t count = 0
+        packed = array(ELEMENTS[element], blanks)
+        check(
+            cudnnBackendGetAttribute(
+                self.handle, name, element, len(packed), &count, address_of(packed)),
+            "cudnnBackendGetAttribute",
+        )
+        return packed.tolist()[:count]
+
+    cdef list children(self, int name, int kind, int limit):
+        blanks = [Descriptor(kind) for _ in range(limit)]  # The caller makes what cuDNN returns.
+        handles = [<size_t>(<Descriptor>each).handle for each in blanks]
+        return blanks[:len(self.get(name, CUDNN_TYPE_BACKEND_DESCRIPTOR, handles))]
+
+
+cdef Descriptor describe_tensor(int uid, tuple dims):
+    return Descriptor(
+        CUDNN_BACKEND_TENSOR_DESCRIPTOR,
+        (CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, CUDNN_TYPE_INT64, [16]),
+        (CUDNN_ATTR_TENSOR_DATA_TYPE, CUDNN_TYPE_DATA_TYPE, [CUDNN_DATA_FLOAT]),
+        (CUDNN_ATTR_TENSOR_DIMENSIONS, CUDNN_TYPE_INT64, dims),
+        (CUDNN_ATTR_TENSOR_STRIDES, CUDNN_TYPE_INT64, channels_last(dims)),
+        (CUDNN_ATTR_TENSOR_UNIQUE_ID, CUDNN_TYPE_INT64, [uid]),
+        (CUDNN_ATTR_TENSOR_IS_VIRTUAL, CUDNN_TYPE_BOOLEAN, [False]),
+    )
+
+
+cdef Descriptor describe_graph(Handle cudnn, int direction, tuple shapes, window):
+    """cuDNN takes the number of groups from the channels of x and w."""
+    geometry = Descriptor(
+        CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR,
+        (CUDNN_ATTR_CONVOLUTION_COMP_TYPE, CUDNN_TYPE_DATA_TYPE, [CUDNN_DATA_FLOAT]),
+        (CUDNN_ATTR_CONVOLUTION_CONV_MODE, CUDNN_TYPE_CONVOLUTION_MODE, [CUDNN_CROSS_CORRELATION]),
+        (CUDNN_ATTR_CONVOLUTION_SPATIAL_DIMS, CUDNN_TYPE_INT64, [2]),
+        (CUDNN_ATTR_CONVOLUTION_DILATIONS, CUDNN_TYPE_INT64, window.dilation),
+        (CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES, CUDNN_TYPE_INT64, window.stride),
+        (CUDNN_ATTR_CONVOLUTION_POST_PADDINGS, CUDNN_TYPE_INT64, window.padding[1::2]),
+        (CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS, CUDNN_TYPE_INT64, window.padding[0::2]),
+    )
+    kind, alpha, beta, geometry_name, x, w, y = PASSES[direction]
+    operation = Descriptor(
+        kind,
+        (alpha, CUDNN_TYPE_FLOAT, [1]),
+        (beta, CUDNN_TYPE_FLOAT, [0]),
+        (geometry_name, CUDNN_TYPE_BACKEND_DESCRIPTOR, [geometry]),
+        (x, CUDNN_TYPE_BACKEND_DESCRIPTOR, [describe_tensor(0, shapes[0])]),
+        (w, CUDNN_TYPE_BACKEND_DESCRIPTOR, [describe_tensor(1, shapes[1])]),
+        (y, CUDNN_TYPE_BACKEND_DESCRIPTOR, [describe_tensor(2, shapes[2])]),
+    )
+    return Descriptor(
+        CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR,
+        (CUDNN_ATTR_OPERATIONGRAPH_HANDLE, CUDNN_TYPE_HANDLE, [<size_t>cudnn.handle]),
+        (CUDNN_ATTR_OPERATIONGRAPH_OPS, CUDNN_TYPE_BACKEND_DESCRIPTOR, [operation]),
+    )
+
+
+cdef bint acceptable(Descriptor config, int direction, bint tf32) except -1:
+    """Deterministic, which costs nothing on the shapes measured, and precise enough."""
+    cdef Descriptor engine = config.children(
+        CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_BACKEND_ENGINE_DESCRIPTOR, 1)[0]
+    banned = {CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS, CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC}
+    if not tf32:
+        banned.add(CUDNN_NUMERICAL_NOTE_TENSOR_CORE)
+        index, = engine.get(CUDNN_ATTR_ENGINE_GLOBAL_INDEX, CUDNN_TYPE_INT64, [0])
+        if direction == WEIGHT_GRAD and index == INEXACT_WEIGHT_GRAD_ENGINE:
+            return False
+    return banned.isdisjoint(
+        engine.get(CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, CUDNN_TYPE_NUMERICAL_NOTE, [0] * 16))
+
+
+cdef class Convolution:
+    """The first acceptable plan that cuDNN's heuristic lists. Timing the others gains 1%."""
+
+    cdef Handle cudnn
+    cdef Descriptor graph, plan
+    cdef int direction
+    cdef dict packs
+    cdef readonly size_t workspace_size
+
+    def __init__(self, Handle cudnn, int direction, tuple x, tuple w, tuple y, window, bint tf32):
+        cudnn.context.activate()
+        self.cudnn, self.direction, self.packs = cudnn, direction, {}
+        self.graph = describe_graph(cudnn, direction, (x, w, y), window)
+        cdef Descriptor heuristic
+        for mode in CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK:
+            heuristic = Descriptor(
+                CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR,
+                (CUDNN_ATTR_ENGINEHEUR_MODE, CUDNN_TYPE_HEUR_MODE, [mode]),
+                (CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, CUDNN_TYPE_BACKEND_DESCRIPTOR, [self.graph]),
+            )
+            for config in heuristic.children(
+                CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_BACKEND_ENGINECFG_DESCRIPTOR, 64
+            ):
+                if acceptable(config, direction, tf32) and self.build(config):
+                    return
+        raise DeviceError(f"cuDNN has no plan to convolve {x} with {w} over {window}")
+
+    cdef bint build(self, Descriptor config) except -1:
+        try:
+            self.plan = Descriptor(
+                CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR,
+                (CUDNN_ATTR_EXECUTION_PLAN_HANDLE, CUDNN_TYPE_HANDLE, [<size_t>self.cudnn.handle]),
+                (CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, CUDNN_TYPE_BACKEND_DESCRIPTOR, [config]),
+            )
+        except DeviceError:  # The heuristic also lists engines that refuse the problem.
+            return False
+        self.workspace_size, = self.plan.get(
+            CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, CUDNN_TYPE_INT64, [0])
+        return self.workspace_size <= LARGEST_WORKSPACE
+
+    def __call__(self, Tensor x, Tensor w, Tensor y, size_t workspace):
+        """Queue the one of x, w and y that this pass gives from the other two."""
+        addresses = (
+            <size_t>(x.write_pointer() if self.direction == INPUT_GRAD else x.read_pointer()),
+            <size_t>(w.write_pointer() if self.direction == WEIGHT_GRAD else w.read_pointer()),
+            <size_t>(y.write_pointer() if self.direction == FORWARD else y.read_pointer()),
+            workspace,
+        )
+        cdef int status
+        self.cudnn.context.activate()
+        # The pool gives each step the same addresses, and a pack costs as much as the call.
+        cdef Descriptor pack = self.packs.get(addresses)
+        if pack is None:
+            if len(self.packs) >= PACKS_KEPT:
+                self.packs.clear()
+            pack = self.packs[addresses] = Descriptor(
+                CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR,
+                (CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, CUDNN_TYPE_INT64, [0, 1, 2]),
+                (CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, CUDNN_TYPE_VOID_PTR, addresses[:3]),
+                (CUDNN_ATTR_VARIANT_PACK_WORKSPACE, CUDNN_TYPE_VOID_PTR, [workspace]),
+            )
+        # With the GIL, since two threads may not use one handle at once.
+        status = cudnnBackendExecute(self.cudnn.handle, self.plan.handle, pack.handle)
+        check(status, "cudnnBackendExecute")

@@ -1,0 +1,12 @@
+// Put before each kernel file. Kernels include no header, so that NVRTC alone compiles them.
+//
+// The launcher reads a kernel's parameters from its source: pointers (const ones are only read),
+// int, long long, float, and at most one struct.
+
+#define KERNEL extern "C" __global__ void
+
+__device__ inline long long thread_index() {
+  return (long long)blockIdx.x * blockDim.x + threadIdx.x;
+}
+
+__device__ inline float minus_infinity() { return __int_as_float(0xff800000); }

@@ -1,0 +1,55 @@
+// Softmax cross-entropy and its gradient, with a warp for each row.
+
+__device__ inline float warp_sum(float value) {
+  for (int step = 16; step; step /= 2) value += __shfl_xor_sync(0xffffffff, value, step);
+  return value;
+}
+
+__device__ inline float warp_max(float value) {
+  for (int step = 16; step; step /= 2)
+    value = fmaxf(value, __shfl_xor_sync(0xffffffff, value, step));
+  return value;
+}
+
+__device__ inline float number(int bits, int is_float) {
+  return is_float ? __int_as_float(bits) : (float)bits;
+}
+
+// `target` is int32 or float32: a class for each row, or with `dense` a weight for each logit.
+// A row with a bad label counts for nothing, and is reported in `complaint`, which is host memory:
+// the classes, then the label's float bits and the row in one store.
+KERNEL softmax_cross_entropy(const float* x, const int* target, float* losses, float* dx,
+                             long long* complaint, int rows, int classes, int dense, int is_float) {
+  const float largest_loss = 87.336545f;  // -log of the smallest normal float
+  long long row = thread_index() / 32;
+  int lane = threadIdx.x % 32;
+  if (row >= rows) return;
+  x += row * classes, dx += row * classes, target += dense ? row * classes : row;
+
+  float top = minus_infinity(), mass = 0, total = 0, loss = 0, label = -1;
+  for (int c = lane; c < classes; c += 32) {
+    top = fmaxf(top, x[c]);
+    if (dense) mass += number(target[c], is_float);
+  }
+  top = warp_max(top), mass = warp_sum(mass);
+  if (!dense) {
+    label = number(*target, is_float);
+    mass = label >= 0 && label < classes && label == floorf(label);
+    if (mass == 0 && lane == 0) {
+      complaint[1] = row << 32 | (unsigned)__float_as_int(label);
+      __threadfence_system();
+      complaint[0] = classes;
+    }
+  }
+  for (int c = lane; c < classes; c += 32) total += expf(x[c] - top);
+  total = warp_sum(total);
+
+  for (int c = lane; c < classes; c += 32) {
+    float share = mass == 0 ? 0 : dense ? number(target[c], is_float) / mass : c == label;
+    float surprise = logf(total) - (x[c] - top);
+    dx[c] = mass == 0 ? 0 : (expf(x[c] - top) / total - share) / rows;
+    if (share != 0) loss += share * (surprise > largest_loss ? largest_loss : surprise);
+  }
+  loss = warp_sum(loss);
+  if (lane == 0) losses[row] = loss / rows;
+}

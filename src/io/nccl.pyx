@@ -1,0 +1,107 @@
+"""The NCCL communicator. It has a stream of its own, which events tie to the compute stream."""
+
+import os
+
+from libc.string cimport memcpy
+
+from singa._core.driver cimport Context, Event
+from singa._core.tensor cimport Tensor
+
+from singa.errors import DeviceError
+
+cdef extern from "singa/nccl.h" nogil:
+    ctypedef struct singa_nccl_id:
+        char bytes[128]
+    enum:
+        ncclSum, ncclInt32, ncclFloat16, ncclFloat32
+    const char* singa_load_nccl(const char*)
+    const char* ncclGetErrorString(int)
+    const char* ncclGetLastError(void*)
+    int ncclGetVersion(int*)
+    int ncclGetUniqueId(singa_nccl_id*)
+    int ncclCommInitRank(void**, int, singa_nccl_id, int)
+    int ncclCommGetAsyncError(void*, int*)
+    int ncclCommAbort(void*)
+    int ncclCommDestroy(void*)
+    int ncclAllReduce(const void*, void*, size_t, int, int, void*, void*)
+
+cdef int[3] DATA_TYPES = [ncclFloat32, ncclFloat16, ncclInt32]  # By a tensor's dtype.
+
+
+cdef str describe(int status):
+    detail = ncclGetLastError(NULL).decode(errors="replace")
+    return f"{ncclGetErrorString(status).decode()} {detail}".strip()
+
+
+cdef int check(int status, str call) except -1:
+    if status:
+        raise DeviceError(f"{call} failed: {describe(status)}")
+    return 0
+
+
+def load(path):
+    """Open the library, which must precede all else here, and return its version."""
+    cdef int version
+    cdef const char* problem = singa_load_nccl(os.fsencode(path))
+    if problem:
+        raise DeviceError(f"NCCL does not load: {problem.decode()}")
+    check(ncclGetVersion(&version), "ncclGetVersion")
+    return version
+
+
+def unique_id():
+    """This process must live until all ranks have used the id."""
+    cdef singa_nccl_id result
+    check(ncclGetUniqueId(&result), "ncclGetUniqueId")
+    return result.bytes[:sizeof(result)]
+
+
+cdef class Communicator:
+    cdef void* handle
+    cdef Context context
+    cdef size_t stream
+
+    def __init__(self, Context context, bytes unique_id, int rank, int size):
+        cdef singa_nccl_id shared
+        cdef int status
+        if len(unique_id) != sizeof(shared):
+            raise ValueError(f"an NCCL id has {sizeof(shared)} bytes, not {len(unique_id)}")
+        memcpy(shared.bytes, <const char*>unique_id, sizeof(shared))
+        self.context = context
+        self.stream = context.new_stream()
+        with nogil:
+            status = ncclCommInitRank(&self.handle, size, shared, rank)
+        check(status, "ncclCommInitRank")
+
+    def all_reduce(self, Tensor buffer):
+        """Queue a sum in place, after the computation so far; return the event of its end."""
+        cdef void* data = buffer.write_pointer()
+        cdef int status
+        if not self.handle:
+            raise DeviceError("the NCCL communicator has been closed")
+        Event(self.context, self.context.stream).hold(self.stream)
+        with nogil:
+            status = ncclAllReduce(
+                data, data, buffer.size, DATA_TYPES[buffer.dtype], ncclSum, self.handle,
+                <void*>self.stream,
+            )
+        check(status, "ncclAllReduce")
+        return Event(self.context, self.stream)
+
+    def asynchronous_error(self):
+        """What has gone wrong behind the host's back, if anything."""
+        cdef int status = 0
+        if self.handle:
+            check(ncclCommGetAsyncError(self.handle, &status), "ncclCommGetAsyncError")
+        return describe(status) if status else None
+
+    def close(self, bint abort):
+        """Aborting ends the work in flight; without it there must be none."""
+        cdef void* handle = self.handle
+        cdef int status
+        if handle:
+            self.handle = NULL
+            self.context.activate()
+            with nogil:
+                status = ncclCommAbort(handle) if abort else ncclCommDestroy(handle)
+            check(status, "ncclCommAbort" if abort else "ncclCommDestroy")
