@@ -1,0 +1,41 @@
+"""The SINGA_* environment variables. Each is read when it is needed, never at import."""
+
+import math
+import os
+
+from singa.errors import ArgumentError
+
+
+def _choice(name: str, *choices: str) -> str:
+    """The variable's value; the first choice if it is unset or empty."""
+    value = os.environ.get(name, "").strip().lower() or choices[0]
+    if value not in choices:
+        raise ArgumentError(f"{name}={os.environ[name]!r} is not one of {', '.join(choices)}")
+    return value
+
+
+def cpu_only() -> bool:
+    return _choice("SINGA_DEVICE", "cuda", "cpu") == "cpu"
+
+
+def share_gpu() -> bool:
+    return _choice("SINGA_SHARE_GPU", "0", "1") == "1"
+
+
+def allow_tf32() -> bool:
+    return _choice("SINGA_PRECISION", "tf32", "fp32") == "tf32"
+
+
+def host_transport() -> str:
+    return _choice("SINGA_TRANSPORT", "auto", "shm", "mpi")
+
+
+def timeout() -> float:
+    text = os.environ.get("SINGA_TIMEOUT", "").strip() or "600"
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not seconds > 0:
+        raise ArgumentError(f"SINGA_TIMEOUT={text!r} is not a positive number of seconds")
+    return seconds

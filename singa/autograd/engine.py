@@ -1,0 +1,221 @@
+"""Reverse-mode differentiation of a recorded graph. It knows no operator."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from singa._core.tensor import Tensor as Raw
+from singa._core.tensor import combine, empty
+from singa.autograd.operator import Edge, Node, Origin
+from singa.backend.settings import Shape
+from singa.errors import ArgumentError, GraphError
+from singa.tensor import Tensor, from_raw_tensor
+
+pass_listeners: list[Callable[[], None]] = []
+"""Called whenever a backward pass begins."""
+
+
+class BackwardPass:
+    """The order of one pass from `y`, which is known before anything is differentiated."""
+
+    def __init__(self, y: Tensor) -> None:
+        if not isinstance(y, Tensor):
+            raise ArgumentError(f"backward: expected a Tensor, not {type(y).__name__}")
+        if y.size() != 1:
+            raise ArgumentError(f"backward: the loss must have one element, not shape {y.shape}")
+        self._y = y
+        self._steps = _schedule(y.origin.node) if _learns(y.origin) else []
+        self.parameters = [parameter for _, finished in self._steps for parameter in finished]
+        """In the order that `run` yields them."""
+
+    def run(
+        self,
+        dy: Tensor | float | None = None,
+        slots: Mapping[Tensor, Raw] | None = None,
+        retain_graph: bool = True,
+    ) -> Iterator[tuple[Tensor, Raw]]:
+        """Yield each parameter with its gradient, which has its layout and shares no memory.
+
+        A parameter's gradient is computed in its entry of `slots`, if these are given.
+        """
+        for listener in pass_listeners:
+            listener()
+        if not self._steps:
+            return
+        flowing: dict[Origin, Any] = {self._y.origin: self._seed(dy)}
+        gradients: dict[Tensor, Raw] = {}
+        for node, finished in self._steps:
+            requests = [_request(edge, gradients, slots) for edge in node.edges]
+            dxs = _differentiate(node, flowing, requests)
+            if not retain_graph:
+                node.operator.release()
+                node.obstacle = "an optimizer has passed over it without retain_graph=True"
+            for (origin, parameter, _), request, dx in zip(node.edges, requests, dxs, strict=True):
+                if parameter is not None:
+                    _accumulate(gradients, parameter, request, dx)
+                if dx is not None and origin is not None and origin.node.learns:
+                    _pass_on(flowing, origin, dx)
+            for parameter in finished:
+                yield parameter, gradients.pop(parameter)
+
+    def _seed(self, dy: Tensor | float | None) -> Raw | float:
+        y = self._y
+        if isinstance(dy, Tensor):
+            if dy.size() != 1:
+                raise ArgumentError(f"backward: dy must have one element, not shape {dy.shape}")
+            seed = y.data.empty_like()
+            seed.CopyData(dy.data)
+            return seed
+        number = 1.0 if dy is None else float(dy)
+        if y.creator.takes_number_at_root:
+            return number
+        seed = y.data.empty_like()
+        seed.SetFloatValue(number)
+        return seed
+
+
+def _learns(origin: Origin | None) -> bool:
+    return origin is not None and origin.node.learns
+
+
+def _count_uses(root: Node) -> dict[Node | Tensor, int]:
+    uses: dict[Node | Tensor, int] = {}
+    unvisited = [root]
+    while unvisited:
+        node = unvisited.pop()
+        if node.obstacle:
+            raise GraphError(f"cannot differentiate {node.operator.name}: {node.obstacle}")
+        for origin, parameter, _ in node.edges:
+            if parameter is not None:
+                uses[parameter] = uses.get(parameter, 0) + 1
+            if origin is not None and origin.node.learns:
+                if origin.node not in uses:
+                    unvisited.append(origin.node)
+                uses[origin.node] = uses.get(origin.node, 0) + 1
+    return uses
+
+
+def _schedule(root: Node) -> list[tuple[Node, list[Tensor]]]:
+    """Each node after all its consumers, with the parameters whose last use it is."""
+    uses = _count_uses(root)
+    steps: list[tuple[Node, list[Tensor]]] = []
+    computed: list[Tensor] = []
+    ready = [root]
+    while ready:
+        node = ready.pop()
+        finished: list[Tensor] = []
+        for origin, parameter, _ in node.edges:
+            if parameter is not None:
+                uses[parameter] -= 1
+                if not uses[parameter]:
+                    (computed if _learns(origin) else finished).append(parameter)
+            if origin is not None and origin.node.learns:
+                uses[origin.node] -= 1
+                if not uses[origin.node]:
+                    ready.append(origin.node)
+        steps.append((node, finished))
+    # The caller may overwrite what it is given, and earlier nodes may still need a computed tensor.
+    steps[-1][1].extend(computed)
+    return steps
+
+
+def _request(
+    edge: Edge, gradients: dict[Tensor, Raw], slots: Mapping[Tensor, Raw] | None
+) -> Raw | bool:
+    """A parameter's first contribution gets the tensor that its gradient will be."""
+    origin, parameter, _ = edge
+    if parameter is None:
+        return _learns(origin)
+    if parameter in gradients:
+        return True
+    gradient = parameter.data.empty_like() if slots is None else slots[parameter]
+    gradients[parameter] = gradient
+    # What also flows on must not be computed in a tensor that later contributions add to.
+    if origin is not None and origin.node.learns:
+        gradient.SetFloatValue(0)
+        return True
+    return gradient
+
+
+def _accumulate(
+    gradients: dict[Tensor, Raw], parameter: Tensor, request: Raw | bool, dx: Raw | None
+) -> None:
+    gradient = gradients[parameter]
+    if request is not gradient:
+        if dx is not None:
+            gradient += dx
+    elif dx is None:
+        gradient.SetFloatValue(0)
+    elif dx is not gradient:
+        gradient.CopyData(dx)
+
+
+def _pass_on(flowing: dict[Origin, Any], origin: Origin, dx: Raw) -> None:
+    _, backend, _ = origin.node.outputs[origin.index]
+    if dx.backend is not backend:  # The tensor was moved after it was computed.
+        dx = Raw(dx)
+        dx.ToDevice(backend.device)
+    # Never in place: an operator may hand one tensor to several inputs.
+    flowing[origin] = combine("add", flowing[origin], dx) if origin in flowing else dx
+
+
+def _differentiate(
+    node: Node, flowing: dict[Origin, Any], requests: Sequence[Raw | bool]
+) -> list[Raw | None]:
+    dys = []
+    for index, (dims, backend, dtype) in enumerate(node.outputs):
+        dy = flowing.pop(Origin(node, index), None)
+        if dy is None:  # The loss does not depend on this output.
+            dy = empty(backend, dims, dtype)
+            dy.SetFloatValue(0)
+        dys.append(dy)
+    operator = node.operator
+    operator.requests = requests
+    try:
+        dxs = operator.backward(*dys)
+    finally:
+        operator.requests = None
+    if not isinstance(dxs, tuple | list):
+        dxs = (dxs,)
+    if len(dxs) != len(requests):
+        raise GraphError(
+            f"{operator.name}.backward returned {len(dxs)} gradients for {len(requests)} inputs"
+        )
+    return [
+        None if request is False or dx is None else _shaped(dx, edge.dims, node)
+        for dx, request, edge in zip(dxs, requests, node.edges, strict=True)
+    ]
+
+
+def _shaped(dx: Any, dims: Shape, node: Node) -> Raw:
+    """Kernels trust shapes, and programs write operators of their own."""
+    if isinstance(dx, Raw) and dx.dims == dims:
+        return dx
+    if isinstance(dx, Raw) and [n for n in dx.dims if n != 1] == [n for n in dims if n != 1]:
+        return dx.reshaped(dims)
+    raise GraphError(
+        f"{node.operator.name}.backward returned {dx!r}, where a raw tensor of shape {dims} is due"
+    )
+
+
+def backward(y: Tensor, dy: Tensor | float | None = None) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield (parameter, gradient) for each tensor with `stores_grad` that `y` depends on.
+
+    Pairs come lazily, roughly last layer first, and the caller may overwrite both at once.
+    """
+    for parameter, gradient in BackwardPass(y).run(dy):
+        yield parameter, from_raw_tensor(gradient)
+
+
+class _Gradients(dict[Any, Tensor]):
+    """Keyed by parameter. Programs for SINGA 3.1 and later ask by `id(parameter)`."""
+
+    def __missing__(self, key: Any) -> Tensor:
+        for parameter, gradient in self.items():
+            if isinstance(key, int) and id(parameter) == key:
+                return gradient
+        raise KeyError(key)
+
+
+def gradients(y: Tensor, dy: Tensor | float | None = None) -> dict[Any, Tensor]:
+    """All of `backward`, as a dict that answers to a parameter and to its `id`."""
+    return _Gradients(backward(y, dy))

@@ -1,0 +1,95 @@
+"""Convolution and pooling of NCHW images."""
+
+from singa._core.tensor import Tensor as Raw
+from singa.autograd import checks
+from singa.autograd.operator import Builtin
+from singa.backend.settings import Shape, Window
+from singa.errors import ArgumentError
+
+
+def _output_shape(what: str, x: Raw, channels: int, window: Window) -> Shape:
+    dims = window.output_shape(x.dims, channels)
+    if min(dims) < 1:
+        raise ArgumentError(
+            f"{what}: a kernel of {window.extent(0)}x{window.extent(1)} does not fit in"
+            f" the input {x.dims} with padding {window.padding}"
+        )
+    return dims
+
+
+class Convolution(Builtin):
+    """Cross-correlation of x with W, plus b if that is given."""
+
+    def __init__(self, window: Window, groups: int = 1) -> None:
+        super().__init__()
+        self.window = window
+        self.groups = groups
+
+    def forward(self, x: Raw, w: Raw, b: Raw | None = None) -> Raw:
+        checks.rank("conv2d", "input", x, 4)
+        checks.rank("conv2d", "weight", w, 4)
+        checks.same_floats("conv2d", x, w, b)
+        have, need = x.dims[1], w.dims[1] * self.groups
+        if have != need:
+            raise ArgumentError(
+                f"conv2d: input {x.dims} has {have} channel{'s' * (have != 1)}"
+                f" but weight {w.dims} needs {need}"
+            )
+        if w.dims[2:] != self.window.kernel or w.dims[0] % self.groups:
+            raise ArgumentError(
+                f"conv2d: weight {w.dims} does not suit kernel {self.window.kernel}"
+                f" and group={self.groups}"
+            )
+        if b is not None:
+            checks.one_per_channel("conv2d", "bias", b, w.dims[0])
+        self.output_shape = _output_shape("conv2d", x, w.dims[0], self.window)
+        x = x.as_channels_last()  # Once, for both passes.
+        self.save(x, w, b is not None)
+        return x.backend.conv2d(x, w, b, self.window)
+
+    def backward(self, dy: Raw) -> list[Raw | None]:
+        (x, w, biased), backend, window = self.saved, dy.backend, self.window
+        checks.gradient_of("conv2d", dy, self.output_shape, x)
+        dy = dy.as_channels_last()
+        gradients: list[Raw | None] = [None] * (3 if biased else 2)
+        if self.wants(0):
+            gradients[0] = backend.conv2d_input_grad(dy, w, x.dims, window)
+        if self.wants(1):
+            gradients[1] = backend.conv2d_weight_grad(dy, x, w.dims, window, self.destination(1))
+        if biased and self.wants(2):
+            gradients[2] = backend.channel_sum(dy, self.destination(2))
+        return gradients
+
+
+class Pooling(Builtin):
+    """Padding never wins a maximum and does not count in an average."""
+
+    def __init__(self, window: Window, is_max: bool) -> None:
+        super().__init__()
+        self.window = window
+        self.is_max = is_max
+
+    def forward(self, x: Raw) -> Raw:
+        window = self.window
+        checks.rank("pooling", "input", x, 4)
+        checks.same_floats("pooling", x)
+        top, bottom, left, right = window.padding
+        if max(top, bottom) >= window.kernel[0] or max(left, right) >= window.kernel[1]:
+            raise ArgumentError(
+                f"pooling: padding {window.padding} must be less than the kernel {window.kernel}"
+            )
+        _output_shape("pooling", x, x.dims[1], window)
+        self.input_shape = x.dims
+        if not self.is_max:
+            return x.backend.avg_pool(x, window)
+        y, winners = x.backend.max_pool(x, window)
+        self.save(winners)
+        return y
+
+    def backward(self, dy: Raw) -> Raw:
+        dims, window = self.input_shape, self.window
+        kept = self.saved[0] if self.is_max else dy
+        checks.gradient_of("pooling", dy, window.output_shape(dims, dims[1]), kept)
+        if self.is_max:
+            return dy.backend.max_pool_grad(dy, kept, dims, window)
+        return dy.backend.avg_pool_grad(dy, dims, window)

@@ -1,0 +1,304 @@
+"""Every operation, written against the array module. The tuned kernels are tested against it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from singa._core.tensor import Tensor as Raw
+from singa._core.tensor import channels_last, empty, kFloat16, kFloat32, kInt
+from singa.backend import windows
+from singa.backend.settings import SgdSettings, SgdUpdate, Shape, Window
+from singa.errors import ArgumentError
+
+if TYPE_CHECKING:
+    from singa.device import Device
+
+LARGEST_LOSS = -float(np.log(np.finfo(np.float32).tiny))
+
+
+class ArrayBackend(ABC):
+    """Operations take raw tensors of any layout and return new ones; images come channels-last.
+
+    An `out` argument is a suggestion: use the result, which is `out` where its layout suits.
+    """
+
+    xp: Any
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+
+    # Memory.
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Any:
+        """The owner of new memory, whose address is its `ptr`."""
+
+    @abstractmethod
+    def view(self, owner: Any, offset: int, shape: Shape, strides: Shape | None, dtype: Any) -> Any:
+        """An array over an owner's memory. The offset and strides are in bytes."""
+
+    @abstractmethod
+    def upload(self, target: Raw, array: NDArray[Any]) -> None:
+        """Copy a host array of the same shape. The array is free for reuse on return."""
+
+    @abstractmethod
+    def download(self, source: Raw) -> NDArray[Any]:
+        """A row-major copy on the host."""
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Wait for the work that has been queued."""
+
+    def result(self, dims: Shape, dtype: int = kFloat32, out: Raw | None = None) -> Raw:
+        """Uninitialised, in the layout that kernels produce."""
+        strides = channels_last(dims)
+        if out is None or (out.backend, out.dims, out.dtype) != (self, dims, dtype):
+            return empty(self, dims, dtype, strides)
+        return out if out.has_strides(strides) else empty(self, dims, dtype, strides)
+
+    def _store(self, array: Any, dtype: int, out: Raw | None = None) -> Raw:
+        result = self.result(array.shape, dtype, out)
+        result.write()[...] = array
+        return result
+
+    def _floats(self, x: Raw) -> Any:
+        """float16 is only a storage type: arithmetic is in float32."""
+        return x.read().astype(np.float32, copy=False)
+
+    # Element by element.
+
+    def copy(self, target: Raw, source: Raw) -> None:
+        """Between tensors of one shape, converting layout and type."""
+        target.write()[...] = source.read()
+
+    def fill(self, target: Raw, value: float) -> None:
+        target.write()[...] = value
+
+    def binary(
+        self, name: str, left: Raw | float, right: Raw | float, dims: Shape, out: Raw | None
+    ) -> Raw:
+        """The ufunc `name`, with SINGA's result types. Here `out` is binding."""
+        tensors = [each for each in (left, right) if isinstance(each, Raw)]
+        types = {each.dtype for each in tensors}
+        whole = types == {kInt} and len(tensors) == 2
+        if out is None:
+            dtype = kInt if whole else kFloat16 if types - {kInt} == {kFloat16} else kFloat32
+            alike = tensors[0].dims == dims
+            out = empty(self, dims, dtype, tensors[0].strides if alike else None)
+        # float64 holds every int32, and its quotients truncate as integer division does.
+        exact = np.float64 if whole or out.dtype == kInt else np.float32
+        a, b = (
+            each.read().astype(exact, copy=False) if isinstance(each, Raw) else np.float32(each)
+            for each in (left, right)
+        )
+        with np.errstate(all="ignore"):
+            getattr(self.xp, name)(a, b, out=out.write(), casting="unsafe")
+        return out
+
+    def sum_to(self, x: Raw, dims: Shape) -> Raw:
+        """Sum over the axes along which `dims` was broadcast to x's shape."""
+        if x.dims == dims:
+            return x
+        aligned = (1,) * (len(x.dims) - len(dims)) + dims
+        axes = tuple(axis for axis, length in enumerate(aligned) if length == 1)
+        return self._store(self._floats(x).sum(axis=axes).reshape(dims), x.dtype)
+
+    def relu(self, x: Raw) -> Raw:
+        return self._store(self.xp.maximum(x.read(), 0), x.dtype)
+
+    def relu_grad(self, dy: Raw, y: Raw) -> Raw:
+        return self._store(self.xp.where(y.read() > 0, dy.read(), 0), dy.dtype)
+
+    # Dense layers. The channels are axis 1.
+
+    def matmul(self, a: Raw, b: Raw, out: Raw | None = None) -> Raw:
+        return self._store(self._floats(a) @ self._floats(b), a.dtype, out)
+
+    def add_bias(self, x: Raw, bias: Raw) -> Raw:
+        return self._store(x.read() + self._per_channel(bias.read(), x), x.dtype)
+
+    def channel_sum(self, x: Raw, out: Raw | None = None) -> Raw:
+        return self._store(x.read().sum(self._batch_axes(x), np.float64), x.dtype, out)
+
+    def _per_channel(self, values: Any, x: Raw) -> Any:
+        return values.reshape((-1,) + (1,) * (len(x.dims) - 2))
+
+    def _batch_axes(self, x: Raw) -> Shape:
+        return (0, *range(2, len(x.dims)))
+
+    # Convolution. There are as many groups as w's channels go into x's.
+
+    def conv2d(self, x: Raw, w: Raw, bias: Raw | None, window: Window) -> Raw:
+        groups = x.dims[1] // w.dims[1]
+        patches = windows.patches(self.xp, self._floats(x), window, groups)
+        rows = patches @ windows.filters(self._floats(w), groups).swapaxes(1, 2)
+        y = windows.as_image(rows, window.output_shape(x.dims, w.dims[0]))
+        return self._store(y if bias is None else y + self._per_channel(bias.read(), x), x.dtype)
+
+    def conv2d_input_grad(self, dy: Raw, w: Raw, x_dims: Shape, window: Window) -> Raw:
+        channels = w.dims[1]
+        groups = x_dims[1] // channels
+        rows = windows.as_rows(self._floats(dy), groups)
+        patches = rows @ windows.filters(self._floats(w), groups)
+        whole, dx = windows.padded(self.xp, x_dims, window, np.float32, 0)
+        for i, cell in enumerate(windows.cells(whole, window)):
+            cell += windows.as_image(patches[:, :, i * channels : (i + 1) * channels], cell.shape)
+        return self._store(dx, dy.dtype)
+
+    def conv2d_weight_grad(
+        self, dy: Raw, x: Raw, w_dims: Shape, window: Window, out: Raw | None = None
+    ) -> Raw:
+        outputs, channels, height, width = w_dims
+        groups = x.dims[1] // channels
+        rows = windows.as_rows(self._floats(dy), groups).swapaxes(1, 2)
+        dw = rows @ windows.patches(self.xp, self._floats(x), window, groups)
+        dw = dw.reshape(outputs, height, width, channels).transpose(0, 3, 1, 2)
+        return self._store(dw, dy.dtype, out)
+
+    # Pooling. Padding never wins a maximum and does not count in an average.
+
+    def max_pool(self, x: Raw, window: Window) -> tuple[Raw, Raw]:
+        """The maxima, and the pixel that gave each, counted along the rows of its image."""
+        xp, (height, width) = self.xp, x.dims[2:]
+        pixels = xp.arange(height * width, dtype=np.int32).reshape(1, 1, height, width)
+        dims = window.output_shape(x.dims, x.dims[1])
+        best, winners = xp.full(dims, -np.inf, np.float32), xp.full(dims, -1, np.int32)
+        for value, pixel in zip(
+            windows.cells_of(xp, self._floats(x), window, -np.inf),
+            windows.cells_of(xp, pixels, window, -1),
+            strict=True,
+        ):
+            wins = (value > best) | xp.isnan(value) | (winners < 0)
+            best, winners = xp.where(wins, value, best), xp.where(wins, pixel, winners)
+        return self._store(best, x.dtype), self._store(winners, kInt)
+
+    def max_pool_grad(self, dy: Raw, winners: Raw, x_dims: Shape, window: Window) -> Raw:
+        xp, (batch, channels, height, width) = self.xp, x_dims
+        dx = xp.zeros((batch, channels, height * width), np.float32)
+        image, channel = (
+            xp.arange(batch).reshape(-1, 1, 1, 1),
+            xp.arange(channels).reshape(-1, 1, 1),
+        )
+        xp.add.at(dx, (image, channel, winners.read()), self._floats(dy))
+        return self._store(dx.reshape(x_dims), dy.dtype)
+
+    def avg_pool(self, x: Raw, window: Window) -> Raw:
+        total = sum(windows.cells_of(self.xp, self._floats(x), window))
+        return self._store(total / self._cells_inside(x.dims, window), x.dtype)
+
+    def avg_pool_grad(self, dy: Raw, x_dims: Shape, window: Window) -> Raw:
+        share = self._floats(dy) / self._cells_inside(x_dims, window)
+        whole, dx = windows.padded(self.xp, x_dims, window, np.float32, 0)
+        for cell in windows.cells(whole, window):
+            cell += share
+        return self._store(dx, dy.dtype)
+
+    def _cells_inside(self, dims: Shape, window: Window) -> Any:
+        return sum(windows.cells_of(self.xp, self.xp.ones((1, 1, *dims[2:]), np.float32), window))
+
+    # Batch norm. Statistics are float32.
+
+    def channel_moments(self, x: Raw) -> tuple[Raw, Raw]:
+        """Each channel's mean and biased variance."""
+        values, axes = x.read(), self._batch_axes(x)
+        mean, variance = values.mean(axes, np.float64), values.var(axes, np.float64)
+        return self._store(mean, kFloat32), self._store(variance, kFloat32)
+
+    def batch_norm(
+        self, x: Raw, mean: Raw, variance: Raw, scale: Raw, bias: Raw, epsilon: float
+    ) -> Raw:
+        normal, _ = self._normalise(x, mean, variance, epsilon)
+        y = normal * self._per_channel(scale.read(), x) + self._per_channel(bias.read(), x)
+        return self._store(y, x.dtype)
+
+    def batch_norm_grad(
+        self, dy: Raw, x: Raw, mean: Raw, variance: Raw, scale: Raw, epsilon: float
+    ) -> tuple[Raw, Raw, Raw]:
+        """dx, dscale and dbias, where `mean` and `variance` are those of x."""
+        normal, inverse_std = self._normalise(x, mean, variance, epsilon)
+        gradient, axes, count = self._floats(dy), self._batch_axes(x), x.size // x.dims[1]
+        dbias = gradient.sum(axes, np.float64).astype(np.float32)
+        dscale = (gradient * normal).sum(axes, np.float64).astype(np.float32)
+        moved = (self._per_channel(dbias, x) + normal * self._per_channel(dscale, x)) / count
+        dx = (gradient - moved) * (self._per_channel(scale.read(), x) * inverse_std)
+        return (
+            self._store(dx, x.dtype),
+            self._store(dscale, scale.dtype),
+            self._store(dbias, scale.dtype),
+        )
+
+    def _normalise(self, x: Raw, mean: Raw, variance: Raw, epsilon: float) -> tuple[Any, Any]:
+        inverse_std = self._per_channel(1 / self.xp.sqrt(self._floats(variance) + epsilon), x)
+        return (self._floats(x) - self._per_channel(mean.read(), x)) * inverse_std, inverse_std
+
+    # Losses, over the rows of a matrix. Each returns the loss and its gradient.
+
+    def softmax(self, x: Raw) -> Raw:
+        return self._store(self.xp.exp(self._log_softmax(x)), x.dtype)
+
+    def softmax_grad(self, dy: Raw, y: Raw) -> Raw:
+        weighted = self._floats(dy) * self._floats(y)
+        return self._store(weighted - self._floats(y) * weighted.sum(1, keepdims=True), y.dtype)
+
+    def _log_softmax(self, x: Raw) -> Any:
+        with np.errstate(invalid="ignore"):
+            shifted = self._floats(x) - x.read().max(1, keepdims=True)
+        return shifted - self.xp.log(self.xp.exp(shifted).sum(1, keepdims=True))
+
+    def softmax_cross_entropy(self, x: Raw, target: Raw) -> tuple[Raw, Raw]:
+        """`target` is a class per row, or weights of x's shape."""
+        xp, (rows, classes) = self.xp, x.dims
+        if target.size == rows:
+            self.check_labels(target.read(), classes)
+            weights = (target.read().reshape(rows, 1) == xp.arange(classes)).astype(np.float32)
+        else:
+            weights = self._floats(target)
+        mass = weights.sum(1, keepdims=True)
+        shares, log_p = weights / xp.where(mass == 0, 1, mass), self._log_softmax(x)
+        losses = xp.where((mass != 0) & (shares != 0), shares * xp.minimum(-log_p, LARGEST_LOSS), 0)
+        dx = xp.where(mass != 0, xp.exp(log_p) - shares, 0) / rows
+        return self._store(losses.sum().reshape(1) / rows, x.dtype), self._store(dx, x.dtype)
+
+    def check_labels(self, labels: Any, classes: int) -> None:
+        good = (labels >= 0) & (labels < classes) & (labels == self.xp.floor(labels))
+        if not good.all():
+            row = int(good.argmin())
+            raise bad_label(float(labels.reshape(-1)[row]), row, classes)
+
+    def cross_entropy(self, p: Raw, target: Raw) -> tuple[Raw, Raw]:
+        weights, rows = self._floats(target), p.dims[0]
+        counted = self.xp.where(weights == 0, 1, self._floats(p))
+        with np.errstate(all="ignore"):
+            loss, dp = -(weights * self.xp.log(counted)).sum().reshape(1), -weights / counted
+        return self._store(loss / rows, p.dtype), self._store(dp / rows, p.dtype)
+
+    # Optimizers.
+
+    def sgd(self, updates: list[SgdUpdate], settings: SgdSettings) -> None:
+        lr, momentum, dampening, weight_decay, nesterov, grad_scale = settings
+        for value, gradient, velocity in updates:
+            step = self._floats(gradient) * grad_scale + weight_decay * self._floats(value)
+            if velocity is not None:
+                faster = momentum * self._floats(velocity) + (1 - dampening) * step
+                velocity.write()[...] = faster
+                step = step + momentum * faster if nesterov else faster
+            value.write()[...] = self._floats(value) - lr * step
+
+
+def bad_label(label: float, row: int, classes: int) -> ArgumentError:
+    return ArgumentError(
+        f"softmax_cross_entropy: label {label:g} in row {row} is not one of"
+        f" the {classes} classes 0 to {classes - 1}"
+    )
+
+
+def tunable(*tensors: Raw | None) -> bool:
+    """Whether the tuned kernels take these tensors: they are float32, and not empty."""
+    for each in tensors:
+        if each is not None and (each.dtype != kFloat32 or not each.size):
+            return False
+    return True

@@ -1,0 +1,175 @@
+"""The host: plain NumPy, and over it oneDNN and our compiled loops."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import platform
+import sys
+import warnings
+from contextlib import suppress
+from functools import cache, lru_cache
+from importlib import metadata
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from singa._core import dnnl, loops
+from singa._core.memory import HostBlock
+from singa._core.tensor import Tensor as Raw
+from singa._core.tensor import kFloat32, kInt
+from singa._host import threads
+from singa.backend.array import ArrayBackend, tunable
+from singa.backend.settings import SgdSettings, SgdUpdate, Shape, Window
+from singa.errors import DeviceError
+
+_convolution = lru_cache(maxsize=1024)(dnnl.Convolution)
+
+
+@cache
+def has_dnnl() -> bool:
+    """Load oneDNN, which exists as a wheel for Linux on x86-64 only."""
+    try:
+        files = metadata.files("onednn-cpu-gomp") or []
+        found = [file.locate() for file in files if file.name == "libdnnl.so.3"]
+    except metadata.PackageNotFoundError:
+        found = []
+    try:
+        dnnl.load(next(filter(os.path.exists, found), "libdnnl.so.3"))
+    except DeviceError as error:
+        if sys.platform == "linux" and platform.machine() == "x86_64":
+            warnings.warn(
+                f"{error}. Convolutions will run in NumPy, several times slower. oneDNN is the"
+                " pip package onednn-cpu-gomp, and needs the system's libgomp.",
+                stacklevel=1,
+            )
+        return False
+    return True
+
+
+def _end_openmp_threads() -> None:
+    """A child forked while libgomp has threads hangs at its first parallel loop."""
+    omp_pause_soft = 1
+    with suppress(OSError, AttributeError):  # Not loaded, so it has none.
+        ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD).omp_pause_resource_all(omp_pause_soft)
+
+
+os.register_at_fork(before=_end_openmp_threads)
+
+
+class NumpyBackend(ArrayBackend):
+    xp = np
+
+    def allocate(self, nbytes: int) -> HostBlock:
+        return HostBlock(nbytes)
+
+    def view(self, owner: Any, offset: int, shape: Shape, strides: Shape | None, dtype: Any) -> Any:
+        return np.ndarray(shape, dtype, owner, offset, strides)
+
+    def upload(self, target: Raw, array: NDArray[Any]) -> None:
+        target.write()[...] = array
+
+    def download(self, source: Raw) -> NDArray[Any]:
+        return np.array(source.read(), order="C")
+
+    def synchronize(self) -> None:
+        """Host operations have finished when they return."""
+
+
+class CpuBackend(NumpyBackend):
+    def relu(self, x: Raw) -> Raw:
+        if not tunable(x):
+            return super().relu(x)
+        y = x.empty_like()
+        loops.relu(x, y, threads())
+        return y
+
+    def relu_grad(self, dy: Raw, y: Raw) -> Raw:
+        if not tunable(dy, y):
+            return super().relu_grad(dy, y)
+        dx = y.empty_like()
+        loops.relu_grad(dy.with_strides(y.strides), y, dx, threads())
+        return dx
+
+    def matmul(self, a: Raw, b: Raw, out: Raw | None = None) -> Raw:
+        if not (len(a.dims) == len(b.dims) == 2 and tunable(a, b) and has_dnnl()):
+            return super().matmul(a, b, out)
+        out = self.result((a.dims[0], b.dims[1]), out=out)
+        dnnl.matmul(a, b, out, threads())
+        return out
+
+    def add_bias(self, x: Raw, bias: Raw) -> Raw:
+        if not tunable(x, bias):
+            return super().add_bias(x, bias)
+        y = self.result(x.dims)
+        loops.add_bias(x.as_channels_last(), bias.as_row_major(), y, threads())
+        return y
+
+    def channel_sum(self, x: Raw, out: Raw | None = None) -> Raw:
+        if not tunable(x):
+            return super().channel_sum(x, out)
+        out = self.result((x.dims[1],), out=out)
+        loops.channel_sum(x.as_channels_last(), out, threads())
+        return out
+
+    def conv2d(self, x: Raw, w: Raw, bias: Raw | None, window: Window) -> Raw:
+        if not (tunable(x, w, bias) and has_dnnl()):
+            return super().conv2d(x, w, bias, window)
+        y = self.result(window.output_shape(x.dims, w.dims[0]))
+        self._convolve(dnnl.FORWARD, x, w, y, window, bias and bias.as_row_major())
+        return y
+
+    def conv2d_input_grad(self, dy: Raw, w: Raw, x_dims: Shape, window: Window) -> Raw:
+        if not (tunable(dy, w) and has_dnnl()):
+            return super().conv2d_input_grad(dy, w, x_dims, window)
+        dx = self.result(x_dims)
+        self._convolve(dnnl.INPUT_GRAD, dx, w, dy, window)
+        return dx
+
+    def conv2d_weight_grad(
+        self, dy: Raw, x: Raw, w_dims: Shape, window: Window, out: Raw | None = None
+    ) -> Raw:
+        if not (tunable(dy, x) and has_dnnl()):
+            return super().conv2d_weight_grad(dy, x, w_dims, window, out)
+        dw = self.result(w_dims, out=out)
+        self._convolve(dnnl.WEIGHT_GRAD, x, dw, dy, window)
+        return dw
+
+    def _convolve(
+        self, direction: int, x: Raw, w: Raw, y: Raw, window: Window, bias: Raw | None = None
+    ) -> None:
+        plan = _convolution(direction, x.dims, w.dims, y.dims, window, bias is not None, threads())
+        plan(x.as_channels_last(), w.as_channels_last(), y.as_channels_last(), bias)
+
+    def max_pool(self, x: Raw, window: Window) -> tuple[Raw, Raw]:
+        if not tunable(x):
+            return super().max_pool(x, window)
+        dims = window.output_shape(x.dims, x.dims[1])
+        y, winners = self.result(dims), self.result(dims, kInt)
+        loops.max_pool(x.as_channels_last(), window, y, winners, threads())
+        return y, winners
+
+    def max_pool_grad(self, dy: Raw, winners: Raw, x_dims: Shape, window: Window) -> Raw:
+        if not tunable(dy):
+            return super().max_pool_grad(dy, winners, x_dims, window)
+        dx = self.result(x_dims)
+        loops.max_pool_grad(dy.as_channels_last(), winners, dx, threads())
+        return dx
+
+    def softmax_cross_entropy(self, x: Raw, target: Raw) -> tuple[Raw, Raw]:
+        if not tunable(x):
+            return super().softmax_cross_entropy(x, target)
+        labels = dense = None
+        if target.size == x.dims[0]:
+            self.check_labels(target.read(), x.dims[1])
+            labels = target.AsType(kInt)
+        else:
+            dense = target.AsType(kFloat32).as_row_major()
+        loss, dx = self.result((1,)), self.result(x.dims)
+        self.fill(loss, loops.softmax_cross_entropy(x.as_row_major(), labels, dense, dx, threads()))
+        return loss, dx
+
+    def sgd(self, updates: list[SgdUpdate], settings: SgdSettings) -> None:
+        loops.sgd([each for each in updates if tunable(each.value)], settings, threads())
+        super().sgd([each for each in updates if not tunable(each.value)], settings)

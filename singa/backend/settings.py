@@ -1,0 +1,42 @@
+"""The settings that operations hand to a backend."""
+
+from typing import NamedTuple
+
+from singa._core.tensor import Tensor as Raw
+
+Shape = tuple[int, ...]
+
+
+class Window(NamedTuple):
+    """How a convolution or a pooling moves over an image."""
+
+    kernel: tuple[int, int]
+    stride: tuple[int, int] = (1, 1)
+    padding: tuple[int, int, int, int] = (0, 0, 0, 0)  # top, bottom, left, right
+    dilation: tuple[int, int] = (1, 1)
+
+    def extent(self, axis: int) -> int:
+        return (self.kernel[axis] - 1) * self.dilation[axis] + 1
+
+    def output_shape(self, image: Shape, channels: int) -> Shape:
+        top, bottom, left, right = self.padding
+        height = (image[2] + top + bottom - self.extent(0)) // self.stride[0] + 1
+        width = (image[3] + left + right - self.extent(1)) // self.stride[1] + 1
+        return image[0], channels, height, width
+
+
+class SgdSettings(NamedTuple):
+    lr: float
+    momentum: float
+    dampening: float
+    weight_decay: float
+    nesterov: bool
+    grad_scale: float
+
+
+class SgdUpdate(NamedTuple):
+    """Three tensors of one shape, type and layout."""
+
+    value: Raw
+    gradient: Raw
+    velocity: Raw | None

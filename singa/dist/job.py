@@ -1,0 +1,112 @@
+"""This process's place in a job: its control group, and its transports, opened on first use."""
+
+import atexit
+import multiprocessing.util
+import operator
+import os
+import socket
+from contextlib import suppress
+from pathlib import Path
+
+from singa import _host, _settings
+from singa.backend.cuda import CudaBackend
+from singa.device import Device
+from singa.dist import launcher
+from singa.dist.group import Alone, Channel, Group
+from singa.dist.mpi import MpiChannel, MpiTransport
+from singa.dist.nccl import NcclTransport
+from singa.dist.rendezvous import NcclIdHolder, SocketChannel
+from singa.dist.shared_memory import SharedMemoryTransport
+from singa.dist.transport import NoTransport, Transport
+from singa.errors import ArgumentError, DistributedError
+
+
+class Job:
+    def __init__(self, channel: Channel) -> None:
+        self.group = Group(channel)
+        self.transports: dict[Device, Transport] = {}
+        self._pid: int | None = os.getpid()
+        atexit.register(self._leave)
+        multiprocessing.util.Finalize(None, self._leave, exitpriority=1)  # Children skip atexit.
+        places = self.group.gather("start-up", [_host_identity(), _host.cores()])
+        self.hosts = [host for host, _ in places]
+        here = self.hosts[channel.rank]
+        self.local_rank = self.hosts[: channel.rank].count(here)
+        if channel.size > 1:
+            _host.share_with([cores for host, cores in places if host == here])
+
+    def transport(self, device: Device) -> Transport:
+        """All ranks open a transport together."""
+        if device not in self.transports:
+            self.transports[device] = self._open(device)
+        return self.transports[device]
+
+    def _open(self, device: Device) -> Transport:
+        group, wanted = self.group, _settings.host_transport()
+        hosts = len(set(self.hosts))
+        if group.size == 1:
+            return NoTransport()
+        if isinstance(device.backend, CudaBackend):
+            return NcclTransport(group, device.backend, self.hosts)
+        if hosts == 1 and wanted != "mpi":
+            return SharedMemoryTransport(group)
+        if wanted == "shm":
+            raise DistributedError(f"SINGA_TRANSPORT=shm, but the job runs on {hosts} hosts")
+        if not isinstance(group.channel, MpiChannel):
+            raise DistributedError("SINGA_TRANSPORT=mpi, but the job was not started by mpiexec")
+        return MpiTransport(group, group.channel)
+
+    def _leave(self) -> None:
+        if self._pid != os.getpid():
+            return
+        self._pid = None
+        if error := launcher.fatal_exception():
+            self.group.abandon(f"rank {self.group.rank} raised {type(error).__name__}: {error}")
+        for transport in self.transports.values():
+            transport.close()
+        self.group.leave(linger=error is None)
+
+
+def _host_identity() -> str:
+    """Equal for the processes that can share memory. Containers may share no more than a name."""
+    identity = socket.gethostname()
+    with suppress(OSError):
+        identity += Path("/proc/sys/kernel/random/boot_id").read_text()
+        identity += str(os.stat("/dev/shm").st_dev)
+    return identity
+
+
+_jobs: dict[tuple[Path, int, int] | None, Job] = {}
+
+
+def join_launched() -> Job:
+    """The job of the launcher that started this process; without one, a world of one."""
+    if None not in _jobs:
+        _jobs[None] = Job(MpiChannel() if launcher.started_several() else Alone())
+    return _jobs[None]
+
+
+def join_local(holder: NcclIdHolder, rank: int | None, size: int | None) -> Job:
+    if not isinstance(holder, NcclIdHolder):
+        raise ArgumentError(f"nccl_id must be a singa_wrap.NcclIdHolder, not {holder!r}")
+    if rank is None or size is None or not 0 <= operator.index(rank) < operator.index(size):
+        raise ArgumentError(
+            "with an nccl_id, local_rank must be at least 0 and less than world_size;"
+            f" they are {rank} and {size}"
+        )
+    key = holder.folder, int(rank), int(size)
+    if key not in _jobs:
+        _jobs[key] = Job(SocketChannel(*key))
+    return _jobs[key]
+
+
+def _disown() -> None:
+    """A rank's child is no rank, and its copy of a socket would hide the rank's death."""
+    for job in _jobs.values():
+        job.group.failure = "a process forked from a rank cannot use that rank's DistOpt"
+        if isinstance(job.group.channel, SocketChannel):
+            job.group.channel.close()
+    _jobs.clear()
+
+
+os.register_at_fork(after_in_child=_disown)

@@ -1,0 +1,40 @@
+"""The batch normalization layer."""
+
+from singa.autograd.normalization import BatchNorm
+from singa.device import Device, get_default_device
+from singa.errors import ArgumentError
+from singa.layer.base import Layer, at_least, new_parameter
+from singa.tensor import Tensor
+
+
+class BatchNorm2d(Layer):
+    """`momentum` is the weight of the newest batch in the running statistics."""
+
+    parameter_names = "scale", "bias"
+    statistic_names = "running_mean", "running_var"
+
+    def __init__(self, num_features: int | None = None, momentum: float = 0.9) -> None:
+        if not 0 <= momentum <= 1:
+            raise ArgumentError(f"BatchNorm2d: momentum must be from 0 to 1, not {momentum!r}")
+        self.momentum = momentum
+        self.channels = num_features
+        if num_features is not None:
+            channels = at_least(1, "BatchNorm2d: num_features", num_features)
+            self._create(channels, get_default_device())
+
+    def _create(self, channels: int, device: Device) -> None:
+        self.channels = channels
+        self.scale = new_parameter("scale", (channels,), device).set_value(1)
+        self.bias = new_parameter("bias", (channels,), device)
+        self.running_mean = Tensor((channels,), device, requires_grad=False, name="running_mean")
+        self.running_var = Tensor((channels,), device, requires_grad=False, name="running_var")
+        self.running_var.set_value(1)
+
+    def initialize(self, x: Tensor) -> None:
+        if (channels := self._channels(x, 2, 4)) != self.channels:
+            self._create(channels, x.device)
+
+    def forward(self, x: Tensor) -> Tensor:
+        self._follow(x, self.scale, self.bias, self.running_mean, self.running_var)
+        normalise = BatchNorm(self.running_mean.data, self.running_var.data, self.momentum)
+        return normalise(x, self.scale, self.bias)[0]

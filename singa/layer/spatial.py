@@ -1,0 +1,167 @@
+"""Convolution and pooling layers."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from singa.autograd.activation import relu
+from singa.autograd.spatial import Convolution, Pooling
+from singa.backend.settings import Window
+from singa.device import Device, get_default_device
+from singa.errors import ArgumentError
+from singa.layer.base import Layer, at_least, bind, new_parameter
+from singa.tensor import Tensor
+
+Size = int | Sequence[int]
+
+_CLASSIC_CONV = (
+    "in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation", "group", "bias",
+    "pad_mode",
+)  # fmt: skip
+
+
+def _pair(what: str, size: Any, minimum: int = 1) -> tuple[int, int]:
+    values = (size, size) if np.ndim(size) == 0 else tuple(size)
+    if len(values) != 2:
+        raise ArgumentError(f"{what} must be an integer or a pair, not {size!r}")
+    return at_least(minimum, what, values[0]), at_least(minimum, what, values[1])
+
+
+def _sides(what: str, padding: Any) -> tuple[int, int, int, int]:
+    if np.shape(padding) == (4,):
+        return (*_pair(what, padding[:2], 0), *_pair(what, padding[2:], 0))
+    height, width = _pair(what, padding, 0)
+    return height, height, width, width
+
+
+class _Sliding(Layer):
+    """A layer that moves a window over images."""
+
+    def _set_window(
+        self, kernel_size: Size, stride: Size, padding: Size, dilation: Size, pad_mode: str
+    ) -> None:
+        what = type(self).__name__
+        self.kernel_size = _pair(f"{what}: kernel_size", kernel_size)
+        self.stride = _pair(f"{what}: stride", stride)
+        self.dilation = _pair(f"{what}: dilation", dilation)
+        self.padding = padding
+        self.pad_mode = pad_mode
+        sides = _sides(f"{what}: padding", padding)
+        self._window = Window(self.kernel_size, self.stride, sides, self.dilation)
+
+    def _window_over(self, x: Tensor) -> Window:
+        window = self._window
+        if self.pad_mode not in ("SAME_UPPER", "SAME_LOWER"):
+            return window
+        self._channels(x, 4)
+        sides: list[int] = []
+        for axis, (length, stride) in enumerate(zip(x.shape[2:], window.stride, strict=True)):
+            total = max((math.ceil(length / stride) - 1) * stride + window.extent(axis) - length, 0)
+            before = total // 2 if self.pad_mode == "SAME_UPPER" else total - total // 2
+            sides += before, total - before
+        return window._replace(padding=_sides("padding", sides))
+
+
+class Conv2d(_Sliding):
+    """`Conv2d(out, kernel)`, or `Conv2d(in, out, kernel, ...)`, which has its parameters at once."""
+
+    parameter_names = "W", "b"
+    W: Tensor
+    b: Tensor | None
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        for ignored in "cudnn_prefer", "workspace_MB_limit":
+            kwargs.pop(ignored, None)
+        classic = len(args) + ("kernel_size" in kwargs) > 2 or "out_channels" in kwargs
+        if "nb_kernels" in kwargs:
+            kwargs["out_channels"] = kwargs.pop("nb_kernels")
+        names = _CLASSIC_CONV if classic else _CLASSIC_CONV[1:3]
+        self._configure(**bind("Conv2d", names, args, kwargs))
+
+    def _configure(
+        self,
+        out_channels: int,
+        kernel_size: Size,
+        in_channels: int | None = None,
+        stride: Size = 1,
+        padding: Size = 0,
+        dilation: Size = 1,
+        group: int = 1,
+        bias: bool = True,
+        pad_mode: str = "NOTSET",
+        activation: str = "NOTSET",
+    ) -> None:
+        if activation not in ("NOTSET", "RELU"):
+            raise ArgumentError(f"Conv2d: activation is 'RELU' or 'NOTSET', not {activation!r}")
+        self._set_window(kernel_size, stride, padding, dilation, pad_mode)
+        self.out_channels = self.nb_kernels = at_least(1, "Conv2d: out_channels", out_channels)
+        self.in_channels = in_channels
+        self.group = at_least(1, "Conv2d: group", group)
+        self.bias = bias
+        self.activation = activation
+        if in_channels is not None:
+            self._create(at_least(1, "Conv2d: in_channels", in_channels), get_default_device())
+
+    def _create(self, in_channels: int, device: Device) -> None:
+        if in_channels % self.group or self.out_channels % self.group:
+            raise ArgumentError(
+                f"Conv2d: group={self.group} must divide both the {in_channels} input"
+                f" and the {self.out_channels} output channels"
+            )
+        self.in_channels = in_channels
+        one_filter = (in_channels // self.group, *self.kernel_size)
+        self.W = new_parameter("W", (self.out_channels, *one_filter), device)
+        self.W.gaussian(0, math.sqrt(2 / (math.prod(one_filter) + self.out_channels)))
+        self.b = new_parameter("b", (self.out_channels,), device) if self.bias else None
+
+    def initialize(self, x: Tensor) -> None:
+        channels = self._channels(x, 4)
+        if not hasattr(self, "W") or self.W.shape[1] * self.group != channels:
+            self._create(channels, x.device)
+
+    def forward(self, x: Tensor) -> Tensor:
+        self._follow(x, self.W, self.b)
+        convolve = Convolution(self._window_over(x), self.group)
+        (y,) = convolve(x, self.W) if self.b is None else convolve(x, self.W, self.b)
+        return relu(y) if self.activation == "RELU" else y
+
+
+class Pooling2d(_Sliding):
+    """The stride is the kernel's size unless it is given."""
+
+    def __init__(
+        self,
+        kernel_size: Size,
+        stride: Size | None = None,
+        padding: Size = 0,
+        is_max: bool = True,
+        pad_mode: str = "NOTSET",
+    ) -> None:
+        stride = kernel_size if stride is None else stride
+        self._set_window(kernel_size, stride, padding, 1, pad_mode)
+        self.is_max = is_max
+
+    def forward(self, x: Tensor) -> Tensor:
+        return Pooling(self._window_over(x), self.is_max)(x)[0]
+
+
+class _NamedPooling(Pooling2d):
+    def __init__(
+        self,
+        kernel_size: Size,
+        stride: Size | None = None,
+        padding: Size = 0,
+        pad_mode: str = "NOTSET",
+        odd_padding: object = None,  # Classic programs may pass it; it never had an effect.
+    ) -> None:
+        super().__init__(kernel_size, stride, padding, self.is_max, pad_mode)
+
+
+class MaxPool2d(_NamedPooling):
+    is_max = True
+
+
+class AvgPool2d(_NamedPooling):
+    is_max = False
