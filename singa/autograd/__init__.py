@@ -17,6 +17,7 @@ from singa.autograd.loss import (
 from singa.autograd.operator import Dummy, Operator
 from singa.autograd.operator import Mode as _Mode
 from singa.autograd.shaping import Flatten, Reshape, flatten, reshape
+from singa.autograd.spatial import GlobalAveragePool, globalaveragepool
 
 Operation = Operator
 training: bool
@@ -27,6 +28,7 @@ __all__ = [
     "CrossEntropy",
     "Dummy",
     "Flatten",
+    "GlobalAveragePool",
     "Matmul",
     "Mul",
     "Operation",
@@ -40,6 +42,7 @@ __all__ = [
     "backward",
     "cross_entropy",
     "flatten",
+    "globalaveragepool",
     "gradients",
     "matmul",
     "mul",
@@ -49,7 +52,15 @@ __all__ = [
     "softmax_cross_entropy",
 ]
 
-_LAYERS = "AvgPool2d", "BatchNorm2d", "Conv2d", "Linear", "MaxPool2d", "Pooling2d"
+_LAYERS = (
+    "AvgPool2d",
+    "BatchNorm2d",
+    "Conv2d",
+    "Linear",
+    "MaxPool2d",
+    "Pooling2d",
+    "SeparableConv2d",
+)
 
 
 def __getattr__(name: str) -> Any:

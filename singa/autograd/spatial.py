@@ -1,10 +1,13 @@
 """Convolution and pooling of NCHW images."""
 
+import math
+
 from singa._core.tensor import Tensor as Raw
 from singa.autograd import checks
 from singa.autograd.operator import Builtin
 from singa.backend.settings import Shape, Window
 from singa.errors import ArgumentError
+from singa.tensor import Tensor
 
 
 def _output_shape(what: str, x: Raw, channels: int, window: Window) -> Shape:
@@ -93,3 +96,44 @@ class Pooling(Builtin):
         if self.is_max:
             return dy.backend.max_pool_grad(dy, kept, dims, window)
         return dy.backend.avg_pool_grad(dy, dims, window)
+
+
+class GlobalAveragePool(Builtin):
+    """The mean over the spatial axes, which are kept with length 1."""
+
+    def __init__(self, data_format: str = "channels_first") -> None:
+        super().__init__()
+        self.data_format = data_format
+
+    def forward(self, x: Raw) -> Raw:
+        checks.rank("globalaveragepool", "input", x, 3, 4, 5)
+        checks.same_floats("globalaveragepool", x)
+        self.input_shape = x.dims
+        images = self._as_images(x)
+        self.image_shape = images.dims
+        self.window = Window((images.dims[2], images.dims[3]), (1, 1), (0, 0, 0, 0), (1, 1))
+        (batch, channels), ones = images.dims[:2], (1,) * (len(x.dims) - 2)
+        self.output_shape = (
+            (batch, channels, *ones) if self._channels_first else (batch, *ones, channels)
+        )
+        return x.backend.avg_pool(images, self.window).reshaped(self.output_shape)
+
+    def backward(self, dy: Raw) -> Raw:
+        checks.gradient_of("globalaveragepool", dy, self.output_shape, dy)
+        dx = dy.backend.avg_pool_grad(self._as_images(dy), self.image_shape, self.window)
+        dx = dx if self._channels_first else dx.permuted((0, 2, 3, 1))
+        return dx if dx.dims == self.input_shape else dx.reshaped(self.input_shape)
+
+    @property
+    def _channels_first(self) -> bool:
+        return self.data_format == "channels_first"
+
+    def _as_images(self, x: Raw) -> Raw:
+        dims = x.dims
+        if self._channels_first:
+            return x if len(dims) == 4 else x.reshaped((*dims[:2], math.prod(dims[2:]), 1))
+        return x.reshaped((dims[0], math.prod(dims[1:-1]), 1, dims[-1])).permuted((0, 3, 1, 2))
+
+
+def globalaveragepool(x: Tensor, data_format: str = "channels_first") -> Tensor:
+    return GlobalAveragePool(data_format)(x)[0]

@@ -3,7 +3,7 @@
 from singa.layer.base import Layer
 from singa.layer.dense import Linear
 from singa.layer.normalization import BatchNorm2d
-from singa.layer.spatial import AvgPool2d, Conv2d, MaxPool2d, Pooling2d
+from singa.layer.spatial import AvgPool2d, Conv2d, MaxPool2d, Pooling2d, SeparableConv2d
 from singa.layer.stateless import Add, Flatten, ReLU, SoftMax, SoftMaxCrossEntropy
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "MaxPool2d",
     "Pooling2d",
     "ReLU",
+    "SeparableConv2d",
     "SoftMax",
     "SoftMaxCrossEntropy",
 ]

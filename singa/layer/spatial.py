@@ -20,6 +20,7 @@ _CLASSIC_CONV = (
     "in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation", "group", "bias",
     "pad_mode",
 )  # fmt: skip
+_CLASSIC_SEPARABLE = "in_channels", "out_channels", "kernel_size", "stride", "padding", "bias"
 
 
 def _pair(what: str, size: Any, minimum: int = 1) -> tuple[int, int]:
@@ -34,6 +35,16 @@ def _sides(what: str, padding: Any) -> tuple[int, int, int, int]:
         return (*_pair(what, padding[:2], 0), *_pair(what, padding[2:], 0))
     height, width = _pair(what, padding, 0)
     return height, height, width, width
+
+
+def _bind_either_era(
+    what: str, classic_names: tuple[str, ...], args: Any, kwargs: dict[str, Any]
+) -> dict[str, Any]:
+    """A convolution's arguments, which start `(out, kernel)` now and `(in, out, kernel)` before."""
+    classic = len(args) + ("kernel_size" in kwargs) > 2 or "out_channels" in kwargs
+    if "nb_kernels" in kwargs:
+        kwargs["out_channels"] = kwargs.pop("nb_kernels")
+    return bind(what, classic_names if classic else classic_names[1:3], args, kwargs)
 
 
 class _Sliding(Layer):
@@ -65,7 +76,7 @@ class _Sliding(Layer):
 
 
 class Conv2d(_Sliding):
-    """`Conv2d(out, kernel)`, or `Conv2d(in, out, kernel, ...)`, which has its parameters at once."""
+    """`Conv2d(out, kernel)`, or `Conv2d(in, out, kernel, ...)`, whose parameters exist at once."""
 
     parameter_names = "W", "b"
     W: Tensor
@@ -74,11 +85,7 @@ class Conv2d(_Sliding):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         for ignored in "cudnn_prefer", "workspace_MB_limit":
             kwargs.pop(ignored, None)
-        classic = len(args) + ("kernel_size" in kwargs) > 2 or "out_channels" in kwargs
-        if "nb_kernels" in kwargs:
-            kwargs["out_channels"] = kwargs.pop("nb_kernels")
-        names = _CLASSIC_CONV if classic else _CLASSIC_CONV[1:3]
-        self._configure(**bind("Conv2d", names, args, kwargs))
+        self._configure(**_bind_either_era("Conv2d", _CLASSIC_CONV, args, kwargs))
 
     def _configure(
         self,
@@ -126,6 +133,48 @@ class Conv2d(_Sliding):
         convolve = Convolution(self._window_over(x), self.group)
         (y,) = convolve(x, self.W) if self.b is None else convolve(x, self.W, self.b)
         return relu(y) if self.activation == "RELU" else y
+
+
+class SeparableConv2d(Layer):
+    """A convolution of each channel by itself, then a 1x1 one that mixes them.
+
+    `SeparableConv2d(out, kernel)`, or `SeparableConv2d(in, out, kernel, stride, padding, bias)`.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._configure(**_bind_either_era("SeparableConv2d", _CLASSIC_SEPARABLE, args, kwargs))
+
+    def _configure(
+        self,
+        out_channels: int,
+        kernel_size: Size,
+        in_channels: int | None = None,
+        stride: Size = 1,
+        padding: Size = 0,
+        bias: bool = False,
+    ) -> None:
+        self.nb_kernels = at_least(1, "SeparableConv2d: out_channels", out_channels)
+        self.kernel_size = _pair("SeparableConv2d: kernel_size", kernel_size)
+        self.stride = _pair("SeparableConv2d: stride", stride)
+        self.padding = padding
+        self.bias = bias
+        self.in_channels = in_channels
+        if in_channels is not None:
+            self._create(at_least(1, "SeparableConv2d: in_channels", in_channels))
+
+    def _create(self, channels: int) -> None:
+        self.in_channels = channels
+        window = self.kernel_size, self.stride, self.padding
+        self.depthwise_conv = Conv2d(channels, channels, *window, group=channels, bias=self.bias)
+        self.point_conv = Conv2d(channels, self.nb_kernels, 1, bias=self.bias)
+
+    def initialize(self, x: Tensor) -> None:
+        if (channels := self._channels(x, 4)) != self.in_channels:
+            self._create(channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y: Tensor = self.point_conv(self.depthwise_conv(x))
+        return y
 
 
 class Pooling2d(_Sliding):
