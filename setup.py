@@ -10,7 +10,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError, LinkError
 
-THREADED = "singa._core.loops"
+THREADED = "singa._core.batchnorm", "singa._core.loops", "singa._core.pooling"
 
 
 class BuildCore(build_ext):  # type: ignore[misc]
@@ -20,15 +20,15 @@ class BuildCore(build_ext):  # type: ignore[misc]
 
     def build_extensions(self) -> None:
         if self.has_openmp():
-            (threaded,) = (each for each in self.extensions if each.name == THREADED)
-            threaded.extra_compile_args.append("-fopenmp")
-            threaded.extra_link_args.append("-fopenmp")
+            for threaded in (each for each in self.extensions if each.name in THREADED):
+                threaded.extra_compile_args.append("-fopenmp")
+                threaded.extra_link_args.append("-fopenmp")
         super().build_extensions()
 
     def run(self) -> None:
         super().run()
         # NVRTC compiles the GPU kernels at run time, so they ship as source.
-        core = Path(self.get_ext_fullpath(THREADED)).parent
+        core = Path(self.get_ext_fullpath("singa._core.tensor")).parent
         shutil.copytree("src/cuda/kernels", core / "kernels", dirs_exist_ok=True)
 
     def has_openmp(self) -> bool:

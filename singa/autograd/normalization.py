@@ -1,7 +1,6 @@
 """Batch normalization."""
 
 from singa._core.tensor import Tensor as Raw
-from singa._core.tensor import combine
 from singa.autograd import checks
 from singa.autograd.operator import Builtin, Mode, bring_together
 
@@ -34,8 +33,7 @@ class BatchNorm(Builtin):
         return x.backend.batch_norm(x, mean, variance, scale, bias, EPSILON)
 
     def _track(self, running: Raw, batch: Raw, correction: float) -> None:
-        running *= 1 - self.momentum
-        running += combine("multiply", batch, self.momentum * correction).reshaped(running.dims)
+        running.backend.track(running, batch, 1 - self.momentum, self.momentum * correction)
 
     def backward(self, dy: Raw) -> tuple[Raw, Raw, Raw]:
         x, mean, variance, scale = self.saved

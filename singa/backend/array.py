@@ -208,6 +208,12 @@ class ArrayBackend(ABC):
         mean, variance = values.mean(axes, np.float64), values.var(axes, np.float64)
         return self._store(mean, kFloat32), self._store(variance, kFloat32)
 
+    def track(self, running: Raw, batch: Raw, keep: float, gain: float) -> None:
+        """running = keep * running + gain * batch, in place. Each has one value per channel."""
+        newest = self.binary("multiply", batch, gain, batch.dims, None).reshaped(running.dims)
+        self.binary("multiply", running, keep, running.dims, running)
+        self.binary("add", running, newest, running.dims, running)
+
     def batch_norm(
         self, x: Raw, mean: Raw, variance: Raw, scale: Raw, bias: Raw, epsilon: float
     ) -> Raw:

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from singa._core import dnnl, loops
+from singa._core import batchnorm, dnnl, loops, pooling
 from singa._core.memory import HostBlock
 from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import kFloat32, kInt
@@ -77,7 +77,41 @@ class NumpyBackend(ArrayBackend):
         """Host operations have finished when they return."""
 
 
+def _in_step(target: Raw, source: Raw) -> bool:
+    """Whether one flat loop may read `source` while it writes `target`."""
+    apart = (
+        source.storage is not target.storage or abs(source.offset - target.offset) >= source.size
+    )
+    return (
+        source.dims == target.dims
+        and source.has_strides(target.strides)
+        and (apart or source is target)
+    )
+
+
+def _by_pixel_is_faster(x: Shape, w: Shape, y: Shape, window: Window) -> bool:
+    """On outputs this small, oneDNN spends its time on padding and on reordering the weights."""
+    return y[2] * y[3] <= 4 and x[1] == w[1] and window.dilation == (1, 1)
+
+
 class CpuBackend(NumpyBackend):
+    def copy(self, target: Raw, source: Raw) -> None:
+        if tunable(target, source) and source is not target and _in_step(target, source):
+            loops.copy(source, target, threads())
+        else:
+            super().copy(target, source)
+
+    def binary(
+        self, name: str, left: Raw | float, right: Raw | float, dims: Shape, out: Raw | None
+    ) -> Raw:
+        tensors = [each for each in (left, right) if isinstance(each, Raw)]
+        if name in loops.ARITHMETIC and tunable(out, *tensors) and tensors[0].dims == dims:
+            out = out or tensors[0].empty_like()
+            if _in_step(out, tensors[0]) and _in_step(out, tensors[-1]):
+                loops.binary(name, left, right, out, threads())
+                return out
+        return super().binary(name, left, right, dims, out)
+
     def relu(self, x: Raw) -> Raw:
         if not tunable(x):
             return super().relu(x)
@@ -139,23 +173,75 @@ class CpuBackend(NumpyBackend):
     def _convolve(
         self, direction: int, x: Raw, w: Raw, y: Raw, window: Window, bias: Raw | None = None
     ) -> None:
+        x, w, y = x.as_channels_last(), w.as_channels_last(), y.as_channels_last()
+        if _by_pixel_is_faster(x.dims, w.dims, y.dims, window):
+            dnnl.convolve_by_pixel(direction, x, w, y, window, threads())
+            if bias is not None:
+                loops.add_bias(y, bias, y, threads())
+            return
         plan = _convolution(direction, x.dims, w.dims, y.dims, window, bias is not None, threads())
-        plan(x.as_channels_last(), w.as_channels_last(), y.as_channels_last(), bias)
+        plan(x, w, y, bias)
 
     def max_pool(self, x: Raw, window: Window) -> tuple[Raw, Raw]:
         if not tunable(x):
             return super().max_pool(x, window)
         dims = window.output_shape(x.dims, x.dims[1])
         y, winners = self.result(dims), self.result(dims, kInt)
-        loops.max_pool(x.as_channels_last(), window, y, winners, threads())
+        pooling.max_pool(x.as_channels_last(), window, y, winners, threads())
         return y, winners
 
     def max_pool_grad(self, dy: Raw, winners: Raw, x_dims: Shape, window: Window) -> Raw:
         if not tunable(dy):
             return super().max_pool_grad(dy, winners, x_dims, window)
         dx = self.result(x_dims)
-        loops.max_pool_grad(dy.as_channels_last(), winners, dx, threads())
+        pooling.max_pool_grad(dy.as_channels_last(), winners, dx, threads())
         return dx
+
+    def avg_pool(self, x: Raw, window: Window) -> Raw:
+        if not tunable(x):
+            return super().avg_pool(x, window)
+        y = self.result(window.output_shape(x.dims, x.dims[1]))
+        pooling.avg_pool(x.as_channels_last(), window, y, threads())
+        return y
+
+    def avg_pool_grad(self, dy: Raw, x_dims: Shape, window: Window) -> Raw:
+        if not tunable(dy):
+            return super().avg_pool_grad(dy, x_dims, window)
+        dx = self.result(x_dims)
+        pooling.avg_pool_grad(dy.as_channels_last(), window, dx, threads())
+        return dx
+
+    def channel_moments(self, x: Raw) -> tuple[Raw, Raw]:
+        if not tunable(x):
+            return super().channel_moments(x)
+        mean, variance = self.result((x.dims[1],)), self.result((x.dims[1],))
+        batchnorm.moments(x.as_channels_last(), mean, variance, threads())
+        return mean, variance
+
+    def track(self, running: Raw, batch: Raw, keep: float, gain: float) -> None:
+        if tunable(running, batch):
+            batchnorm.track(running, batch, keep, gain)
+        else:
+            super().track(running, batch, keep, gain)
+
+    def batch_norm(
+        self, x: Raw, mean: Raw, variance: Raw, scale: Raw, bias: Raw, epsilon: float
+    ) -> Raw:
+        if not tunable(x, mean, variance, scale, bias):
+            return super().batch_norm(x, mean, variance, scale, bias, epsilon)
+        y = self.result(x.dims)
+        batchnorm.forward(x.as_channels_last(), mean, variance, scale, bias, epsilon, y, threads())
+        return y
+
+    def batch_norm_grad(
+        self, dy: Raw, x: Raw, mean: Raw, variance: Raw, scale: Raw, epsilon: float
+    ) -> tuple[Raw, Raw, Raw]:
+        if not tunable(dy, x, mean, variance, scale):
+            return super().batch_norm_grad(dy, x, mean, variance, scale, epsilon)
+        dy, x = dy.as_channels_last(), x.as_channels_last()
+        dx, dscale, dbias = x.empty_like(), self.result((x.dims[1],)), self.result((x.dims[1],))
+        batchnorm.backward(dy, x, mean, variance, scale, epsilon, dx, dscale, dbias, threads())
+        return dx, dscale, dbias
 
     def softmax_cross_entropy(self, x: Raw, target: Raw) -> tuple[Raw, Raw]:
         if not tunable(x):

@@ -4,6 +4,7 @@ import os
 import threading
 
 from libc.stdint cimport int64_t
+from libc.string cimport memset
 
 from singa._core.memory cimport HostBlock
 from singa._core.tensor cimport Tensor
@@ -101,6 +102,56 @@ def matmul(Tensor a, Tensor b, Tensor out, int threads):
             c"N" if plain_a else c"T", c"N" if plain_b else c"T", m, n, k,
             1, left, k if plain_a else m, right, n if plain_b else k, 0, result, n,
         )
+        swap_threads(threads)
+    check(status, "multiply matrices")
+
+
+def convolve_by_pixel(int direction, Tensor x, Tensor w, Tensor y, window, int threads):
+    """One pass of a dense, undilated convolution, as products over the batch.
+
+    Channels-last, the part of a window's row that lies inside the image is one run of memory in x
+    and in w. So padding is never multiplied, and the weights are used where they are.
+    """
+    cdef bint gives_x = direction == INPUT_GRAD, gives_w = direction == WEIGHT_GRAD
+    cdef Tensor result = x if gives_x else w if gives_w else y
+    memset(result.write_pointer(), 0, result.size * sizeof(float))
+    cdef float* images = <float*>x.read_pointer()
+    cdef float* filters = <float*>w.read_pointer()
+    cdef float* outputs = <float*>y.read_pointer()
+    cdef int64_t batch, channels, height, width, count, kernel_h, kernel_w, out_height, out_width
+    batch, channels, height, width = x.dims
+    count, _, kernel_h, kernel_w = w.dims
+    out_height, out_width = y.dims[2:]
+    cdef int64_t stride_h = window.stride[0], stride_w = window.stride[1]
+    cdef int64_t pad_top = window.padding[0], pad_left = window.padding[2]
+    cdef int64_t x_step = x.size // batch, w_step = w.size // count, y_step = y.size // batch
+    cdef int64_t pixel, row, top, left, first, run
+    cdef float* a
+    cdef float* b
+    cdef float* c
+    cdef int status = 0
+    with nogil:
+        threads = swap_threads(threads)
+        for pixel in range(out_height * out_width):
+            top = pixel // out_width * stride_h - pad_top
+            left = pixel % out_width * stride_w - pad_left
+            first = max(left, 0)
+            run = (min(left + kernel_w, width) - first) * channels
+            for row in range(max(top, 0), min(top + kernel_h, height)):
+                if run <= 0 or status:
+                    break
+                a = images + (row * width + first) * channels
+                b = filters + ((row - top) * kernel_w + first - left) * channels
+                c = outputs + pixel * count
+                if gives_x:
+                    status = dnnl_sgemm(
+                        c"N", c"N", batch, run, count, 1, c, y_step, b, w_step, 1, a, x_step)
+                elif gives_w:
+                    status = dnnl_sgemm(
+                        c"T", c"N", count, run, batch, 1, c, y_step, a, x_step, 1, b, w_step)
+                else:
+                    status = dnnl_sgemm(
+                        c"N", c"T", batch, count, run, 1, a, x_step, b, w_step, 1, c, y_step)
         swap_threads(threads)
     check(status, "multiply matrices")
 

@@ -7,13 +7,11 @@ The backend has checked shapes and layouts. No result depends on the number of t
 from cython.parallel cimport prange
 from libc.math cimport INFINITY, expf, logf
 from libc.stdint cimport int32_t
-from libc.string cimport memset
+from libc.string cimport memcpy, memset
 
 from singa._core.memory cimport HostBlock
 from singa._core.tensor cimport Tensor
-
-cdef enum:
-    CHUNK = 16384  # Elements: less than this is not worth waking a thread for.
+from singa._core.threaded cimport CHUNK, team, wide
 
 cdef float LARGEST_LOSS = -logf(1.17549435e-38)
 
@@ -22,12 +20,78 @@ cdef inline Py_ssize_t chunks_of(Py_ssize_t size) noexcept nogil:
     return (size + CHUNK - 1) // CHUNK
 
 
-cdef inline int team(int threads, Py_ssize_t size) noexcept nogil:
-    # All or one: OpenMP runtimes end the threads that a smaller team leaves idle.
-    return threads if size > 2 * CHUNK else 1
+def copy(Tensor source, Tensor target, int threads):
+    """Between tensors of one layout that do not overlap."""
+    cdef const float* old = <float*>source.read_pointer()
+    cdef float* new = <float*>target.write_pointer()
+    cdef Py_ssize_t at, size = source.size
+    for at in prange(0, size, <int>CHUNK, nogil=True, num_threads=team(threads, size)):
+        memcpy(new + at, old + at, min(<Py_ssize_t>CHUNK, size - at) * sizeof(float))
 
 
-cdef void relu_span(const float* x, float* y, Py_ssize_t size) noexcept nogil:
+cdef enum Arithmetic:
+    ADD, SUBTRACT, MULTIPLY, DIVIDE
+
+ARITHMETIC = {"add": ADD, "subtract": SUBTRACT, "multiply": MULTIPLY, "divide": DIVIDE}
+
+
+cdef inline float calculate(Arithmetic op, float a, float b) noexcept nogil:
+    return a + b if op == ADD else a - b if op == SUBTRACT else a * b if op == MULTIPLY else a / b
+
+
+cdef inline void apply_to_span(
+    Arithmetic op, const float* a, const float* b, float number, float* y, Py_ssize_t size
+) noexcept nogil:
+    cdef Py_ssize_t i
+    if not a:
+        for i in range(size):
+            y[i] = calculate(op, number, b[i])
+    elif not b:
+        for i in range(size):
+            y[i] = calculate(op, a[i], number)
+    else:
+        for i in range(size):
+            y[i] = calculate(op, a[i], b[i])
+
+
+cdef wide binary_span(
+    Arithmetic op, const float* a, const float* b, float number, float* y, Py_ssize_t size
+) noexcept nogil:
+    # A constant in each call lets the compiler vectorise each loop.
+    if op == ADD:
+        apply_to_span(ADD, a, b, number, y, size)
+    elif op == SUBTRACT:
+        apply_to_span(SUBTRACT, a, b, number, y, size)
+    elif op == MULTIPLY:
+        apply_to_span(MULTIPLY, a, b, number, y, size)
+    else:
+        apply_to_span(DIVIDE, a, b, number, y, size)
+
+
+def binary(str name, left, right, Tensor y, int threads):
+    """One operand may be a number. A tensor has y's layout, and is y or does not overlap it."""
+    cdef Arithmetic op = ARITHMETIC[name]
+    cdef const float* a = NULL
+    cdef const float* b = NULL
+    cdef float number = 0
+    if isinstance(left, Tensor):
+        a = <float*>(<Tensor>left).read_pointer()
+    else:
+        number = left
+    if isinstance(right, Tensor):
+        b = <float*>(<Tensor>right).read_pointer()
+    else:
+        number = right
+    cdef float* target = <float*>y.write_pointer()
+    cdef Py_ssize_t at, size = y.size
+    for at in prange(0, size, <int>CHUNK, nogil=True, num_threads=team(threads, size)):
+        binary_span(
+            op, a + at if a else NULL, b + at if b else NULL, number, target + at,
+            min(<Py_ssize_t>CHUNK, size - at),
+        )
+
+
+cdef wide relu_span(const float* x, float* y, Py_ssize_t size) noexcept nogil:
     cdef Py_ssize_t i
     for i in range(size):
         y[i] = <float>0 if x[i] < 0 else x[i]
@@ -41,7 +105,7 @@ def relu(Tensor x, Tensor y, int threads):
         relu_span(source + at, target + at, min(<Py_ssize_t>CHUNK, size - at))
 
 
-cdef void mask_span(const float* dy, const float* y, float* dx, Py_ssize_t size) noexcept nogil:
+cdef wide mask_span(const float* dy, const float* y, float* dx, Py_ssize_t size) noexcept nogil:
     cdef Py_ssize_t i
     cdef float gradient
     for i in range(size):
@@ -73,7 +137,7 @@ def add_bias(Tensor x, Tensor bias, Tensor y, int threads):
         add_span(source + i * width, row, target + i * width, width)
 
 
-cdef void sum_rows(const float* x, float* total, Py_ssize_t rows, Py_ssize_t width) noexcept nogil:
+cdef wide sum_rows(const float* x, float* total, Py_ssize_t rows, Py_ssize_t width) noexcept nogil:
     cdef Py_ssize_t row
     memset(total, 0, width * sizeof(float))
     for row in range(rows):
@@ -99,88 +163,6 @@ def channel_sum(Tensor x, Tensor total, int threads):
     memset(target, 0, width * sizeof(float))
     for group in range(groups):
         add_span(target, partial + group * padded, target, width)
-
-
-cdef struct Pooling:
-    Py_ssize_t channels, height, width, out_height, out_width
-    Py_ssize_t kernel_h, kernel_w, stride_h, stride_w, top, left
-
-
-cdef void keep_larger(
-    const float* x, int32_t pixel, float* best, int32_t* where, Py_ssize_t channels
-) noexcept nogil:
-    cdef Py_ssize_t c
-    cdef float value, so_far
-    cdef int32_t wins, previous
-    for c in range(channels):
-        value, so_far, previous = x[c], best[c], where[c]
-        wins = (value > so_far) | (value != value)
-        best[c] = value if wins else so_far
-        where[c] = pixel if wins else previous
-
-
-cdef void pool_row(
-    const Pooling* p, const float* image, Py_ssize_t out_row, float* best, int32_t* where
-) noexcept nogil:
-    cdef Py_ssize_t out_column, row, column, c, left, pixel
-    cdef Py_ssize_t top = out_row * p.stride_h - p.top
-    for out_column in range(p.out_width):
-        left = out_column * p.stride_w - p.left
-        pixel = max(top, 0) * p.width + max(left, 0)
-        for c in range(p.channels):
-            best[c] = -INFINITY
-            where[c] = <int32_t>pixel
-        for row in range(max(top, 0), min(top + p.kernel_h, p.height)):
-            for column in range(max(left, 0), min(left + p.kernel_w, p.width)):
-                pixel = row * p.width + column
-                keep_larger(image + pixel * p.channels, <int32_t>pixel, best, where, p.channels)
-        best += p.channels
-        where += p.channels
-
-
-def max_pool(Tensor x, window, Tensor y, Tensor winners, int threads):
-    """`winners` gets the pixel, counted along the rows of its image, that gave each maximum."""
-    cdef Pooling p
-    p.channels, p.height, p.width = x.dims[1:]
-    p.out_height, p.out_width = y.dims[2:]
-    p.kernel_h, p.kernel_w = window.kernel
-    p.stride_h, p.stride_w = window.stride
-    p.top, _, p.left, _ = window.padding
-    cdef const float* source = <float*>x.read_pointer()
-    cdef float* best = <float*>y.write_pointer()
-    cdef int32_t* where = <int32_t*>winners.write_pointer()
-    cdef Py_ssize_t row, rows = x.dims[0] * p.out_height, row_size = p.out_width * p.channels
-    for row in prange(rows, nogil=True, num_threads=team(threads, x.size)):
-        pool_row(
-            &p,
-            source + row // p.out_height * p.height * p.width * p.channels,
-            row % p.out_height,
-            best + row * row_size,
-            where + row * row_size,
-        )
-
-
-cdef void scatter_image(
-    const float* dy, const int32_t* where, float* dx, Py_ssize_t pixels, Py_ssize_t channels
-) noexcept nogil:
-    cdef Py_ssize_t pixel, c
-    for pixel in range(pixels):
-        for c in range(channels):
-            dx[where[pixel * channels + c] * channels + c] += dy[pixel * channels + c]
-
-
-def max_pool_grad(Tensor dy, Tensor winners, Tensor dx, int threads):
-    cdef const float* gradient = <float*>dy.read_pointer()
-    cdef const int32_t* where = <int32_t*>winners.read_pointer()
-    cdef float* target = <float*>dx.write_pointer()
-    cdef Py_ssize_t n, batch = dx.dims[0], channels = dx.dims[1]
-    cdef Py_ssize_t image = dx.size // batch, pooled = dy.size // batch
-    for n in prange(batch, nogil=True, num_threads=team(threads, dx.size)):
-        memset(target + n * image, 0, image * sizeof(float))
-        scatter_image(
-            gradient + n * pooled, where + n * pooled, target + n * image,
-            pooled // channels, channels,
-        )
 
 
 cdef float cross_entropy_row(
@@ -245,7 +227,7 @@ cdef struct SgdSpan:
     Py_ssize_t size
 
 
-cdef void sgd_span(SgdRule rule, SgdSpan span) noexcept nogil:
+cdef wide sgd_span(SgdRule rule, SgdSpan span) noexcept nogil:
     cdef Py_ssize_t i
     cdef float step, velocity
     for i in range(span.size):
