@@ -1,9 +1,10 @@
-"""Train a two-layer perceptron, made of bare tensors, to tell which side of a line a point is on."""
+"""Train a two-layer perceptron of bare tensors to tell which side of a line a point is on."""
 
 import argparse
 
 import numpy as np
-from training import Rank, brief_errors, flags
+from cli import brief_errors, flags
+from ranks import Rank
 
 from singa import autograd, opt, tensor
 from singa.tensor import Tensor
@@ -38,4 +39,6 @@ def train_mlp(args: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    train_mlp(flags(__doc__, lr=0.05, epochs=1001, batch_size=POINTS, data=False).parse_args())
+    parser = flags(__doc__, lr=0.05, batch_size=POINTS)
+    parser.add_count("--epochs", 1001, "passes over the data")
+    train_mlp(parser.parse_args())

@@ -1,10 +1,12 @@
 """Train on MNIST across the ranks of MPI: mpiexec --hostfile host_file python3 mnist_dist.py"""
 
-from mnist_cnn import make_sgd, train_mnist_cnn
-from training import flags
+from mnist_cnn import mnist_flags, train_mnist_cnn
+from ranks import make_sgd
 
 from singa import opt
 
 if __name__ == "__main__":
-    args = flags(__doc__, lr=0.04).parse_args()
+    parser = mnist_flags(__doc__, lr=0.04)
+    parser.add_exchange()
+    args = parser.parse_args()
     train_mnist_cnn(opt.DistOpt(make_sgd(args)), args)

@@ -1,166 +1,93 @@
-"""What the examples share: their flags, their choice of device and their training loop."""
+"""Epochs of training and evaluation on labelled images."""
 
-import argparse
-import math
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from itertools import islice
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from ranks import Rank
 from tqdm import tqdm
 
-from singa import autograd, device, opt, tensor
-from singa.errors import ArgumentError, DataError, DeviceError
+from singa import autograd, datasets, layer, tensor
+from singa.errors import ArgumentError
 from singa.tensor import Tensor
 
-Array = NDArray[Any]
-Optimizer = opt.SGD | opt.DistOpt
+
+class Score:
+    """Reading a result makes the host wait for a GPU, so they are read many steps at a time."""
+
+    def __init__(self) -> None:
+        self._loss, self._hits, self._seen = 0.0, 0, 0
+        self._unread: list[list[Tensor]] = []
+
+    def add(self, logits: Tensor, labels: Tensor, loss: Tensor) -> None:
+        self._unread.append([each.copy() for each in (logits, labels, loss)])  # Without the graph.
+        if len(self._unread) == 32:
+            self._read()
+
+    def over_all(self, rank: Rank) -> tuple[float, float]:
+        """The sum of all ranks' batch losses, and their accuracy."""
+        self._read()
+        loss, hits, seen = rank.total(self._loss, self._hits, self._seen)
+        return loss, hits / seen
+
+    def _read(self) -> None:
+        for results in self._unread:
+            logits, labels, loss = map(tensor.to_numpy, results)
+            self._loss += loss.item()
+            self._hits += int((logits.argmax(axis=1) == labels).sum())
+            self._seen += len(labels)
+        self._unread.clear()
 
 
-def positive(kind: Callable[[str], float]) -> Callable[[str], float]:
-    def number(text: str) -> float:
-        if not 0 < kind(text) < math.inf:
-            raise argparse.ArgumentTypeError(f"{text} is not a positive number")
-        return kind(text)
-
-    return number
-
-
-def seed(text: str) -> int:
-    if int(text) < 0:
-        raise argparse.ArgumentTypeError(f"{text} is negative")
-    return int(text)
-
-
-def flags(
-    description: str | None, lr: float, epochs: int = 10, batch_size: int = 64, data: bool = True
-) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter
-    )
-    add = parser.add_argument
-    add("--device", choices=("auto", "cpu", "cuda"), default="auto", help="auto: GPUs, if enough")
-    add("--epochs", type=positive(int), default=epochs, help="passes over the data")
-    add("--batch-size", type=positive(int), default=batch_size, help="samples per rank and step")
-    add("--lr", type=positive(float), default=lr, help="learning rate")
-    add("--seed", type=seed, default=0, help="of the parameters, shuffling and augmentation")
-    if data:
-        add("--data", metavar="DIR", help="None: the download in /tmp, or else a packaged sample")
-    return parser
-
-
-@contextmanager
-def brief_errors() -> Iterator[None]:
-    """A bad file, flag or device needs one line, not a traceback."""
-    try:
-        yield
-    except (ArgumentError, DataError, DeviceError) as error:
-        sys.exit(f"error: {error}")
-
-
-class Rank:
-    """This process's part in the job. With a plain optimizer it is the only one."""
-
-    def __init__(self, sgd: Optimizer, args: argparse.Namespace) -> None:
-        self.sgd = sgd
-        self.dist = sgd if isinstance(sgd, opt.DistOpt) else None
-        self.index, self.count = (
-            (self.dist.global_rank, self.dist.world_size) if self.dist else (0, 1)
-        )
-        gpu = self.dist.local_rank if self.dist else 0
-        use_gpu = args.device == "cuda"
-        if args.device == "auto":  # GPUs only if every rank has its own.
-            use_gpu = self.total(device.get_num_gpus() <= gpu) == [0]
-        self.device = device.create_cuda_gpu_on(gpu) if use_gpu else device.create_cpu_device()
-        # The same parameters on every rank, but not the same shuffles.
-        device.get_default_device().SetRandSeed(args.seed)
-        self.random = np.random.default_rng([args.seed, self.index])
-
-    def total(self, *values: float) -> list[float]:
-        """Each value summed over the ranks."""
-        sums = tensor.from_numpy(np.array(values, np.float32))
-        if self.dist:
-            self.dist.all_reduce(sums.data)
-            self.dist.wait()
-        return [float(each) for each in tensor.to_numpy(sums)]
-
-    def print(self, *values: object) -> None:
-        if self.index == 0:
-            print(*values, flush=True)
-
-    def announce(self, data: str) -> None:
-        transport = self.dist.communicator.transport_name(self.device) if self.dist else "none"
-        self.print(
-            f"Device: {self.device}, ranks: {self.count}, transport: {transport}, data: {data}"
-        )
-
-
-class Split(NamedTuple):
-    images: Array
-    labels: Array
-
-
-def correct(logits: Tensor, labels: Array) -> int:
-    return int((tensor.to_numpy(logits).argmax(axis=1) == labels).sum())
-
-
-def augmentation(images: Array, random: np.random.Generator) -> Array:
-    """Pad by 4 with the mirror image, crop at a random offset, and flip half of them."""
-    padded = np.pad(images, ((0, 0), (0, 0), (4, 4), (4, 4)), "symmetric")
-    crops = np.lib.stride_tricks.sliding_window_view(padded, images.shape[2:], axis=(2, 3))
-    top, left = random.integers(8, size=(2, len(images)))
-    cropped: Array = crops[np.arange(len(images)), :, top, left]
-    flipped = random.random(len(images)) < 0.5
-    cropped[flipped] = cropped[flipped, :, :, ::-1]
-    return cropped
-
-
-def fit(
-    model: Callable[[Tensor], Tensor],
-    rank: Rank,
-    train: Split,
-    test: Split,
-    args: argparse.Namespace,
-) -> None:
-    batch_size, share = args.batch_size, len(train.labels) // rank.count
-    steps = share // batch_size
-    if not steps:
+def batches_of(
+    data: datasets.Mnist | datasets.Cifar, rank: Rank, **preparation: Any
+) -> tuple[datasets.Batches, datasets.Batches]:
+    """This rank's share: as many training batches as the others, and each test image once."""
+    batch_size, share = rank.args.batch_size, len(data.train_labels) // rank.count
+    if batch_size > share:
         raise ArgumentError(f"--batch-size {batch_size} is more than a rank's {share} images")
-    x = Tensor((batch_size, *train.images.shape[1:]), rank.device)
-    y = Tensor((batch_size,), rank.device, tensor.int32)
+    mine = slice(rank.index * share, (rank.index + 1) * share)
+    train = data.train_images[mine], data.train_labels[mine]
+    test_images, test_labels = data.test_images, data.test_labels
+    test = [np.array_split(each, rank.count)[rank.index] for each in (test_images, test_labels)]
+    return (
+        datasets.Batches(*train, batch_size, rank.device, random=rank.random, **preparation),
+        datasets.Batches(test[0], test[1], batch_size, rank.device, **preparation),
+    )
 
-    for epoch in range(args.epochs):
+
+def progress(steps: Iterable[Any], total: int, rank: Rank) -> Iterable[Any]:
+    hidden = rank.index > 0 or not sys.stderr.isatty()
+    bar: Iterable[Any] = tqdm(islice(steps, total), total=total, leave=False, disable=hidden)
+    return bar
+
+
+def run_epoch(
+    model: layer.Layer, rank: Rank, batches: datasets.Batches, train: bool
+) -> tuple[float, float]:
+    autograd.training = train
+    score, steps = Score(), min(len(batches), rank.args.steps or len(batches))
+    for images, labels in progress(batches, steps, rank):
+        logits = model(images)
+        loss = autograd.softmax_cross_entropy(logits, labels)
+        if train:
+            rank.backward_and_update(loss)
+        score.add(logits, labels, loss)
+    if train:
+        rank.reunite(model)
+    return score.over_all(rank)
+
+
+def fit(model: layer.Layer, rank: Rank, train: datasets.Batches, test: datasets.Batches) -> None:
+    for epoch in range(rank.args.epochs):
         rank.print(f"Starting Epoch {epoch}:")
         start = time.perf_counter()
-        order = rank.index * share + rank.random.permutation(share)
-        batches = order[: steps * batch_size].reshape(steps, batch_size)
-        autograd.training = True
-        loss_sum, hits = 0.0, 0
-        for rows in tqdm(batches, leave=False, disable=rank.index > 0 or not sys.stderr.isatty()):
-            x.copy_from_numpy(augmentation(train.images[rows], rank.random))
-            y.copy_from_numpy(train.labels[rows])
-            logits = model(x)
-            loss = autograd.softmax_cross_entropy(logits, y)
-            rank.sgd.backward_and_update(loss)
-            hits += correct(logits, train.labels[rows])
-            loss_sum += tensor.to_numpy(loss).item()
-        loss_sum, all_hits, seen = rank.total(loss_sum, hits, batches.size)
-        rank.print(f"Training loss = {loss_sum:f}, training accuracy = {all_hits / seen:f}")
-
-        accuracy = evaluate(model, rank, test, batch_size)
+        loss, accuracy = run_epoch(model, rank, train, train=True)
+        rank.print(f"Training loss = {loss:f}, training accuracy = {accuracy:f}")
+        _, accuracy = run_epoch(model, rank, test, train=False)
         elapsed = time.perf_counter() - start
         rank.print(f"Evaluation accuracy = {accuracy:f}, Elapsed Time = {elapsed:f}s")
-
-
-def evaluate(model: Callable[[Tensor], Tensor], rank: Rank, test: Split, batch_size: int) -> float:
-    """Over every test image, each counted once."""
-    autograd.training = False
-    images, labels = (np.array_split(each, rank.count)[rank.index] for each in test)
-    hits = 0
-    for start in range(0, len(labels), batch_size):
-        rows = slice(start, start + batch_size)
-        hits += correct(model(tensor.from_numpy(images[rows], rank.device)), labels[rows])
-    return rank.total(hits)[0] / len(test.labels)
+    rank.report_traffic()

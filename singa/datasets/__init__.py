@@ -1,6 +1,25 @@
-"""Readers of standard data sets. Nothing is downloaded unless a program asks for it."""
+"""Readers of standard data sets, and their batches. Nothing is downloaded unless asked for."""
 
+from singa.datasets.batches import Batches
+from singa.datasets.cifar import (
+    Cifar,
+    download_cifar10,
+    download_cifar100,
+    load_cifar10,
+    load_cifar100,
+)
 from singa.datasets.idx import read_idx
 from singa.datasets.mnist import Mnist, download_mnist, load_mnist
 
-__all__ = ["Mnist", "download_mnist", "load_mnist", "read_idx"]
+__all__ = [
+    "Batches",
+    "Cifar",
+    "Mnist",
+    "download_cifar10",
+    "download_cifar100",
+    "download_mnist",
+    "load_cifar10",
+    "load_cifar100",
+    "load_mnist",
+    "read_idx",
+]

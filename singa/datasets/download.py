@@ -1,44 +1,80 @@
-"""Fetching a gzipped file whose content is known."""
+"""Fetching a file whose content is known."""
 
-import gzip
-import hashlib
 import http.client
 import os
+import urllib.error
 import urllib.request
 import uuid
-import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Protocol
 
-from singa.errors import DataError
+from singa.errors import ArgumentError, DataError
 
 _TIMEOUT_SECONDS = 60
 
 
-class Content(NamedTuple):
-    """Of the file once it is unpacked, which is the same however a mirror has packed it."""
+class Content(Protocol):
+    @property
+    def size(self) -> int:
+        """Roughly, in bytes. A download stops at twice this."""
 
-    size: int
-    sha256: str
-
-    def is_in(self, path: Path) -> bool:
-        try:
-            with gzip.open(path) as file:
-                return hashlib.sha256(file.read(self.size + 1)).hexdigest() == self.sha256
-        except (OSError, EOFError, zlib.error):
-            return False
+    def is_in(self, path: Path) -> bool: ...
 
 
-def fetch(url: str, path: Path, content: Content) -> None:
-    """`path` changes only if the download is whole and right."""
+def make_folder(folder: str | os.PathLike[str]) -> Path:
+    path = Path(folder).expanduser()
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise DataError(f"cannot make the folder {path}: {error.strerror}") from None
+    return path
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A file to write, which takes the place of `path` only if all goes well."""
     partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}.part")
     try:
-        with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response:
-            partial.write_bytes(response.read(2 * content.size + 1024))
-        if not content.is_in(partial):
-            raise DataError(f"{url}: the checksum is wrong")
+        yield partial
         os.replace(partial, path)
-    except (OSError, http.client.HTTPException) as error:
-        raise DataError(f"{url}: {error}") from None
+    except OSError as error:
+        raise DataError(f"cannot write {path}: {error.strerror}") from None
     finally:
         partial.unlink(missing_ok=True)
+
+
+def fetch(
+    path: Path, content: Content, mirrors: Sequence[str], report: Callable[[str], None]
+) -> None:
+    """Unless `path` has this content, get the file of its name from the first mirror that works."""
+    if isinstance(mirrors, str) or not mirrors:
+        raise ArgumentError(f"mirrors must be a list of URLs, not {mirrors!r}")
+    urls = [f"{mirror.rstrip('/')}/{path.name}" for mirror in mirrors]
+    if content.is_in(path):
+        report(f"Already Downloaded: {urls[0]}")
+        return
+    problems = []
+    for url in urls:
+        report(f"Downloading {url}")
+        try:
+            with replacing(path) as partial:
+                partial.write_bytes(_get(url, 2 * content.size + 1024))
+                if not content.is_in(partial):
+                    raise DataError("the checksum is wrong")
+            return
+        except DataError as error:
+            problems.append(f"{url}: {error}")
+    raise DataError(f"cannot download {path.name}: {'; '.join(problems)}")
+
+
+def _get(url: str, most: int) -> bytes:
+    try:
+        with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response:
+            return bytes(response.read(most))
+    except urllib.error.HTTPError as error:
+        with error:  # It is also the open response.
+            raise DataError(str(error)) from None
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise DataError(str(error)) from None

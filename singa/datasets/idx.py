@@ -1,40 +1,27 @@
 """The IDX format: two zero bytes, a type, a rank, big-endian lengths, then the values."""
 
-import gzip
 import io
 import math
 import os
 import struct
-import zlib
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from singa.datasets.files import unzipped
 from singa.errors import DataError
 
 LARGEST_BYTES = 16 << 30
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
-_GZIP_MAGIC = b"\x1f\x8b"
 _MOST_AXES = 32
 
 
 def read_idx(path: str | os.PathLike[str]) -> NDArray[Any]:
-    """The array in a file. Its content says whether it is gzipped, since names often lie."""
-    try:
-        with open(path, "rb") as file:
-            compressed = file.peek(2).startswith(_GZIP_MAGIC)
-            return _parse(gzip.GzipFile(fileobj=file) if compressed else file)
-    except EOFError:
-        problem = "it is truncated"
-    except (gzip.BadGzipFile, zlib.error) as error:
-        problem = f"it is damaged ({error})"
-    except OSError as error:
-        problem = error.strerror or str(error)
-    except DataError as error:
-        problem = str(error)
-    raise DataError(f"cannot read {os.fspath(path)}: {problem}")
+    """The array in a file, which may be gzipped whatever its name."""
+    with unzipped(path) as file:
+        return _parse(file)
 
 
 def _parse(file: io.BufferedIOBase) -> NDArray[Any]:

@@ -1,5 +1,7 @@
 """MNIST, by Yann LeCun, Corinna Cortes and Christopher J. C. Burges."""
 
+import gzip
+import hashlib
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -8,9 +10,26 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from singa.datasets.download import Content, fetch
+from singa.datasets.download import fetch, make_folder
+from singa.datasets.files import reading
 from singa.datasets.idx import read_idx
 from singa.errors import DataError
+
+
+class Content(NamedTuple):
+    """Of the file once it is unpacked, which is the same however a mirror has packed it."""
+
+    size: int
+    sha256: str
+
+    def is_in(self, path: Path) -> bool:
+        """It must be gzipped, as SINGA's own scripts expect."""
+        try:
+            with reading(path), gzip.open(path) as file:
+                return hashlib.sha256(file.read(self.size + 1)).hexdigest() == self.sha256
+        except DataError:
+            return False
+
 
 SAMPLE_FOLDER = Path(__file__).resolve().parent / "mnist_sample"
 DOWNLOAD_FOLDER = Path("/tmp")  # Where SINGA's own scripts look.
@@ -94,29 +113,12 @@ def download_mnist(
     report: Callable[[str], None] = print,
 ) -> None:
     """Fetch the files that `folder` lacks or has damaged, each from the first mirror that works."""
-    folder = Path(folder).expanduser()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise DataError(f"cannot make the folder {folder}: {error.strerror}") from None
+    folder = make_folder(folder)
     for name, content in FILES.items():
         path = folder / f"{name}.gz"
-        urls = [f"{mirror.rstrip('/')}/{path.name}" for mirror in mirrors]
-        if content.is_in(path):
-            report(f"Already Downloaded: {urls[0]}")
-            continue
-        if _holds_other_data(path):
+        if not content.is_in(path) and _holds_other_data(path):
             raise DataError(f"{path} holds other data than MNIST's; move it or use another folder")
-        problems = []
-        for url in urls:
-            report(f"Downloading {url}")
-            try:
-                fetch(url, path, content)
-                break
-            except DataError as error:
-                problems.append(str(error))
-        else:
-            raise DataError(f"cannot download {path.name}: {'; '.join(problems)}")
+        fetch(path, content, mirrors, report)
 
 
 def _holds_other_data(path: Path) -> bool:

@@ -1,0 +1,75 @@
+"""The flags that the examples share, and their one-line errors."""
+
+import argparse
+import math
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NoReturn
+
+from singa.errors import ArgumentError, DataError, DeviceError
+
+EXCHANGES = "dense", "half", "partial", "topk", "threshold"
+
+
+def fail(message: object, status: int = 1) -> NoReturn:
+    sys.stderr.write(f"error: {message}\n")  # In one piece, as other ranks are writing too.
+    sys.exit(status)
+
+
+@contextmanager
+def brief_errors() -> Iterator[None]:
+    """A bad file, flag or device needs one line, not a traceback."""
+    try:
+        yield
+    except (ArgumentError, DataError, DeviceError) as error:
+        fail(error)
+
+
+def positive(kind: Callable[[str], float]) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not 0 < kind(text) < math.inf:
+            raise argparse.ArgumentTypeError(f"{text} is not a positive number")
+        return kind(text)
+
+    return number
+
+
+def seed(text: str) -> int:
+    if int(text) < 0:
+        raise argparse.ArgumentTypeError(f"{text} is negative")
+    return int(text)
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, description: str | None) -> None:
+        with_defaults = argparse.ArgumentDefaultsHelpFormatter
+        super().__init__(description=description, formatter_class=with_defaults)
+
+    def error(self, message: str) -> NoReturn:
+        fail(f"{message}; see --help", status=2)
+
+    def add_count(self, flag: str, default: int | None, meaning: str) -> None:
+        self.add_argument(flag, type=positive(int), default=default, help=meaning)
+
+    def add_epochs(self, epochs: int, default_data: str) -> None:
+        self.add_count("--epochs", epochs, "passes over the data")
+        self.add_count("--steps", None, "end each epoch and evaluation after this many batches")
+        self.add_argument("--data", metavar="PATH", help=f"None: {default_data}")
+
+    def add_exchange(self, default: str = "dense") -> None:
+        add = self.add_argument
+        add("--exchange", choices=EXCHANGES, default=default, help="what the ranks send")
+        meaning = "topk: the share of entries sent; threshold: the least magnitude sent"
+        add("--spars", type=positive(float), default=0.05, help=meaning)
+
+
+def flags(description: str | None, lr: float, batch_size: int) -> Parser:
+    """Those of every example that trains."""
+    parser = Parser(description)
+    add = parser.add_argument
+    add("--device", choices=("auto", "cpu", "cuda"), default="auto", help="auto: GPUs, if enough")
+    parser.add_count("--batch-size", batch_size, "samples per rank and step")
+    add("--lr", type=positive(float), default=lr, help="learning rate")
+    add("--seed", type=seed, default=0, help="of the parameters, shuffling and augmentation")
+    return parser

@@ -1,0 +1,95 @@
+"""A process's part in a job, and how to start several of them with no MPI."""
+
+import argparse
+import multiprocessing
+from collections.abc import Callable
+
+import numpy as np
+
+from singa import device, layer, opt, singa_wrap, tensor
+from singa.tensor import Tensor
+
+Optimizer = opt.SGD | opt.DistOpt
+Program = Callable[[Optimizer, argparse.Namespace], None]
+
+
+def make_sgd(args: argparse.Namespace) -> opt.SGD:
+    return opt.SGD(args.lr, momentum=0.9, weight_decay=1e-5)
+
+
+def start_ranks(program: Program, args: argparse.Namespace) -> None:
+    nccl_id = singa_wrap.NcclIdHolder()
+    for index in range(args.ranks):  # At exit this process waits for them, and fails if one does.
+        multiprocessing.Process(target=_run, args=(program, args, nccl_id, index)).start()
+
+
+def _run(
+    program: Program, args: argparse.Namespace, nccl_id: singa_wrap.NcclIdHolder, index: int
+) -> None:
+    sgd = opt.DistOpt(make_sgd(args), nccl_id=nccl_id, local_rank=index, world_size=args.ranks)
+    program(sgd, args)
+
+
+class Rank:
+    """With a plain optimizer it is the only one."""
+
+    def __init__(self, sgd: Optimizer, args: argparse.Namespace) -> None:
+        self.sgd, self.args = sgd, args
+        self.dist = sgd if isinstance(sgd, opt.DistOpt) else None
+        self.index, self.count = (
+            (self.dist.global_rank, self.dist.world_size) if self.dist else (0, 1)
+        )
+        gpu = self.dist.local_rank if self.dist else 0
+        use_gpu = args.device == "cuda"
+        if args.device == "auto":  # GPUs only if every rank has its own.
+            use_gpu = self.total(device.get_num_gpus() <= gpu) == [0]
+        self.device = device.create_cuda_gpu_on(gpu) if use_gpu else device.create_cpu_device()
+        # The same parameters on every rank, but not the same shuffles.
+        device.get_default_device().SetRandSeed(args.seed)
+        self.random = np.random.default_rng([args.seed, self.index])
+
+    def backward_and_update(self, loss: Tensor) -> None:
+        if not self.dist or self.args.exchange == "dense":
+            self.sgd.backward_and_update(loss)
+        elif self.args.exchange == "half":
+            self.dist.backward_and_update_half(loss)
+        elif self.args.exchange == "partial":
+            self.dist.backward_and_partial_update(loss)
+        else:
+            top_k = self.args.exchange == "topk"
+            self.dist.backward_and_sparse_update(loss, spars=self.args.spars, topK=top_k)
+
+    def reunite(self, model: layer.Layer) -> None:
+        """Average the parameters, if partial updates have let the ranks drift apart."""
+        if self.dist and self.args.exchange == "partial":
+            parameters = list(model.get_params().values())
+            self.dist.fused_all_reduce(parameters)
+            self.dist.wait()
+            for parameter in parameters:
+                parameter /= self.count
+
+    def total(self, *values: float) -> list[float]:
+        """Each value summed over the ranks."""
+        sums = tensor.from_numpy(np.array(values, np.float32))
+        if self.dist:
+            self.dist.all_reduce(sums.data)
+            self.dist.wait()
+        return [float(each) for each in tensor.to_numpy(sums)]
+
+    def print(self, *values: object) -> None:
+        if self.index == 0:
+            print(*values, flush=True)
+
+    def announce(self, data: str) -> None:
+        transport = self.dist.communicator.transport_name(self.device) if self.dist else "none"
+        self.print(
+            f"Device: {self.device}, ranks: {self.count}, transport: {transport}, data: {data}"
+        )
+
+    def report_traffic(self) -> None:
+        if self.dist and self.count > 1 and hasattr(self.dist, "stats"):
+            stats = self.dist.stats()
+            self.print(
+                f"Rank 0 sent {stats['bytes_sent']} bytes in {stats['exchanges']} exchanges"
+                f" ({self.args.exchange}) and waited {stats['wait_seconds']:f}s"
+            )
