@@ -1,22 +1,16 @@
-"""The bucket scheduler: gradients are computed in buckets, which travel while backward goes on."""
+"""Buckets, in which gradients are computed and travel, and the plans that list them."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import accumulate
+from collections.abc import Sequence
 from typing import Any
 
 from singa._core.tensor import Tensor as Raw
-from singa._core.tensor import empty
-from singa.dist.collectives import all_or_nothing, fingerprint
-from singa.dist.job import Job
-from singa.dist.replicas import Replicas
+from singa._core.tensor import kFloat16, kFloat32
+from singa.device import Device
+from singa.dist.codec import BLOCK
+from singa.dist.collectives import fingerprint, lay_out
 from singa.tensor import Tensor
 
-Differentiate = Callable[[Mapping[Tensor, Raw]], Iterator[tuple[Tensor, Raw]]]
-Update = Callable[[Sequence[tuple[Tensor, Raw]], float], None]
-
-LARGEST_THRESHOLD = 2097152
-_ALIGNMENT = 16  # Elements. cuDNN wants 16 bytes, and vector loops like a cache line.
-_PLANS_KEPT = 4
+DEFAULT_THRESHOLD = 2097152
 
 
 def group_by_size(sizes: Sequence[int], threshold: float) -> list[list[int]]:
@@ -40,14 +34,14 @@ def group_by_size(sizes: Sequence[int], threshold: float) -> list[list[int]]:
 
 
 class Bucket:
-    """One buffer, with a slot for each parameter's gradient in that parameter's layout."""
+    """One group's part on one device: a float32 vector with a slot in each parameter's layout."""
 
-    def __init__(self, parameters: list[Tensor]) -> None:
+    def __init__(self, parameters: list[Tensor], group: int) -> None:
         values = [each.data for each in parameters]
-        padded = (-(-value.size // _ALIGNMENT) * _ALIGNMENT for value in values)
-        *starts, size = accumulate(padded, initial=0)
-        self.buffer = empty(values[0].backend, (size,), values[0].dtype)
-        self.buffer.SetFloatValue(0)
+        self.parameters, self.group = parameters, group
+        self.size = sum(value.size for value in values)
+        self.narrow = [value.dtype == kFloat16 for value in values]
+        self.buffer, starts = lay_out(values, kFloat32, BLOCK)
         self.slots = [
             (parameter, self.buffer.window(start, value.dims, value.strides))
             for parameter, value, start in zip(parameters, values, starts, strict=True)
@@ -55,20 +49,27 @@ class Bucket:
 
 
 class Plan:
-    def __init__(self, parameters: Sequence[Tensor], numbers: list[int], threshold: float) -> None:
-        self.filled_by: dict[Tensor, Bucket] = {}
-        """Each bucket, under the last parameter whose gradient goes into it."""
-        groups = group_by_size([each.size() for each in parameters], threshold)
-        for group in groups:
-            kinds: dict[Any, list[Tensor]] = {}
+    """Without a threshold, even a small network has several buckets, and so an overlap."""
+
+    def __init__(
+        self, parameters: Sequence[Tensor], numbers: list[int], threshold: float | None
+    ) -> None:
+        sizes = [each.size() for each in parameters]
+        if threshold is None:
+            threshold = min(DEFAULT_THRESHOLD, sum(sizes) // 4)
+        groups = group_by_size(sizes, threshold)
+        self.groups = len(groups)
+        self.buckets: list[Bucket] = []
+        for number, group in enumerate(groups):
+            places: dict[Device, list[Tensor]] = {}
             for parameter in (parameters[position] for position in group):
-                kinds.setdefault((parameter.device, parameter.dtype), []).append(parameter)
-            self.filled_by |= {alike[-1]: Bucket(alike) for alike in kinds.values()}
-        self.slots = dict(slot for bucket in self.filled_by.values() for slot in bucket.slots)
+                places.setdefault(parameter.device, []).append(parameter)
+            self.buckets += [Bucket(together, number) for together in places.values()]
+        self.filled_by = {bucket.parameters[-1]: bucket for bucket in self.buckets}
+        self.slots = dict(slot for bucket in self.buckets for slot in bucket.slots)
         layouts = [_portable_layout(each.data) for each in parameters]
-        self.topic = (
-            f"backward_and_update of {len(parameters)} parameters,"
-            f" {sum(each.size() for each in parameters)} elements, in {len(self.filled_by)} buckets,"
+        self.description = (
+            f"{len(parameters)} parameters, {sum(sizes)} elements, in {len(groups)} groups,"
             f" plan #{fingerprint((numbers, layouts, groups))}"
         )
 
@@ -76,45 +77,3 @@ class Plan:
 def _portable_layout(value: Raw) -> tuple[Any, ...]:
     strides = [stride for stride, n in zip(value.strides, value.dims, strict=True) if n > 1]
     return value.dims, strides, value.dtype, value.device().id() >= 0
-
-
-class Scheduler:
-    def __init__(self, job: Job, replicas: Replicas) -> None:
-        self._job, self._replicas = job, replicas
-        self._plans: dict[Any, Plan] = {}
-
-    def step(
-        self,
-        parameters: Sequence[Tensor],
-        differentiate: Differentiate,
-        update: Update,
-        threshold: float | None,
-    ) -> None:
-        """Average the gradients, which come in the order of `parameters`, and update with them."""
-        job, plan = self._job, self._plan(parameters, threshold)
-        transports = {each: job.transport(each.buffer.device()) for each in plan.filled_by.values()}
-        sent = []
-        with all_or_nothing(job.group, plan.topic) as agreement:
-            for parameter, _ in differentiate(plan.slots):
-                if bucket := plan.filled_by.get(parameter):
-                    work = transports[bucket].all_reduce(bucket.buffer, agreement)
-                    bucket.buffer.storage.defer(work)
-                    sent.append(bucket)
-            agreement.values()
-            self._replicas.adopt(parameters)
-            for bucket in sent:  # Reading a slot waits for its bucket, and for no later one.
-                update(bucket.slots, 1 / job.group.size)
-
-    def _plan(self, parameters: Sequence[Tensor], threshold: float | None) -> Plan:
-        numbers = [self._replicas.number(each) for each in parameters]
-        values = [each.data for each in parameters]
-        key = threshold, *numbers, *[(v.dims, v.strides, v.dtype, v.backend) for v in values]
-        plan = self._plans.pop(key, None)
-        if plan is None:
-            if threshold is None:  # Even a small network has several buckets, and so an overlap.
-                threshold = min(LARGEST_THRESHOLD, sum(value.size for value in values) // 4)
-            plan = Plan(parameters, numbers, threshold)
-        self._plans[key] = plan
-        if len(self._plans) > _PLANS_KEPT:
-            del self._plans[next(iter(self._plans))]
-        return plan

@@ -1,80 +1,154 @@
-"""Sums over the ranks. They return at once; the storage's gate orders every later use."""
+"""Sums of a program's tensors over the ranks.
+
+They return at once, and each storage's gate orders every later use.
+"""
 
 import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import accumulate
 
-from singa._core.tensor import NUMPY_TYPES, empty
+from singa._core.tensor import NUMPY_TYPES, empty, kFloat32, kInt
 from singa._core.tensor import Tensor as Raw
-from singa.dist.group import Group, Round
+from singa.dist import exchanges
+from singa.dist.codec import BLOCK
+from singa.dist.exchanges import Selection
+from singa.dist.group import Round
 from singa.dist.job import Job
-from singa.dist.transport import Transport, Work
+from singa.dist.transport import Exchange, Stats, Work
+from singa.errors import ArgumentError
 
 
 def fingerprint(description: object) -> str:
     return hashlib.blake2b(repr(description).encode(), digest_size=6).hexdigest()
 
 
-@contextmanager
-def all_or_nothing(group: Group, topic: str) -> Iterator[Round]:
-    """Propose some exchanges. A rank that starts only part of them is out of step for good."""
-    agreement = group.propose(topic)
-    try:
-        yield agreement
-    except BaseException as error:
-        group.abandon(f"rank {group.rank} raised {type(error).__name__} in {topic}: {error}")
-        raise
+def lay_out(tensors: Sequence[Raw], dtype: int, alignment: int) -> tuple[Raw, list[int]]:
+    """A vector with room for the tensors, and where each starts. The gaps are zeros."""
+    padded = (-(-each.size // alignment) * alignment for each in tensors[:-1])
+    starts = list(accumulate(padded, initial=0))
+    vector = empty(tensors[0].backend, (starts[-1] + tensors[-1].size,), dtype)
+    if alignment > 1:
+        vector.SetFloatValue(0)
+    return vector, starts
 
 
-def start_sum(job: Job, tensors: Sequence[Raw], what: str) -> list[Work]:
-    """One exchange for each device and type. The order of the elements is the logical one."""
-    kinds: dict[tuple[Transport, object, int], list[Raw]] = {}
-    for each in tensors:
-        kinds.setdefault((job.transport(each.device()), each.backend, each.dtype), []).append(each)
-    shapes = [(each.dims, NUMPY_TYPES[each.dtype].name, each.device().id() >= 0) for each in tensors]
-    if len(tensors) == 1:
-        dims, dtype, on_gpu = shapes[0]
-        topic = f"{what} of {dtype} {dims} on {'a GPU' if on_gpu else 'the CPU'}"
-    else:
-        size = sum(each.size for each in tensors)
-        topic = f"{what} of {len(tensors)} tensors, {size} elements, shapes #{fingerprint(shapes)}"
-    with all_or_nothing(job.group, topic) as agreement:
-        if not kinds:
+class Collectives:
+    def __init__(self, job: Job) -> None:
+        self.job, self.group = job, job.group
+        self.stats = Stats()
+
+    @contextmanager
+    def checking(self, what: str) -> Iterator[None]:
+        """Around checks of arguments, so that ranks whose own are good do not wait for this one."""
+        try:
+            yield
+        except ArgumentError as error:
+            if self.group.size > 1 and not self.group.failure:
+                self.group.propose(f"{what} with a bad argument ({error})")
+            raise ArgumentError(f"{what}: {error}") from None
+
+    @contextmanager
+    def all_or_nothing(self, topic: str, tensors: Sequence[Raw]) -> Iterator[Round]:
+        """Propose some exchanges. A rank that starts only part of them is out of step for good."""
+        for device in dict.fromkeys(each.device() for each in tensors):
+            self.job.transport(device)  # Opening one takes rounds of its own.
+        agreement = self.group.propose(topic)
+        try:
+            yield agreement
+        except BaseException as error:
+            rank, kind = self.group.rank, type(error).__name__
+            self.group.abandon(f"rank {rank} raised {kind} in {topic}: {error}")
+            raise
+        if not tensors:
             agreement.values()
-        return [_start(transport, alike, agreement) for (transport, *_), alike in kinds.items()]
+
+    def start(self, exchange: Exchange, vectors: Sequence[Raw], agreement: Round) -> Work:
+        transport = self.job.transport(vectors[0].device())
+        work = transport.start(exchange, vectors, agreement, self.stats)
+        if self.group.size > 1:
+            self.stats.exchanges += 1
+        return _gate(work, vectors)
+
+    def sum(self, tensors: Sequence[Raw], what: str, half: bool = False) -> list[Work]:
+        """One exchange for each device and type. Integers stay exact, even with `half`."""
+        kinds: dict[tuple[object, int], list[Raw]] = {}
+        for each in tensors:
+            dtype = kFloat32 if half and each.dtype != kInt else each.dtype
+            kinds.setdefault((each.backend, dtype), []).append(each)
+        works = []
+        with self.all_or_nothing(f"{what} of {_describe(tensors)}", tensors) as agreement:
+            for (_, dtype), alike in kinds.items():
+                narrow = half and dtype != kInt
+                # With blocks of its own, a tensor is rounded as it would be alone.
+                packed = _Packed(alike, dtype, BLOCK if narrow else 1)
+                exchange = exchanges.half if narrow else exchanges.dense
+                works.append(self._start_packed(exchange, [packed], agreement))
+        return works
+
+    def sum_sparse(
+        self, tensors: Sequence[Raw], residual: Raw | None, selection: Selection, what: str
+    ) -> list[Work]:
+        """The tensors count as one vector."""
+        size = sum(each.size for each in tensors)
+        topic = f"{what} ({selection.describe(size)}) of {_describe(tensors)}"
+        with self.all_or_nothing(topic, tensors) as agreement:
+            if not tensors:
+                return []
+            lists = [tensors] if residual is None else [tensors, [residual]]
+            packs = [_Packed(each, kFloat32, 1) for each in lists]
+            exchange = partial(exchanges.sparse, selection=selection, size=size)
+            return [self._start_packed(exchange, packs, agreement)]
+
+    def _start_packed(self, exchange: Exchange, packs: list["_Packed"], agreement: Round) -> Work:
+        work = self.start(exchange, [pack.vector for pack in packs], agreement)
+        copies = [pair for pack in packs for pair in pack.copies]
+        return _gate(_Unpacking(work, copies), [own for own, _ in copies]) if copies else work
 
 
-def _start(transport: Transport, tensors: list[Raw], agreement: Round) -> Work:
-    if len(tensors) == 1 and tensors[0].is_row_major():
-        work = transport.all_reduce(tensors[0], agreement)
-    else:
-        work = _Packed(transport, tensors, agreement)
+def _gate(work: Work, tensors: Sequence[Raw]) -> Work:
     for storage in {each.storage for each in tensors}:
         storage.defer(work)
     return work
 
 
-class _Packed:
-    """A sum of copies, laid end to end, which go back when it is first waited for."""
+def _describe(tensors: Sequence[Raw]) -> str:
+    shapes = [(t.dims, NUMPY_TYPES[t.dtype].name, t.device().id() >= 0) for t in tensors]
+    if len(tensors) == 1:
+        dims, dtype, on_gpu = shapes[0]
+        return f"{dtype} {dims} on {'a GPU' if on_gpu else 'the CPU'}"
+    size = sum(each.size for each in tensors)
+    return f"{len(tensors)} tensors, {size} elements, shapes #{fingerprint(shapes)}"
 
-    def __init__(self, transport: Transport, tensors: list[Raw], agreement: Round) -> None:
-        *starts, size = accumulate((each.size for each in tensors), initial=0)
-        buffer = empty(tensors[0].backend, (size,), tensors[0].dtype)
-        self._pairs = [
-            (Raw(each), buffer.window(start, each.dims))
-            for each, start in zip(tensors, starts, strict=True)
-        ]
-        for original, copy in self._pairs:
-            copy.CopyData(original)
-        self._work = transport.all_reduce(buffer, agreement)
+
+class _Packed:
+    """Tensors as one vector, in logical order: the tensor itself where it can be, else a copy."""
+
+    def __init__(self, tensors: Sequence[Raw], dtype: int, alignment: int) -> None:
+        self.vector = tensors[0]
+        self.copies: list[tuple[Raw, Raw]] = []
+        if len(tensors) > 1 or self.vector.dtype != dtype or not self.vector.is_row_major():
+            self.vector, starts = lay_out(tensors, dtype, alignment)
+            for each, start in zip(tensors, starts, strict=True):
+                if each.size:
+                    copy = self.vector.window(start, each.dims)
+                    copy.CopyData(each)
+                    self.copies.append((Raw(each), copy))
+
+
+class _Unpacking:
+    """An exchange of copies, which go back when it is first waited for."""
+
+    def __init__(self, work: Work, copies: list[tuple[Raw, Raw]]) -> None:
+        self._work, self._copies = work, copies
 
     def done(self) -> bool:
         return self._work.done()
 
     def wait(self) -> None:
-        if self._pairs:
+        if self._copies:
             self._work.wait()
-            pairs, self._pairs = self._pairs, []  # Writing to each comes back here, by its gate.
-            for original, copy in pairs:
+            copies, self._copies = self._copies, []  # Writing to each comes back here, by its gate.
+            for original, copy in copies:
                 original.CopyData(copy)

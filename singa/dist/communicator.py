@@ -5,17 +5,22 @@ from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from singa._core.tensor import Tensor as Raw
+from singa._core.tensor import kInt
 from singa.device import Device
-from singa.dist.collectives import start_sum
+from singa.dist.collectives import Collectives
+from singa.dist.exchanges import Selection
 from singa.dist.job import join_launched, join_local
 from singa.dist.transport import Work
 from singa.errors import ArgumentError
 from singa.tensor import Tensor, unwrap
 
+AnyTensor = Raw | Tensor
+
 
 class Communicator:
-    """`Communicator([buffSize])` under a launcher, or `Communicator(rank, size, holder[, buffSize])`.
+    """`Communicator([buffSize])` under a launcher, else `(rank, size, holder[, buffSize])`.
 
+    The collectives sum over the ranks, in place, and any later use of a tensor waits for its sum.
     `buffSize` limits nothing: a fused exchange takes a buffer of its own size.
     """
 
@@ -26,45 +31,97 @@ class Communicator:
         if len(args) not in (0, 1, 3, 4):
             raise TypeError("Communicator takes ([buffSize]) or (rank, size, holder[, buffSize])")
         self.job = join_local(args[2], args[0], args[1]) if len(args) > 2 else join_launched()
+        self.collectives = Collectives(self.job)
         self.global_rank = self.MPIRankInGlobal = self.job.group.rank
         self.world_size = self.totalMPIRanksInGlobal = self.job.group.size
         self.local_rank = self.MPIRankInLocal = self.job.local_rank
-        self._staged: list[Raw] = []
+        self._staged: dict[Any, Raw] = {}
         self._running: deque[Work] = deque()
 
     def transport_name(self, device: Device) -> str:
         """What carries this device's tensors. This opens it, so all ranks must ask."""
         return self.job.transport(device).name
 
-    def synch(self, t: Raw | Tensor) -> None:
-        """Sum over the ranks, in place. Any later use of `t` waits for the sum."""
-        self._sum([_raw("all_reduce", t)], "all_reduce")
+    def synch(self, t: AnyTensor) -> None:
+        self._sum("all_reduce", t, half=False)
 
-    def fusedSynch(self, t: Iterable[Raw | Tensor], send: bool = True) -> None:
+    def synchHalf(self, t: AnyTensor) -> None:
+        self._sum("all_reduce_half", t, half=True)
+
+    def fusedSynch(self, t: Iterable[AnyTensor], send: bool = True) -> None:
         """One exchange for these tensors and those staged with `send=False`, each summed once."""
-        if isinstance(t, Raw | Tensor):
-            raise ArgumentError("fused_all_reduce takes a list of tensors; all_reduce takes one")
-        self._staged += [_raw("fused_all_reduce", each) for each in t]
-        Communicator.calls += 1
-        if send:
-            distinct = {(each.storage, each.offset): each for each in self._staged}
-            self._staged = []
-            self._sum(list(distinct.values()), "fused_all_reduce")
+        self._sum_fused("fused_all_reduce", t, send, half=False)
+
+    def fusedSynchHalf(self, t: Iterable[AnyTensor], send: bool = True) -> None:
+        self._sum_fused("fused_all_reduce_half", t, send, half=True)
+
+    def sparsification(self, t: AnyTensor, *args: Any) -> None:
+        """`(t[, accumulation], spars, topK)`."""
+        self._sum_sparse("sparsification", [t], args)
+
+    def fusedSparsification(self, t: Iterable[AnyTensor], *args: Any) -> None:
+        """`(t[, accumulation], spars, topK)`, where the tensors count as one vector."""
+        self._sum_sparse("fused_sparsification", t, args)
 
     def wait(self) -> None:
         """Order all later work after the earlier collectives, or raise their error."""
         while self._running:
             self._running.popleft().wait()
 
-    def _sum(self, tensors: list[Raw], what: str) -> None:
+    def _sum(self, what: str, tensor: AnyTensor, half: bool) -> None:
+        with self.collectives.checking(what):
+            raw = _raw(tensor)
+        self._note(self.collectives.sum([raw], what, half))
+
+    def _sum_fused(self, what: str, tensors: Iterable[AnyTensor], send: bool, half: bool) -> None:
+        with self.collectives.checking(what):
+            self._staged |= _distinct(tensors)
+        works = []
+        if send:
+            staged, self._staged = list(self._staged.values()), {}
+            works = self.collectives.sum(staged, what, half)
+        self._note(works)
+
+    def _sum_sparse(self, what: str, tensors: Iterable[AnyTensor], args: tuple[Any, ...]) -> None:
+        if len(args) not in (2, 3):
+            raise TypeError(f"{what} takes (t[, accumulation], spars, topK)")
+        accumulation, spars, top = (None, *args)[-3:]
+        with self.collectives.checking(what):
+            distinct, selection = _distinct(tensors), Selection.checked(spars, top)
+            residual = None if accumulation is None else _raw(accumulation)
+            _check_sparse(raws := list(distinct.values()), residual)
+        self._staged = {key: each for key, each in self._staged.items() if key not in distinct}
+        self._note(self.collectives.sum_sparse(raws, residual, selection, what))
+
+    def _note(self, works: list[Work]) -> None:
         Communicator.calls += 1
+        self._running += works
         while self._running and self._running[0].done():  # Programs need never call `wait`.
             self._running.popleft().wait()
-        self._running += start_sum(self.job, tensors, what)
 
 
-def _raw(what: str, tensor: Any) -> Raw:
+def _raw(tensor: Any) -> Raw:
     raw = unwrap(tensor)
     if not isinstance(raw, Raw):
-        raise ArgumentError(f"{what} takes tensors, not {type(tensor).__name__}")
+        raise ArgumentError(f"expected a tensor, not {type(tensor).__name__}")
     return raw
+
+
+def _distinct(tensors: Any) -> dict[Any, Raw]:
+    if isinstance(tensors, Raw | Tensor) or not isinstance(tensors, Iterable):
+        raise ArgumentError(f"expected a list of tensors, not one {type(tensors).__name__}")
+    return {(raw.storage, raw.offset): raw for raw in map(_raw, tensors)}
+
+
+def _check_sparse(tensors: list[Raw], residual: Raw | None) -> None:
+    everything = tensors if residual is None else [*tensors, residual]
+    if any(each.dtype == kInt for each in everything):
+        raise ArgumentError("the tensors must be floats, not int32")
+    if len(devices := {str(each.device()) for each in everything}) > 1:
+        raise ArgumentError(f"the tensors are on {' and '.join(sorted(devices))}")
+    if residual is None:
+        return
+    if residual.size != (size := sum(each.size for each in tensors)):
+        raise ArgumentError(f"the accumulation has {residual.size} elements, but needs {size}")
+    if any(each.storage is residual.storage for each in tensors):
+        raise ArgumentError("the accumulation shares its memory with a tensor to be summed")

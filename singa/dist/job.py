@@ -7,18 +7,27 @@ import os
 import socket
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from singa import _host, _settings
 from singa.backend.cuda import CudaBackend
 from singa.device import Device
 from singa.dist import launcher
+from singa.dist.codec import HostCodec
 from singa.dist.group import Alone, Channel, Group
-from singa.dist.mpi import MpiChannel, MpiTransport
+from singa.dist.host import HostTransport, Wire
+from singa.dist.mpi import MpiChannel
+from singa.dist.mpi_wire import Hosts, Mpi
 from singa.dist.nccl import NcclTransport
 from singa.dist.rendezvous import NcclIdHolder, SocketChannel
-from singa.dist.shared_memory import SharedMemoryTransport
+from singa.dist.shared_memory import SharedMemory
 from singa.dist.transport import NoTransport, Transport
 from singa.errors import ArgumentError, DistributedError
+
+
+class _Later(HostCodec):
+    def vector(self, tensor: Any) -> Any:
+        return tensor
 
 
 class Job:
@@ -42,19 +51,25 @@ class Job:
         return self.transports[device]
 
     def _open(self, device: Device) -> Transport:
+        group, backend = self.group, device.backend
+        if isinstance(backend, CudaBackend):
+            if group.size == 1:
+                return NoTransport(_Later)
+            return NcclTransport(group, backend, self.hosts)
+        return NoTransport(HostCodec) if group.size == 1 else HostTransport(group, self._wire())
+
+    def _wire(self) -> Wire:
         group, wanted = self.group, _settings.host_transport()
         hosts = len(set(self.hosts))
-        if group.size == 1:
-            return NoTransport()
-        if isinstance(device.backend, CudaBackend):
-            return NcclTransport(group, device.backend, self.hosts)
         if hosts == 1 and wanted != "mpi":
-            return SharedMemoryTransport(group)
+            return SharedMemory(group, range(group.size))
         if wanted == "shm":
             raise DistributedError(f"SINGA_TRANSPORT=shm, but the job runs on {hosts} hosts")
         if not isinstance(group.channel, MpiChannel):
             raise DistributedError("SINGA_TRANSPORT=mpi, but the job was not started by mpiexec")
-        return MpiTransport(group, group.channel)
+        if wanted == "mpi" or hosts == group.size:
+            return Mpi(group, group.channel)
+        return Hosts(group, group.channel, self.hosts)
 
     def _leave(self) -> None:
         if self._pid != os.getpid():

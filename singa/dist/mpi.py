@@ -1,25 +1,21 @@
-"""MPI, as the control channel under a launcher and as a transport for host tensors."""
+"""Starting MPI, and the control channel under a launcher."""
 
 import time
-from collections.abc import Callable
 from typing import Any
 
-from numpy.typing import NDArray
-
 from singa.dist import launcher
-from singa.dist.group import POLL_SECONDS, Channel, Group
-from singa.dist.transport import HostTransport, poll
+from singa.dist.group import POLL_SECONDS, Channel
+from singa.dist.transport import poll
 from singa.errors import DistributedError
-
-_LONGEST_MESSAGE = 1 << 26  # Elements. Open MPI counts them in an int.
 
 
 def _start() -> Any:
     try:
         from mpi4py import MPI  # Importing it starts MPI.
     except (ImportError, RuntimeError) as error:
+        cause = str(error).splitlines()[0]
         raise DistributedError(
-            f"a launcher started this process, but MPI does not load ({str(error).splitlines()[0]})."
+            f"a launcher started this process, but MPI does not load ({cause})."
             " Load your cluster's MPI, or install singa's `mpi` extra and use its mpiexec."
         ) from None
     ranks, expected = MPI.COMM_WORLD.size, launcher.size()
@@ -68,26 +64,3 @@ class MpiChannel(Channel):
         give_up = time.monotonic() + 10 * POLL_SECONDS
         if not self.mpi.Is_finalized():
             poll(lambda: self.mpi.Request.Testall(self._sends) or time.monotonic() > give_up)
-
-
-class MpiTransport(HostTransport):
-    name = "MPI"
-
-    def __init__(self, group: Group, channel: MpiChannel) -> None:
-        group.gather("opening the MPI transport")
-        self._mpi, self._world = channel.mpi, channel.world.Dup()
-        self._unfinished: Any = None
-        super().__init__(group)
-
-    def sum(self, array: NDArray[Any], while_waiting: Callable[[], None]) -> None:
-        for start in range(0, array.size, _LONGEST_MESSAGE):
-            piece = array[start : start + _LONGEST_MESSAGE]
-            # Allreduce could not be interrupted, and Iallreduce advances only when it is tested.
-            self._unfinished = self._world.Iallreduce(self._mpi.IN_PLACE, piece)
-            poll(self._unfinished.Test, while_waiting, longest_nap=1e-4)
-        self._unfinished = None
-
-    def close(self) -> None:
-        super().close()
-        if self._unfinished is not None:  # A collective cannot be cancelled.
-            launcher.abort_at_exit()

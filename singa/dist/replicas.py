@@ -1,17 +1,17 @@
 """The parameters that every rank holds a copy of."""
 
+import hashlib
 import warnings
 from collections.abc import Iterable
 
-from singa.dist.collectives import start_sum
-from singa.dist.job import Job
-from singa.tensor import Tensor
+from singa.dist.collectives import Collectives
+from singa.tensor import Tensor, to_numpy
 
 
 class Replicas:
-    def __init__(self, job: Job, sync: bool) -> None:
-        self._job = job
-        self._sync = sync and job.group.size > 1
+    def __init__(self, collectives: Collectives, sync: bool) -> None:
+        self._collectives = collectives
+        self._sync = sync and collectives.group.size > 1
         self._numbers: dict[Tensor, int] = {}
         self._adopted: set[Tensor] = set()
         self._warned = False
@@ -25,22 +25,27 @@ class Replicas:
         new = [each for each in parameters if each not in self._adopted] if self._sync else []
         if not new:
             return
-        group = self._job.group
-        values = [each.data.Clone() for each in new]
-        if group.rank != 0:
+        digest = hashlib.sha256()
+        for each in new:
+            digest.update(to_numpy(each).data)
+        digests = self._collectives.group.gather("comparing new parameters", digest.hexdigest())
+        if len(set(digests)) > 1:  # Usually they are equal, and a slow link is spared the copy.
+            self._copy_from_first_rank(new)
+        self._adopted.update(new)
+
+    def _copy_from_first_rank(self, parameters: list[Tensor]) -> None:
+        first = self._collectives.group.rank == 0
+        values = [each.data.Clone() for each in parameters]
+        if not first:
             for value in values:
                 value.SetFloatValue(-0.0)  # Adding it changes no number, so a sum broadcasts.
-        start_sum(self._job, values, "the first copy")
-        pairs = list(zip(new, values, strict=True))
-        differed = any((own.data.read() != value.read()).any() for own, value in pairs)
-        if any(group.gather("comparing the first parameters", differed)) and not self._warned:
-            self._warned = True
-            if group.rank == 0:
-                warnings.warn(
-                    "the ranks began with different parameters; all have adopted rank 0's",
-                    RuntimeWarning,
-                    stacklevel=1,
-                )
-        for own, value in pairs:
+        self._collectives.sum(values, "the first copy")
+        for own, value in zip(parameters, values, strict=True):
             own.data.CopyData(value)
-        self._adopted.update(new)
+        if first and not self._warned:
+            self._warned = True
+            warnings.warn(
+                "the ranks began with different parameters; all have adopted rank 0's",
+                RuntimeWarning,
+                stacklevel=1,
+            )

@@ -1,20 +1,50 @@
-"""How data travels between ranks, beside the computation."""
+"""What a transport is: it runs exchanges beside the computation, in the order of their start."""
 
 import os
-import queue
-import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from concurrent.futures import Future
-from functools import partial
-from typing import Any, Protocol
-
-import numpy as np
-from numpy.typing import NDArray
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Protocol
 
 from singa._core.tensor import Tensor as Raw
-from singa.dist.group import POLL_SECONDS, Deadline, Group, Round
+from singa.dist.codec import Codec, Vector
+from singa.dist.group import POLL_SECONDS, Round
+
+
+@dataclass
+class Stats:
+    bytes_sent: int = 0
+    exchanges: int = 0
+    wait_seconds: float = 0.0
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.wait_seconds += time.perf_counter() - start
+
+
+class Link(ABC):
+    """What an exchange works with: two collectives, and a codec for the device."""
+
+    def __init__(self, size: int, codec: Codec) -> None:
+        self.size, self.codec = size, codec
+
+    @abstractmethod
+    def sum(self, values: Vector) -> None:
+        """In place."""
+
+    @abstractmethod
+    def gather(self, own: Vector) -> Vector:
+        """All ranks' int32 vectors, of one size, end to end in an order that all ranks share."""
+
+
+Exchange = Callable[..., None]
+"""Takes a link, then a vector for each tensor. See `singa.dist.exchanges`."""
 
 
 class Work(Protocol):
@@ -27,13 +57,15 @@ class Work(Protocol):
 class Transport(ABC):
     name: str
 
-    @abstractmethod
-    def all_reduce(self, buffer: Raw, agreement: Round) -> Work:
-        """Start summing a row-major tensor in place, after the computation queued so far.
+    def start(
+        self, exchange: Exchange, tensors: Sequence[Raw], agreement: Round, stats: Stats
+    ) -> Work:
+        """Start an exchange over row-major tensors, after the computation queued so far.
 
-        Nothing is sent unless the ranks turn out to agree. The caller keeps away from the buffer
-        until it has waited.
+        Nothing is sent or changed unless the ranks turn out to agree. The caller keeps away from
+        the tensors until it has waited.
         """
+        return self.all_reduce(tensors[0], agreement)  # type: ignore
 
     @abstractmethod
     def close(self) -> None:
@@ -48,71 +80,33 @@ class _Finished:
         """There is nothing to wait for."""
 
 
+class _Alone(Link):
+    def sum(self, values: Vector) -> None:
+        """Every vector is its own sum."""
+
+    def gather(self, own: Vector) -> Vector:
+        return own
+
+
 class NoTransport(Transport):
-    """In a world of one, every tensor is its own sum."""
+    """A world of one sends nothing, but still rounds and selects."""
 
     name = "none"
 
-    def all_reduce(self, buffer: Raw, agreement: Round) -> Work:
+    def __init__(self, make_codec: Callable[[], Codec]) -> None:
+        self._make_codec = make_codec
+
+    def start(
+        self, exchange: Exchange, tensors: Sequence[Raw], agreement: Round, stats: Stats
+    ) -> Work:
         agreement.values()
+        codec = self._make_codec()
+        if tensors[0].size:
+            exchange(_Alone(1, codec), *map(codec.vector, tensors))
         return _Finished()
 
     def close(self) -> None:
         """Nothing was opened."""
-
-
-class _Outcome(Future[None]):
-    def wait(self) -> None:
-        self.result()
-
-
-class HostTransport(Transport):
-    """Runs a blocking sum on a thread of its own, one buffer after another."""
-
-    def __init__(self, group: Group) -> None:
-        self._group = group
-        self._queue: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        # Python would wait for an executor's thread before our exit hook could stop it.
-        self._thread = threading.Thread(target=self._serve, name="singa-exchange", daemon=True)
-        self._thread.start()
-
-    @abstractmethod
-    def sum(self, array: NDArray[Any], while_waiting: Callable[[], None]) -> None:
-        """Sum a float32 or int32 vector in place. `while_waiting` raises if a wait is in vain."""
-
-    def all_reduce(self, buffer: Raw, agreement: Round) -> Work:
-        outcome = _Outcome()
-        self._queue.put(partial(self._exchange, buffer.write().reshape(-1), agreement, outcome))
-        return outcome
-
-    def close(self) -> None:
-        self._queue.put(None)
-        self._thread.join()
-
-    def _serve(self) -> None:
-        while exchange := self._queue.get():
-            exchange()
-            del exchange  # It holds the buffer.
-
-    def _exchange(self, array: NDArray[Any], agreement: Round, outcome: _Outcome) -> None:
-        group = self._group
-        try:
-            agreement.values()
-            check = partial(group.check, Deadline(group.rank, agreement.topic))
-            if group.failure:  # An earlier sum may have stopped half way.
-                check()
-            if array.dtype == np.float16:
-                wide = array.astype(np.float32)
-                self.sum(wide, check)
-                with np.errstate(over="ignore"):
-                    array[:] = wide
-            elif array.size:
-                self.sum(array, check)
-        except BaseException as error:
-            group.abandon(f"rank {group.rank} failed in {agreement.topic}: {error}")
-            outcome.set_exception(error)
-        else:
-            outcome.set_result(None)
 
 
 def poll(

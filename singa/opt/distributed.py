@@ -1,21 +1,23 @@
 """Data-parallel training, as a wrapper around any optimizer."""
 
+import math
 from collections.abc import Iterable
+from dataclasses import asdict
 from functools import partial
 from numbers import Real
 
-from singa._core.tensor import Tensor as Raw
 from singa.autograd import engine
-from singa.dist import launcher
-from singa.dist.buckets import Scheduler
-from singa.dist.collectives import start_sum
-from singa.dist.communicator import Communicator
+from singa.dist import launcher, strategies
+from singa.dist.buckets import DEFAULT_THRESHOLD
+from singa.dist.communicator import AnyTensor, Communicator
+from singa.dist.exchanges import Selection
 from singa.dist.rendezvous import NcclIdHolder
 from singa.dist.replicas import Replicas
+from singa.dist.scheduler import Scheduler, Strategy
 from singa.errors import ArgumentError
 from singa.opt.base import Optimizer, check_pair
 from singa.opt.sgd import SGD
-from singa.tensor import Tensor
+from singa.tensor import Tensor, float16, float32
 
 
 class _WhoSums:
@@ -76,8 +78,14 @@ class DistOpt:
         self.world_size = self.communicator.world_size
         self.global_rank = self.rank_in_global = self.communicator.global_rank
         self.local_rank = self.rank_in_local = self.communicator.local_rank
-        self._replicas = Replicas(self.communicator.job, sync_params)
-        self._scheduler = Scheduler(self.communicator.job, self._replicas)
+        self._collectives = self.communicator.collectives
+        self._replicas = Replicas(self._collectives, sync_params)
+        self._scheduler = Scheduler(self._collectives, self._replicas)
+        self._residuals = strategies.Residuals()
+        self._partial = strategies.Partial()
+
+    # Training steps. In backward order, a gradient of more than `threshold` elements is a group by
+    # itself, and smaller ones collect until they exceed it. A group travels while backward goes on.
 
     def __call__(self, loss: Tensor, retain_graph: bool = False) -> None:
         self.backward_and_update(loss, retain_graph=retain_graph)
@@ -85,36 +93,115 @@ class DistOpt:
     def backward_and_update(
         self, loss: Tensor, threshold: float | None = None, retain_graph: bool = False
     ) -> None:
-        """One step, whose gradients travel while backward goes on.
+        """Apply the mean gradient. The threshold affects only the speed."""
+        with self._collectives.checking("backward_and_update"):
+            backward = _checked_pass(loss, threshold)
+        self._train(strategies.Dense(), backward, threshold, retain_graph)
 
-        Gradients of up to `threshold` elements share an exchange. It only affects the speed.
+    def backward_and_update_half(
+        self,
+        loss: Tensor,
+        threshold: float | None = None,
+        clipping: bool = False,
+        clip_Value: float = 100,
+    ) -> None:
+        """The same over float16, with each rank's gradients clipped to `clip_Value` if asked."""
+        with self._collectives.checking("backward_and_update_half"):
+            backward = _checked_pass(loss, threshold)
+            if clipping and not (isinstance(clip_Value, Real) and clip_Value > 0):
+                raise ArgumentError(f"clip_Value must be a positive number, not {clip_Value!r}")
+        self._train(strategies.Half(clip_Value if clipping else math.inf), backward, threshold)
+
+    def backward_and_partial_update(
+        self, loss: Tensor, threshold: float | None = DEFAULT_THRESHOLD
+    ) -> None:
+        """Apply this rank's own gradients, then average one group of parameters, each in turn."""
+        with self._collectives.checking("backward_and_partial_update"):
+            backward = _checked_pass(loss, threshold)
+        self._train(self._partial, backward, threshold)
+
+    def backward_and_sparse_update(
+        self,
+        loss: Tensor,
+        threshold: float | None = DEFAULT_THRESHOLD,
+        spars: float = 0.05,
+        topK: bool = False,
+        corr: bool = True,
+    ) -> None:
+        """Send magnitudes of at least `spars`, or with `topK` the largest `spars` of each group.
+
+        With `corr`, what is not sent is added to the next step's gradient.
         """
-        if threshold is not None and not (isinstance(threshold, Real) and threshold >= 0):
-            raise ArgumentError(f"threshold must be a number of elements, not {threshold!r}")
-        backward = engine.BackwardPass(loss)
+        with self._collectives.checking("backward_and_sparse_update"):
+            backward, selection = _checked_pass(loss, threshold), Selection.checked(spars, topK)
+        residuals = self._residuals if corr else None
+        self._train(strategies.Sparse(selection, residuals), backward, threshold)
+
+    backward_and_spars_update = backward_and_sparse_update
+
+    def _train(
+        self,
+        strategy: Strategy,
+        backward: engine.BackwardPass,
+        threshold: float | None,
+        retain_graph: bool = False,
+    ) -> None:
         differentiate = partial(backward.run, None, retain_graph=retain_graph)
-        self._scheduler.step(backward.parameters, differentiate, self.opt.update_all, threshold)
+        update = self.opt.update_all
+        self._scheduler.step(strategy, backward.parameters, differentiate, update, threshold)
         self.step()
 
     def update(self, param: Tensor, grad: Tensor) -> None:
         """Update with the mean gradient, summing `grad` first unless the program has."""
         check_pair(param, grad)
-        gradient = grad.data
+        gradient, scale = grad.data, 1 / self.world_size
         if _who_sums.update_sums():
-            gradient = gradient.Clone()
+            gradient, narrow = gradient.AsType(float32), grad.dtype == float16
             what = f"update, for parameter {self._replicas.number(param)},"
-            start_sum(self.communicator.job, [gradient], what)
+            self._collectives.sum([gradient], what, half=narrow)
+            if param.dtype == float16:  # It may hold the mean and not the sum.
+                gradient *= scale
+                scale = 1
         self._replicas.adopt([param])
-        self.opt.update_all([(param, gradient)], 1 / self.world_size)
+        self.opt.update_all([(param, gradient)], scale)
 
     def step(self) -> None:
         self.opt.step()
 
-    def all_reduce(self, tensor: Raw | Tensor) -> None:
+    def stats(self) -> dict[str, float]:
+        """This rank's `bytes_sent`, `exchanges` and `wait_seconds`, since this object was made."""
+        self.wait()
+        return asdict(self._collectives.stats)
+
+    # Collectives. They sum in place, and may return before they have finished.
+
+    def all_reduce(self, tensor: AnyTensor) -> None:
         self.communicator.synch(tensor)
 
-    def fused_all_reduce(self, tensor: Iterable[Raw | Tensor], send: bool = True) -> None:
+    def fused_all_reduce(self, tensor: Iterable[AnyTensor], send: bool = True) -> None:
         self.communicator.fusedSynch(tensor, send)
+
+    def all_reduce_half(self, tensor: AnyTensor) -> None:
+        self.communicator.synchHalf(tensor)
+
+    def fused_all_reduce_half(self, tensor: Iterable[AnyTensor], send: bool = True) -> None:
+        self.communicator.fusedSynchHalf(tensor, send)
+
+    def sparsification(
+        self, tensor: AnyTensor, accumulation: AnyTensor | None, spars: float, topK: bool
+    ) -> None:
+        self.communicator.sparsification(tensor, accumulation, spars, topK)
+
+    def fused_sparsification(
+        self, tensor: Iterable[AnyTensor], accumulation: AnyTensor | None, spars: float, topK: bool
+    ) -> None:
+        self.communicator.fusedSparsification(tensor, accumulation, spars, topK)
 
     def wait(self) -> None:
         self.communicator.wait()
+
+
+def _checked_pass(loss: Tensor, threshold: float | None) -> engine.BackwardPass:
+    if threshold is not None and not (isinstance(threshold, Real) and threshold >= 0):
+        raise ArgumentError(f"threshold must be a number of elements, not {threshold!r}")
+    return engine.BackwardPass(loss)

@@ -1,11 +1,11 @@
 # cython: boundscheck=False, wraparound=False, cdivision=True
-"""All-reduce between the processes of one host, staged through a few megabytes of shared memory.
+"""Collectives between the processes of one host, staged through a few megabytes of shared memory.
 
 The data goes through in chunks of one part per rank. Each rank sums one part of each chunk, in
 rank order, and the others copy that sum, so that all get the same bits whatever the chunks are.
 """
 
-from libc.stdint cimport int32_t, uint32_t
+from libc.stdint cimport int32_t, uint16_t, uint32_t
 from libc.string cimport memcpy
 
 cdef extern from "singa/barrier.h" nogil:
@@ -14,18 +14,22 @@ cdef extern from "singa/barrier.h" nogil:
     unsigned singa_barrier_arrive(singa_barrier*, unsigned)
     bint singa_barrier_wait(singa_barrier*, unsigned)
 
+cdef extern from "singa/half.h" nogil:
+    void singa_sum_halves(const uint16_t*, size_t, size_t, uint16_t*, size_t)
+
 ctypedef fused element:
     float
     int32_t
+    uint16_t  # float16
 
 
-cdef Py_ssize_t part_length(Py_ssize_t ranks) noexcept:
-    """In elements: whole cache lines, at most 256 KB, and 4 MB in all for up to 256 ranks."""
-    return max(1, min(4096, (4 << 20) // 64 // (ranks * ranks))) * 16
+cdef Py_ssize_t part_bytes(Py_ssize_t ranks) noexcept:
+    """Whole cache lines, at most 256 KB, and 4 MB in all for up to 256 ranks."""
+    return max(1, min(4096, (4 << 20) // 64 // (ranks * ranks))) * 64
 
 
 def segment_size(Py_ssize_t ranks):
-    return sizeof(singa_barrier) + ranks * ranks * part_length(ranks) * 4
+    return sizeof(singa_barrier) + ranks * ranks * part_bytes(ranks)
 
 
 cdef void add(const element* a, const element* b, element* total, Py_ssize_t n) noexcept nogil:
@@ -34,22 +38,25 @@ cdef void add(const element* a, const element* b, element* total, Py_ssize_t n) 
         if element is float:
             total[i] = a[i] + b[i]
         else:  # Signed overflow is undefined in C.
-            total[i] = <int32_t>(<uint32_t>a[i] + <uint32_t>b[i])
+            total[i] = <element>(<uint32_t>a[i] + <uint32_t>b[i])
 
 
-cdef class Reducer:
-    """`segment` is `segment_size(size)` bytes of zeros, mapped by all `size` ranks."""
+cdef class Segment:
+    """`memory` is `segment_size(size)` bytes of zeros, mapped by all `size` ranks.
 
-    cdef unsigned char[::1] segment
+    The collectives work in place. They call `while_waiting()`, which may raise, every 50 ms of
+    a wait.
+    """
+
+    cdef unsigned char[::1] memory
     cdef Py_ssize_t rank, size, part
 
-    def __init__(self, unsigned char[::1] segment, Py_ssize_t rank, Py_ssize_t size):
-        if not (1 < size and 0 <= rank < size and segment.shape[0] >= segment_size(size)):
-            raise ValueError(f"rank {rank} of {size} cannot use {segment.shape[0]} bytes")
-        self.segment, self.rank, self.size, self.part = segment, rank, size, part_length(size)
+    def __init__(self, unsigned char[::1] memory, Py_ssize_t rank, Py_ssize_t size):
+        if not (1 < size and 0 <= rank < size and memory.shape[0] >= segment_size(size)):
+            raise ValueError(f"rank {rank} of {size} cannot use {memory.shape[0]} bytes")
+        self.memory, self.rank, self.size, self.part = memory, rank, size, part_bytes(size)
 
     def sum_floats(self, float[::1] data, while_waiting):
-        """In place. `while_waiting()` is called every 50 ms of a wait, and may raise."""
         with nogil:
             all_reduce(self, &data[0], data.shape[0], while_waiting)
 
@@ -57,12 +64,30 @@ cdef class Reducer:
         with nogil:
             all_reduce(self, &data[0], data.shape[0], while_waiting)
 
+    def sum_halves(self, uint16_t[::1] data, while_waiting):
+        with nogil:
+            all_reduce(self, &data[0], data.shape[0], while_waiting)
+
+    def broadcast(self, unsigned char[::1] data, Py_ssize_t root, while_waiting):
+        cdef Py_ssize_t at = 0, chunk
+        with nogil:
+            self.meet(while_waiting)  # The others may still be reading the last sum.
+            while at < data.shape[0]:
+                chunk = min(data.shape[0] - at, self.part * self.size)
+                if self.rank == root:
+                    memcpy(self.slot(0, 0), &data[at], chunk)
+                self.meet(while_waiting)
+                if self.rank != root:
+                    memcpy(&data[at], self.slot(0, 0), chunk)
+                self.meet(while_waiting)
+                at += chunk
+
     cdef void* slot(self, Py_ssize_t writer, Py_ssize_t owner) noexcept nogil:
         """What `writer` gives to `owner`'s part; a rank's slot for itself holds the sum."""
-        return &self.segment[sizeof(singa_barrier) + (writer * self.size + owner) * self.part * 4]
+        return &self.memory[sizeof(singa_barrier) + (writer * self.size + owner) * self.part]
 
     cdef int meet(self, while_waiting) except -1 nogil:
-        cdef singa_barrier* barrier = <singa_barrier*>&self.segment[0]
+        cdef singa_barrier* barrier = <singa_barrier*>&self.memory[0]
         cdef unsigned ticket = singa_barrier_arrive(barrier, self.size)
         while not singa_barrier_wait(barrier, ticket):
             with gil:
@@ -70,28 +95,36 @@ cdef class Reducer:
         return 0
 
 
-cdef int all_reduce(Reducer self, element* data, Py_ssize_t left, while_waiting) except -1 nogil:
-    cdef Py_ssize_t chunk, part, peer, mine
-    cdef element* own
+cdef void sum_part(Segment self, const element* own, Py_ssize_t n) noexcept nogil:
     cdef element* total = <element*>self.slot(self.rank, self.rank)
-    cdef const element* so_far
+    cdef const element* so_far = <element*>self.slot(0, self.rank)
     cdef const element* term
+    cdef Py_ssize_t peer
+    if element is uint16_t:
+        memcpy(total, own, n * sizeof(element))
+        singa_sum_halves(so_far, self.size, self.size * self.part // sizeof(element), total, n)
+    else:
+        so_far = own if self.rank == 0 else so_far
+        for peer in range(1, self.size):
+            term = own if peer == self.rank else <element*>self.slot(peer, self.rank)
+            add(so_far, term, total, n)
+            so_far = total
+
+
+cdef int all_reduce(Segment self, element* data, Py_ssize_t left, while_waiting) except -1 nogil:
+    cdef Py_ssize_t chunk, part, peer, item = sizeof(element)
     while left:
-        chunk = min(left, self.part * self.size)
+        chunk = min(left, self.part // item * self.size)
         part = (chunk + self.size - 1) // self.size
         for peer in range(self.size):
             if peer != self.rank:
-                memcpy(self.slot(self.rank, peer), data + peer * part, 4 * span(chunk, part, peer))
+                memcpy(
+                    self.slot(self.rank, peer), data + peer * part, item * span(chunk, part, peer))
         self.meet(while_waiting)
-        own, mine = data + self.rank * part, span(chunk, part, self.rank)
-        so_far = own if self.rank == 0 else <element*>self.slot(0, self.rank)
-        for peer in range(1, self.size):
-            term = own if peer == self.rank else <element*>self.slot(peer, self.rank)
-            add(so_far, term, total, mine)
-            so_far = total
+        sum_part(self, data + self.rank * part, span(chunk, part, self.rank))
         self.meet(while_waiting)
         for peer in range(self.size):
-            memcpy(data + peer * part, self.slot(peer, peer), 4 * span(chunk, part, peer))
+            memcpy(data + peer * part, self.slot(peer, peer), item * span(chunk, part, peer))
         data += chunk
         left -= chunk
     return 0

@@ -1,0 +1,87 @@
+"""The three ways to sum a vector over the ranks, each written once for all transports.
+
+Each works in place and leaves the same bits on every rank.
+"""
+
+import math
+from numbers import Real
+from typing import Any, NamedTuple
+
+from singa._core.tensor import kFloat16, kFloat32, kInt
+from singa.dist.codec import BLOCK, MOST_PAIRS, Vector
+from singa.dist.transport import Link
+from singa.errors import ArgumentError
+
+
+def dense(link: Link, values: Vector) -> None:
+    link.sum(values)
+
+
+def half(link: Link, values: Vector, limit: float = math.inf) -> None:
+    """float32 values, clipped to the limit, travel as float16.
+
+    The ranks first sum their largest magnitudes, block by block. No partial sum can exceed that
+    bound, so scaled by it nothing overflows, and small values keep their digits.
+    """
+    codec = link.codec
+    bounds = codec.new(-(-values.size // BLOCK), kFloat32)
+    halves = codec.new(values.size, kFloat16)
+    codec.find_bounds(values, limit, bounds)
+    link.sum(bounds)
+    codec.narrow(values, limit, bounds, halves)
+    link.sum(halves)
+    codec.widen(halves, bounds, values)
+
+
+class Selection(NamedTuple):
+    """The magnitudes of at least `spars`, or with `top` the largest `spars` of all entries."""
+
+    spars: float
+    top: bool
+
+    @classmethod
+    def checked(cls, spars: Any, top: object) -> "Selection":
+        if top and not (isinstance(spars, Real) and 0 < float(spars) <= 1):
+            raise ArgumentError(
+                f"with topK, spars is the share to send: above 0 and at most 1, not {spars!r}"
+            )
+        if not (isinstance(spars, Real) and float(spars) >= 0):
+            raise ArgumentError(
+                f"without topK, spars is the least magnitude to send: 0 or more, not {spars!r}"
+            )
+        return cls(spars, bool(top))
+
+    def count(self, size: int) -> int:
+        return min(math.ceil(self.spars * size), size)
+
+    def describe(self, size: int) -> str:
+        """What the ranks must agree on. Their thresholds may differ."""
+        return f"top {self.count(size)}" if self.top else "by threshold"
+
+
+def sparse(
+    link: Link, values: Vector, residual: Vector | None = None, *, selection: Selection, size: int
+) -> None:
+    """Sum what each rank selects of `values + residual`; the rest stays in `residual`.
+
+    `size` is the length of `values` without the zeros that pad it.
+    """
+    codec, ranks = link.codec, link.size
+    if residual is not None:
+        codec.add(values, residual)
+    if selection.top:
+        most = selection.count(size)
+        cut = codec.cut_top(values, most)
+    else:
+        cut = codec.cut_at(selection.spars)
+        most = codec.largest(link.gather(codec.count(values, cut))) if ranks > 1 else size
+    # A pair is twice the size of a value and goes to every rank; a sum sends each value twice.
+    if ranks == 1 or most * ranks >= values.size or values.size > MOST_PAIRS:
+        codec.select(values, residual, cut, None)
+        link.sum(values)
+    elif most:
+        pairs = codec.new(2 * most, kInt)
+        codec.select(values, residual, cut, pairs)
+        codec.scatter(link.gather(pairs), ranks, values)
+    else:
+        codec.select(values, residual, cut, None)

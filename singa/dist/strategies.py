@@ -1,0 +1,99 @@
+"""The exchange modes of a training step."""
+
+from functools import partial
+
+from singa._core.tensor import Tensor as Raw
+from singa.dist import exchanges
+from singa.dist.buckets import Bucket, Plan
+from singa.dist.exchanges import Selection
+from singa.dist.scheduler import Step, Strategy
+from singa.tensor import Tensor
+
+
+class Dense(Strategy):
+    def describe(self, plan: Plan) -> str:
+        return "backward_and_update"
+
+    def filled(self, bucket: Bucket, step: Step) -> None:
+        step.send(exchanges.half if all(bucket.narrow) else exchanges.dense, bucket.buffer)
+
+
+class Half(Strategy):
+    def __init__(self, limit: float) -> None:
+        self._exchange = partial(exchanges.half, limit=limit)
+
+    def describe(self, plan: Plan) -> str:
+        return "backward_and_update_half"
+
+    def filled(self, bucket: Bucket, step: Step) -> None:
+        step.send(self._exchange, bucket.buffer)
+
+
+class Residuals:
+    """What sparse steps have not sent yet. It follows the parameters when their groups change."""
+
+    def __init__(self) -> None:
+        self._homes: dict[Tensor, tuple[Bucket, Raw]] = {}
+
+    def beside(self, bucket: Bucket) -> Raw:
+        """The residuals of a bucket's parameters, laid out as that bucket is."""
+        homes = [self._homes.get(parameter) for parameter in bucket.parameters]
+        if homes[0] and all(home and home[0] is homes[0][0] for home in homes):
+            twin = homes[0][0]
+            if _layout(twin) == _layout(bucket):
+                return twin.buffer
+        twin = Bucket(bucket.parameters, bucket.group)
+        for (parameter, slot), home in zip(twin.slots, homes, strict=True):
+            if home and home[1].dims == slot.dims:
+                slot.CopyData(home[1])
+            self._homes[parameter] = twin, slot
+        return twin.buffer
+
+
+def _layout(bucket: Bucket) -> list[object]:
+    return [(id(owner), slot.dims, slot.strides, slot.backend) for owner, slot in bucket.slots]
+
+
+class Sparse(Strategy):
+    def __init__(self, selection: Selection, residuals: Residuals | None) -> None:
+        self._selection, self._residuals = selection, residuals
+
+    def describe(self, plan: Plan) -> str:
+        counts = ", ".join(dict.fromkeys(self._selection.describe(b.size) for b in plan.buckets))
+        return f"backward_and_sparse_update ({counts})"
+
+    def filled(self, bucket: Bucket, step: Step) -> None:
+        exchange = partial(exchanges.sparse, selection=self._selection, size=bucket.size)
+        residual = [] if self._residuals is None else [self._residuals.beside(bucket)]
+        step.send(exchange, bucket.buffer, *residual)
+
+
+class Partial(Strategy):
+    """Each rank updates from its own gradients, and one group's parameters are then averaged."""
+
+    def __init__(self) -> None:
+        self.calls = 0
+        self._turn = 0
+
+    def describe(self, plan: Plan) -> str:
+        self._turn = self.calls % max(plan.groups, 1)
+        return f"backward_and_partial_update (group {self._turn})"
+
+    def filled(self, bucket: Bucket, step: Step) -> None:
+        if bucket.group == self._turn:
+            step.prepare(bucket.parameters)
+            step.update(bucket, 1)
+            for parameter, slot in bucket.slots:  # The gradients are spent, so their room is free.
+                slot.CopyData(parameter.data)
+            step.send(exchanges.dense, bucket.buffer)
+
+    def finish(self, plan: Plan, step: Step) -> None:
+        for bucket in plan.buckets:
+            if bucket.group != self._turn:
+                step.update(bucket, 1)
+        for bucket in plan.buckets:
+            if bucket.group == self._turn:
+                bucket.buffer /= step.ranks
+                for parameter, slot in bucket.slots:
+                    parameter.data.CopyData(slot)
+        self.calls += 1
