@@ -37,7 +37,7 @@ class Batches:
     image is mirrored outwards by `padding`, cropped at an offset below 2 * padding, and with
     `flip` flipped half of the time. Without one, every image comes once, in order.
 
-    A thread gathers the next batch meanwhile, and the host never waits for the device.
+    For a GPU a thread gathers the next batch meanwhile, and the host never waits for the device.
     """
 
     def __init__(
@@ -85,12 +85,11 @@ class Batches:
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         plan, step = self._plan(), self._batch_size
         parts = [plan[:, index * step : (index + 1) * step] for index in range(len(self))]
-        with ThreadPoolExecutor(1, "singa-batches") as worker:
-            packets = (worker.submit(self._pack, *part) for part in parts)
-            upcoming = next(packets, None)
-            while upcoming:
-                packet, upcoming = upcoming.result(), next(packets, None)
-                yield self._unpack(packet), tensor.from_numpy(packet.labels, self._device)
+        packets: Iterator[_Packet] = (self._pack(*part) for part in parts)
+        # On the host a thread would only take a core from training.
+        on_host = self._device.id() == self._device.host().id()
+        for packet in packets if on_host else _prefetched(packets):
+            yield self._unpack(packet), tensor.from_numpy(packet.labels, self._device)
 
     def _plan(self) -> Array:
         """Each image's number, top, left and flip: drawn at once, so no thread's timing counts."""
@@ -130,6 +129,14 @@ class Batches:
         images = self._device.backend.result((count, channels, *self._sides))
         images.write().transpose(0, 2, 3, 1)[...] = values.reshape(count, *self._sides, channels)
         return tensor.from_raw_tensor(images)
+
+
+def _prefetched(packets: Iterator[_Packet]) -> Iterator[_Packet]:
+    with ThreadPoolExecutor(1, "singa-batches") as worker:
+        upcoming = worker.submit(next, packets, None)
+        while packet := upcoming.result():
+            upcoming = worker.submit(next, packets, None)
+            yield packet
 
 
 def _mirrored(offsets: Array, length: int) -> Array:
