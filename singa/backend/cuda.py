@@ -1,24 +1,17 @@
-"""A GPU: CuPy's memory, cuDNN, cuBLAS and our own kernels, all queued on one stream.
-
-Only `synchronize` and `download` make the host wait.
-"""
+"""A GPU's tuned operations: cuDNN, cuBLAS and our own kernels."""
 
 from __future__ import annotations
 
 import struct
-from collections import deque
-from collections.abc import Callable
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from singa import _settings
 from singa._core import cublas, cudnn, driver
-from singa._core.tensor import NUMPY_TYPES, kFloat16, kFloat32, kInt
 from singa._core.tensor import Tensor as Raw
-from singa.backend.array import ArrayBackend, bad_label, tunable
+from singa._core.tensor import kFloat16, kFloat32, kInt
+from singa.backend.array import tunable
+from singa.backend.gpu import CupyBackend
 from singa.backend.kernels import Kernels
 from singa.backend.settings import SgdSettings, SgdUpdate, Shape, Window
 from singa.errors import DeviceError
@@ -28,6 +21,7 @@ if TYPE_CHECKING:
 
 _EXTRA = "install singa's `cuda12` or `cuda13` extra"
 _FOLD = 64  # Rows that one thread sums.
+_PACK = 4  # The floats of a wide load.
 _SGD_TENSORS = 64  # The length of the table in sgd.cu.
 _SGD_SPAN = 4 * driver.BLOCK_THREADS
 _WARP = 32
@@ -67,21 +61,11 @@ def library_path(name: str) -> str:
         raise DeviceError(f"cannot find NVIDIA's {name} library; {_EXTRA}") from error
 
 
-class CudaBackend(ArrayBackend):
+class CudaBackend(CupyBackend):
     def __init__(self, device: Device) -> None:
-        super().__init__(device)
-        self.xp = cupy = _cupy()
-        cupy.cuda.Device(device.id()).use()
-        self.bus_id: str = cupy.cuda.Device(device.id()).pci_bus_id
-        self.context = driver.Context(device.id(), cupy.cuda.get_current_stream().ptr)
+        super().__init__(device, _cupy())
         self.tf32 = _settings.allow_tf32()
-        self.wait_for: Callable[[Callable[[], bool]], None] | None = None
-        """How to wait for the GPU when it may be stuck in an exchange. The transport sets it."""
-        self._kernels = Kernels(cupy, self.context)
-        self._uploads: deque[tuple[driver.Event, Any]] = deque()
-        self._complaint_memory = cupy.cuda.alloc_pinned_memory(16)
-        self._complaint = np.frombuffer(self._complaint_memory, np.int64, 2)
-        self._complaint[:] = 0
+        self.kernels = Kernels(self.xp, self.context)
 
     @cached_property
     def _cublas(self) -> cublas.Handle:
@@ -93,81 +77,29 @@ class CudaBackend(ArrayBackend):
         cudnn.load(library_path("cudnn"))
         return cudnn.Handle(self.context)
 
-    # Memory.
-
-    def allocate(self, nbytes: int) -> Any:
-        self.context.activate()
-        return self.xp.cuda.alloc(nbytes)
-
-    def view(self, owner: Any, offset: int, shape: Shape, strides: Shape | None, dtype: Any) -> Any:
-        self.context.activate()
-        return self.xp.ndarray(shape, dtype, owner + offset if offset else owner, strides)
-
-    def upload(self, target: Raw, array: NDArray[Any]) -> None:
-        """Through pinned memory, since a copy from any other may wait for the stream."""
-        while self._uploads and self._uploads[0][0].query():
-            self._uploads.popleft()
-        dtype = NUMPY_TYPES[target.dtype]
-        self.context.activate()
-        pinned = self.xp.cuda.alloc_pinned_memory(target.MemSize())
-        strides = [stride * dtype.itemsize for stride in target.strides]
-        np.ndarray(target.dims, dtype, pinned, 0, strides)[...] = array
-        self.context.upload(target, pinned.ptr)
-        self._uploads.append((driver.Event(self.context, self.context.stream), pinned))
-
-    def download(self, source: Raw) -> NDArray[Any]:
-        array = np.empty(source.dims or (0,), NUMPY_TYPES[source.dtype])
-        if source.size:
-            source = source.as_row_major()
-            source.storage.settle()
-            self._wait_out_exchanges()
-            self.context.download(array.reshape(-1).view(np.uint8), source)
-        self._raise_complaint()
-        return array
-
-    def synchronize(self) -> None:
-        self._wait_out_exchanges()
-        self.context.synchronize()
-        self._raise_complaint()
-
-    def _wait_out_exchanges(self) -> None:
-        if self.wait_for is not None:
-            self.wait_for(driver.Event(self.context, self.context.stream).query)
-
-    def _raise_complaint(self) -> None:
-        """Checking labels on the host would cost a wait, so a bad one is reported late."""
-        if self._complaint[0]:
-            self._wait_out_exchanges()
-            self.context.synchronize()  # Other rows may be about to complain too.
-            classes, label, row = struct.unpack("qfi", self._complaint.tobytes())
-            self._complaint[0] = 0
-            raise bad_label(label, row, classes)
-
-    # Operations.
-
     def copy(self, target: Raw, source: Raw) -> None:
         if not (target.dtype == source.dtype != kFloat16 and target.size and len(target.dims) <= 4):
             return super().copy(target, source)
         walk = _walk(target.dims, target.strides, source.strides)
-        self._kernels.copy(target.size, source, target, target.size, walk)
+        self.kernels.copy(target.size, source, target, target.size, walk)
 
     def fill(self, target: Raw, value: float) -> None:
         if not tunable(target):
             return super().fill(target, value)
-        self._kernels.fill(target.size, target, target.size, value)
+        self.kernels.fill(target.size, target, target.size, value)
 
     def relu(self, x: Raw) -> Raw:
         if not tunable(x):
             return super().relu(x)
         y = x.empty_like()
-        self._kernels.relu(x.size, x, y, x.size)
+        self.kernels.relu(x.size, x, y, x.size)
         return y
 
     def relu_grad(self, dy: Raw, y: Raw) -> Raw:
         if not tunable(dy, y):
             return super().relu_grad(dy, y)
         dx = y.empty_like()
-        self._kernels.relu_grad(y.size, dy.with_strides(y.strides), y, dx, y.size)
+        self.kernels.relu_grad(y.size, dy.with_strides(y.strides), y, dx, y.size)
         return dx
 
     def matmul(self, a: Raw, b: Raw, out: Raw | None = None) -> Raw:
@@ -181,7 +113,7 @@ class CudaBackend(ArrayBackend):
         if not tunable(x, bias):
             return super().add_bias(x, bias)
         y = self.result(x.dims)
-        self._kernels.add_bias(x.size, x.as_channels_last(), bias, y, x.size, bias.size)
+        self.kernels.add_bias(x.size, x.as_channels_last(), bias, y, x.size, bias.size)
         return y
 
     def channel_sum(self, x: Raw, out: Raw | None = None) -> Raw:
@@ -191,7 +123,7 @@ class CudaBackend(ArrayBackend):
         while True:
             rows = -(-x.size // (channels * _FOLD))
             folded = self.result((rows * channels,), out=out)
-            self._kernels.fold(folded.size, x, folded, x.size, folded.size)
+            self.kernels.fold(folded.size, x, folded, x.size, folded.size)
             if rows == 1:
                 return folded
             x = folded
@@ -202,7 +134,7 @@ class CudaBackend(ArrayBackend):
         y = self.result(window.output_shape(x.dims, w.dims[0]))
         self._convolve(cudnn.FORWARD, x, w, y, window)
         if bias is not None:
-            self._kernels.add_bias(y.size, y, bias, y, y.size, bias.size)
+            self.kernels.add_bias(y.size, y, bias, y, y.size, bias.size)
         return y
 
     def conv2d_input_grad(self, dy: Raw, w: Raw, x_dims: Shape, window: Window) -> Raw:
@@ -217,13 +149,13 @@ class CudaBackend(ArrayBackend):
     ) -> Raw:
         if not (tunable(dy, x) and _symmetric(window)):
             return super().conv2d_weight_grad(dy, x, w_dims, window, out)
-        dw = self.result(w_dims, out=out)
+        dw = self.result(w_dims, out=out if out and _aligned(out) else None)
         self._convolve(cudnn.WEIGHT_GRAD, x, dw, dy, window)
         return dw
 
     def _convolve(self, direction: int, x: Raw, w: Raw, y: Raw, window: Window) -> None:
         plan = _convolution(self._cudnn, direction, x.dims, w.dims, y.dims, window, self.tf32)
-        x, w, y = x.as_channels_last(), w.as_channels_last(), y.as_channels_last()
+        x, w, y = _packed(x), _packed(w), _packed(y)
         workspace = self.allocate(plan.workspace_size)  # Whoever gets it next is queued behind.
         plan(x, w, y, workspace.ptr)
 
@@ -233,17 +165,19 @@ class CudaBackend(ArrayBackend):
         dims = window.output_shape(x.dims, x.dims[1])
         y, winners = self.result(dims), self.result(dims, kInt)
         pooling = _pooling(x.dims, window)
-        self._kernels.max_pool(y.size, x.as_channels_last(), y, winners, y.size, pooling)
+        self.kernels.max_pool(y.size, x.as_channels_last(), y, winners, y.size, pooling)
         return y, winners
 
     def max_pool_grad(self, dy: Raw, winners: Raw, x_dims: Shape, window: Window) -> Raw:
         if not tunable(dy):
             return super().max_pool_grad(dy, winners, x_dims, window)
         dx, pooling = self.result(x_dims), _pooling(x_dims, window)
-        self._kernels.max_pool_grad(dx.size, dy.as_channels_last(), winners, dx, dx.size, pooling)
+        self.kernels.max_pool_grad(dx.size, dy.as_channels_last(), winners, dx, dx.size, pooling)
         return dx
 
     def softmax_cross_entropy(self, x: Raw, target: Raw) -> tuple[Raw, Raw]:
+        if not x.size:
+            return super().softmax_cross_entropy(x, target)
         if x.dtype == kFloat16:  # The plain version would wait for its check of the labels.
             loss, dx = self.softmax_cross_entropy(x.AsType(kFloat32), target)
             return loss.AsType(kFloat16), dx.AsType(kFloat16)
@@ -251,7 +185,7 @@ class CudaBackend(ArrayBackend):
         rows, classes = x.dims
         target = target.AsType(kFloat32) if target.dtype == kFloat16 else target
         losses, dx = self.result((rows, 1)), self.result(x.dims)
-        self._kernels.softmax_cross_entropy(
+        self.kernels.softmax_cross_entropy(
             rows * _WARP, x.as_row_major(), target.as_row_major(), losses, dx,
             self._complaint_memory.ptr, rows, classes, target.size != rows, target.dtype != kInt,
         )  # fmt: skip
@@ -267,9 +201,20 @@ class CudaBackend(ArrayBackend):
                 table.append(struct.pack("3Q2q", *addresses, value.size, blocks))
                 blocks += -(-value.size // _SGD_SPAN)
             threads = blocks * driver.BLOCK_THREADS
-            self._kernels.sgd(threads, b"".join(table), len(table), _SGD_SPAN, *settings)
+            self.kernels.sgd(threads, b"".join(table), len(table), _SGD_SPAN, *settings)
         if len(tuned) < len(updates):
             super().sgd([each for each in updates if not tunable(each.value)], settings)
+
+
+def _aligned(x: Raw) -> bool:
+    """To 16 bytes. An allocation is, but a window on one may not be."""
+    return x.offset % _PACK == 0
+
+
+def _packed(x: Raw) -> Raw:
+    """Channels-last and aligned; a copy if need be."""
+    x = x.as_channels_last()
+    return x if _aligned(x) else x.Clone()
 
 
 def _symmetric(window: Window) -> bool:

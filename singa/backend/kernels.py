@@ -32,7 +32,7 @@ def _kind(parameter: str) -> str:
     *words, _name = parameter.split()
     if "*" in parameter:
         return "r" if words[0] == "const" else "w"
-    return "s" if words[0].istitle() else _SCALARS[" ".join(words)]
+    return "s" if words[0][0].isupper() else _SCALARS[" ".join(words)]
 
 
 class Kernels:

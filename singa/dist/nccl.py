@@ -19,7 +19,9 @@ class _StreamWork:
 
     def __init__(self, context: driver.Context, event: driver.Event, buffer: Raw) -> None:
         self._context, self._event = context, event
-        self._buffer = Raw(buffer)  # CuPy would hand freed memory to the compute stream at once.
+        # CuPy would hand freed memory to the compute stream at once. Holding the storage, which
+        # holds this work, would make a cycle and leave the memory to the garbage collector.
+        self._memory = buffer.storage.owner
 
     def done(self) -> bool:
         return self._event.query()

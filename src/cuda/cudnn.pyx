@@ -230,6 +230,14 @@ cdef Descriptor describe_graph(Handle cudnn, int direction, tuple shapes, window
     )
 
 
+cdef Descriptor describe_heuristic(Descriptor graph, int mode):
+    return Descriptor(
+        CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR,
+        (CUDNN_ATTR_ENGINEHEUR_MODE, CUDNN_TYPE_HEUR_MODE, [mode]),
+        (CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, CUDNN_TYPE_BACKEND_DESCRIPTOR, [graph]),
+    )
+
+
 cdef bint acceptable(Descriptor config, int direction, bint tf32) except -1:
     """Deterministic, which costs nothing on the shapes measured, and precise enough."""
     cdef Descriptor engine = config.children(
@@ -259,11 +267,12 @@ cdef class Convolution:
         self.graph = describe_graph(cudnn, direction, (x, w, y), window)
         cdef Descriptor heuristic
         for mode in CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK:
-            heuristic = Descriptor(
-                CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR,
-                (CUDNN_ATTR_ENGINEHEUR_MODE, CUDNN_TYPE_HEUR_MODE, [mode]),
-                (CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, CUDNN_TYPE_BACKEND_DESCRIPTOR, [self.graph]),
-            )
+            try:
+                heuristic = describe_heuristic(self.graph, mode)
+            except DeviceError:
+                if mode == CUDNN_HEUR_MODE_FALLBACK:  # Only this one promises an answer.
+                    raise
+                continue
             for config in heuristic.children(
                 CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_BACKEND_ENGINECFG_DESCRIPTOR, 64
             ):

@@ -174,6 +174,8 @@ cdef class Kernel:
                 values[i].pointer = (<Tensor>argument).read_pointer()
             else:
                 values[i].pointer = (<Tensor>argument).write_pointer()
+        if not threads:  # CUDA refuses an empty grid.
+            return
         self.context.activate()
         with nogil:
             status = cuLaunchKernel(
