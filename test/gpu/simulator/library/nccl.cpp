@@ -1,0 +1,177 @@
+// NCCL between the processes of one host, through files. An id is the name of their folder.
+#include <fcntl.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+#include <fstream>
+#include <set>
+#include <sstream>
+
+#include "simulator.h"
+
+constexpr int INVALID_USAGE = 5, PATIENCE_MS = 60000;
+constexpr int QUERIES_IN_VAIN = 20;  // So that asking once does not pass for waiting.
+
+struct Communicator {
+  std::string folder;
+  int rank, size, gpu;
+  int presence;  // A file that is locked for as long as this rank takes part.
+  int rounds = 0;
+
+  std::string path(int round, int from, int to) const {
+    auto text = [](int number) { return "-" + std::to_string(number); };
+    return folder + "/message" + text(round) + text(from) + text(to);
+  }
+
+  std::string presence_path(int of) const { return folder + "/rank-" + std::to_string(of); }
+
+  bool has_left(int peer) const {
+    int file = open(presence_path(peer).c_str(), O_RDONLY);
+    bool left = file >= 0 && flock(file, LOCK_SH | LOCK_NB) == 0;
+    close(file);
+    return left;
+  }
+
+  int send_to_all(const std::string& message) {
+    std::string draft = path(rounds, rank, -1);
+    std::ofstream(draft) << message;
+    for (int peer = 0; peer < size; peer++)
+      if (link(draft.c_str(), path(rounds, rank, peer).c_str())) fail("cannot write " + draft);
+    unlink(draft.c_str());
+    return rounds++;
+  }
+
+  // Every rank's message, or none.
+  std::vector<std::string> receive(int round, bool wait) const {
+    for (int peer = 0, waited = 0; peer < size; peer++) {
+      auto absent = [&] { return access(path(round, peer, rank).c_str(), F_OK); };
+      while (wait && absent() && (round == 0 || !has_left(peer)) && waited++ < PATIENCE_MS)
+        usleep(1000);
+      if (absent()) return {};
+    }
+    std::vector<std::string> messages;
+    for (int peer = 0; peer < size; peer++) {
+      std::ostringstream text;
+      text << std::ifstream(path(round, peer, rank)).rdbuf();
+      messages.push_back(text.str());
+      unlink(path(round, peer, rank).c_str());
+    }
+    return messages;
+  }
+};
+
+struct Exchange {
+  Communicator* communicator;
+  int round, type;
+  char* target;
+  size_t bytes;
+  int queries = 0;
+};
+
+static std::set<std::shared_ptr<Exchange>> in_flight;
+
+bool is_being_exchanged(const char* start, size_t size) {
+  for (auto& each : in_flight)
+    if (each->target < start + size && start < each->target + each->bytes) return true;
+  return false;
+}
+
+template <class T> static void add_up(Exchange& exchange, const std::vector<std::string>& parts) {
+  for (size_t i = 0; i < exchange.bytes / sizeof(T); i++) {
+    T sum = reinterpret_cast<const T*>(parts[0].data())[i];
+    for (size_t rank = 1; rank < parts.size(); rank++)
+      sum = T(sum + reinterpret_cast<const T*>(parts[rank].data())[i]);
+    reinterpret_cast<T*>(exchange.target)[i] = sum;
+  }
+}
+
+bool finish(Exchange& exchange, bool wait) {
+  auto found = std::find_if(in_flight.begin(), in_flight.end(),
+                            [&](auto& each) { return each.get() == &exchange; });
+  if (found == in_flight.end()) return true;
+  if (!wait && exchange.queries++ < QUERIES_IN_VAIN) return false;
+  auto parts = exchange.communicator->receive(exchange.round, wait);
+  if (parts.empty()) return false;
+  for (auto& part : parts)
+    if (part.size() != exchange.bytes + 1 || part.back() != exchange.type)
+      return fail("the ranks' exchanges differ in size or type");
+  if (size_t(std::count(exchange.target, exchange.target + exchange.bytes, char(0xff))) != exchange.bytes)
+    return fail("a buffer was written during its exchange");
+  if (exchange.type == ncclFloat32) add_up<float>(exchange, parts);
+  if (exchange.type == ncclFloat16) add_up<_Float16>(exchange, parts);
+  if (exchange.type == ncclInt32) add_up<uint32_t>(exchange, parts);
+  in_flight.erase(found);
+  return true;
+}
+
+const char* ncclGetErrorString(int status) {
+  return status == INVALID_USAGE ? "invalid usage" : "internal error";
+}
+
+const char* ncclGetLastError(void*) { return fault.c_str(); }
+int ncclGetVersion(int* version) { return *version = 20000, 0; }
+int ncclCommGetAsyncError(void*, int* status) { return *status = 0, 0; }
+
+int ncclGetUniqueId(singa_nccl_id* id) {
+  ENTER;
+  std::string folder = getenv("SIMULATOR_SCRATCH") + std::string("/nccl-XXXXXX");
+  REQUIRE(mkdtemp(folder.data()), "cannot make " + folder);
+  *id = {};  // A real id has zeros before its end too.
+  folder.copy(id->bytes + sizeof id->bytes - 6, 6, folder.size() - 6);
+  return 0;
+}
+
+int ncclCommInitRank(void** handle, int size, singa_nccl_id id, int rank) {
+  ENTER;
+  std::string name(id.bytes + sizeof id.bytes - 6, 6);
+  auto self = new Communicator{getenv("SIMULATOR_SCRATCH") + ("/nccl-" + name), rank, size, current_gpu};
+  self->presence = open(self->presence_path(rank).c_str(), O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+  REQUIRE(self->presence >= 0 && !flock(self->presence, LOCK_EX), "a wrong id or rank");
+  const char* host = getenv("NCCL_HOSTID");
+  record("ncclCommInitRank rank=%d size=%d gpu=%d", rank, size, current_gpu);
+  int round = self->send_to_all(std::to_string(current_gpu) + " on " + (host ? host : "this host"));
+  auto places = self->receive(round, true);
+  REQUIRE(!places.empty(), "a rank did not come");
+  if (std::set(places.begin(), places.end()).size() < places.size()) return INVALID_USAGE;
+  *handle = self;
+  return 0;
+}
+
+int ncclAllReduce(const void* source, void* target, size_t count, int type, int op, void* handle,
+                  void* stream_handle) {
+  ENTER;
+  auto self = static_cast<Communicator*>(handle);
+  Stream& stream = stream_of(stream_handle);
+  size_t bytes = count * (type == ncclFloat16 ? 2 : 4);
+  REQUIRE(op == ncclSum && stream.id, "not simulated");
+  REQUIRE(stream.gpu == self->gpu, "the stream is another GPU's");
+  REQUIRE(on_gpu(source, bytes) && on_gpu(target, bytes), "a buffer is not on this GPU");
+  record("ncclAllReduce address=%zu count=%zu type=%d stream=%d", size_t(target), count, type, stream.id);
+  if (is_being_exchanged((const char*)source, bytes))
+    for (auto& earlier : stream.unfinished) finish(*earlier, true);
+  int round = self->send_to_all(std::string((const char*)source, bytes) + char(type));
+  memset(target, 0xff, bytes);
+  auto exchange = std::make_shared<Exchange>(Exchange{self, round, type, (char*)target, bytes});
+  auto& queue = stream.unfinished;
+  while (!queue.empty() && !in_flight.count(queue.front())) queue.erase(queue.begin());
+  in_flight.insert(exchange), queue.push_back(exchange);
+  return 0;
+}
+
+int ncclCommAbort(void* handle) {
+  std::lock_guard lock(one_at_a_time);
+  auto self = static_cast<Communicator*>(handle);
+  record("ncclCommAbort");
+  for (auto& each : std::set(in_flight))
+    if (each->communicator == self) in_flight.erase(each);
+  close(self->presence);
+  return 0;
+}
+
+int ncclCommDestroy(void* handle) {
+  ENTER;
+  record("ncclCommDestroy");
+  for (auto& each : in_flight) REQUIRE(each->communicator != handle, "an exchange is in flight");
+  close(static_cast<Communicator*>(handle)->presence);
+  return 0;
+}

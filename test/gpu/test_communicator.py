@@ -1,0 +1,180 @@
+"""The NCCL communicator's streams, events and calls, on ranks with simulated GPUs."""
+
+import os
+
+import numpy as np
+import pytest
+from gpu.simulation import host_waits, launches, named, recording, run_function
+from gpu.training import Trainer
+
+from singa import device, tensor
+from singa.errors import DeviceError, DistributedError
+
+COMPUTE = 0
+ORDERING = "cuEventRecord", "cuStreamWaitEvent", "ncclAllReduce", "cuLaunchKernel"
+
+
+def own_gpu(sgd):
+    dev = device.create_cuda_gpu_on(sgd.local_rank)
+    sgd.communicator.transport_name(dev)
+    return dev
+
+
+def sum_and_use(sgd):
+    x = tensor.Tensor((5,), own_gpu(sgd))
+    with recording() as calls:
+        x.set_value(10**sgd.global_rank)
+        sgd.all_reduce(x.data)
+        y = x.clone()
+    return calls, tensor.to_numpy(y)
+
+
+def test_events_order_an_exchange_between_its_producer_and_its_consumer(tmp_path):
+    for calls, total in run_function(tmp_path, sum_and_use, ranks=3):
+        fill, ready, hold, exchange, done, resume, copy = (c for c in calls if c.name in ORDERING)
+        own = exchange.stream
+        assert own != COMPUTE
+        assert (fill.kernel, exchange.name, exchange.count) == ("fill", "ncclAllReduce", 5)
+        assert (ready.name, ready.stream) == ("cuEventRecord", COMPUTE)
+        assert (hold.name, hold.stream, hold.event) == ("cuStreamWaitEvent", own, ready.event)
+        assert (done.name, done.stream) == ("cuEventRecord", own)
+        assert (resume.name, resume.stream) == ("cuStreamWaitEvent", COMPUTE)
+        assert resume.event == done.event
+        assert copy.name == "cuLaunchKernel"
+        assert host_waits(calls) == []
+        assert total.tolist() == [111] * 5
+
+
+def train(sgd):
+    trainer = Trainer(own_gpu(sgd), sgd, seed=sgd.global_rank)
+    trainer.step()
+    with recording() as calls:
+        trainer.step()
+    return calls, tensor.to_numpy(trainer.stem.W)
+
+
+@pytest.fixture(scope="module")
+def steps(tmp_path_factory):
+    return run_function(tmp_path_factory.mktemp("steps"), train, ranks=2)
+
+
+def test_the_first_exchange_is_queued_before_backward_ends(steps):
+    for calls, _ in steps:
+        first = calls.index(named(calls, "ncclAllReduce")[0])
+        last = max(i for i, call in enumerate(calls) if call.name == "cudnnBackendExecute")
+        assert first < last
+        assert all(call.stream != COMPUTE for call in named(calls[:last], "cuStreamWaitEvent"))
+
+
+def test_each_bucket_is_updated_by_one_launch_after_its_own_exchange(steps):
+    for calls, _ in steps:
+        ends = [call.event for call in named(calls, "cuEventRecord") if call.stream != COMPUTE]
+        order = [
+            call.event if call.name == "cuStreamWaitEvent" else "sgd"
+            for call in calls
+            if launches([call]) == ["sgd"]
+            or (call.name == "cuStreamWaitEvent" and call.stream == COMPUTE)
+        ]
+        assert 1 < len(ends) == len(named(calls, "ncclAllReduce")) < 8  # Of 8 parameters.
+        assert order == [each for end in ends for each in (end, "sgd")]
+
+
+def test_a_step_does_not_make_the_host_wait(steps):
+    assert [host_waits(calls) for calls, _ in steps] == [[], []]
+
+
+def test_ranks_end_as_they_do_on_the_cpu(steps, tmp_path):
+    on_cpu = run_function(tmp_path, train, ranks=2, SINGA_DEVICE="cpu")
+    np.testing.assert_array_equal(steps[0][1], steps[1][1])
+    np.testing.assert_allclose(steps[0][1], on_cpu[0][1], rtol=1e-4, atol=1e-6)
+
+
+def drop_a_buffer(sgd):
+    dev = own_gpu(sgd)
+    with recording() as early:
+        sgd.all_reduce(tensor.ones((5,), dev).data)
+        sgd.all_reduce(tensor.ones((6,), dev).data)
+    with recording() as late:
+        sgd.wait()
+        sgd.all_reduce(tensor.ones((7,), dev).data)
+    return early, late
+
+
+def test_a_buffer_is_held_until_its_exchange_is_over(tmp_path):
+    for early, late in run_function(tmp_path, drop_a_buffer, ranks=2):
+        buffers = {call.address for call in named(early, "ncclAllReduce")}
+        assert len(buffers) == 2
+        assert not buffers & {call.address for call in named(early, "free")}
+        assert buffers <= {call.address for call in named(late, "free")}
+
+
+def sum_each_type(sgd):
+    dev, kinds = own_gpu(sgd), (np.float32, np.float16, np.int32)
+    values = [tensor.from_numpy(np.array([sgd.global_rank + 1, -3], kind), dev) for kind in kinds]
+    sgd.fused_all_reduce(values)
+    return [tensor.to_numpy(value).tolist() for value in values]
+
+
+def test_each_type_is_summed_as_itself(tmp_path):
+    assert run_function(tmp_path, sum_each_type, ranks=2) == [[[3, -6]] * 3] * 2
+
+
+def sum_on(sgd, gpu):
+    try:
+        x = tensor.ones((1,), device.create_cuda_gpu_on(gpu))
+        sgd.all_reduce(x.data)
+        return x.device.id(), tensor.to_numpy(x).item(), os.environ.get("NCCL_HOSTID")
+    except (DeviceError, DistributedError) as error:
+        return str(error)
+
+
+def sum_on_own_gpu(sgd):
+    return sum_on(sgd, sgd.local_rank)
+
+
+def sum_on_first_gpu(sgd):
+    return sum_on(sgd, 0)
+
+
+def test_more_ranks_than_gpus_is_an_error_with_both_counts(tmp_path):
+    *others, last = run_function(tmp_path, sum_on_own_gpu, ranks=3, CUDA_VISIBLE_DEVICES="0,1")
+    assert "2 GPUs for 3 ranks" in last
+    assert "SINGA_SHARE_GPU=1" in last
+    assert all("rank 2 exited" in message for message in others)
+
+
+def test_ranks_do_not_share_a_gpu_unasked(tmp_path):
+    for message in run_function(tmp_path, sum_on_first_gpu, ranks=2):
+        assert "ranks 0, 1 are not on GPUs of their own" in message
+
+
+def test_ranks_that_may_share_wrap_around_and_pass_for_separate_hosts(tmp_path):
+    variables = {"CUDA_VISIBLE_DEVICES": "0,1", "SINGA_SHARE_GPU": "1"}
+    gpus, sums, hosts = zip(*run_function(tmp_path, sum_on_own_gpu, 3, **variables), strict=True)
+    assert (gpus, sums) == ((0, 1, 0), (3, 3, 3))
+    assert len(set(hosts)) == 3
+
+
+def test_ranks_with_their_own_gpus_stay_on_one_host(tmp_path):
+    results = run_function(tmp_path, sum_on_own_gpu, ranks=2, SINGA_SHARE_GPU="1")
+    assert results == [(0, 2, None), (1, 2, None)]
+
+
+def lose_a_rank(sgd):
+    """Rank 1 agrees to an exchange, and then fails instead of starting it."""
+    x, job = tensor.ones((5,), own_gpu(sgd)), sgd.communicator.job
+    agreement = job.group.propose("an exchange")
+    if sgd.global_rank == 1:
+        agreement.values()
+        return job.group.abandon("rank 1 has failed")
+    job.transport(x.device).all_reduce(x.data, agreement).wait()
+    with recording() as calls, pytest.raises(DistributedError) as error:
+        tensor.to_numpy(x)
+    return calls, str(error.value)
+
+
+def test_the_host_does_not_block_behind_an_exchange_that_lacks_a_rank(tmp_path):
+    (calls, message), _ = run_function(tmp_path, lose_a_rank, ranks=2)
+    assert message == "rank 1 has failed"
+    assert host_waits(calls) == []
+    assert len(named(calls, "ncclCommAbort")) == 1

@@ -1,0 +1,111 @@
+"""Our kernels and bindings against NVIDIA's real compiler and libraries. No GPU is needed."""
+
+import ast
+import ctypes
+import inspect
+import subprocess
+import sys
+
+import pytest
+from gpu.simulation import environment
+from support.devices import missing, require_module
+
+from singa.backend import kernels
+from singa.backend.cuda import library_path
+from singa.errors import DeviceError
+
+
+def path_of(library):
+    try:
+        return library_path(library)
+    except DeviceError:
+        missing(library)
+
+
+def compile_with_nvrtc(source, architecture):
+    """The machine code, which is empty after an error, and the compiler's messages."""
+    nvrtc, program, size = ctypes.CDLL(path_of("nvrtc")), ctypes.c_void_p(), ctypes.c_size_t()
+
+    def fetch(what):
+        size.value = 0
+        nvrtc[f"nvrtcGet{what}Size"](program, ctypes.byref(size))
+        nvrtc[f"nvrtcGet{what}"](program, buffer := ctypes.create_string_buffer(size.value))
+        return buffer
+
+    assert nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), None, 0, 0, 0) == 0
+    options = (ctypes.c_char_p * 2)(f"-arch={architecture}".encode(), b"-ftz=true")
+    failed = nvrtc.nvrtcCompileProgram(program, len(options), options)
+    results = b"" if failed else fetch("CUBIN").raw, fetch("ProgramLog").value.decode()
+    nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
+    return results
+
+
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
+@pytest.mark.parametrize("file", sorted(kernels.sources()))
+def test_kernels_compile_without_a_warning(file, architecture):
+    source = kernels.sources()[file]
+    code, messages = compile_with_nvrtc(source, architecture)
+    assert messages == ""
+    compiled = {name[6:].decode() for name in code.split(b"\0") if name.startswith(b".text.")}
+    assert compiled >= set(kernels.signatures(source)) != set()
+
+
+def test_a_broken_kernel_does_not_compile():
+    code, messages = compile_with_nvrtc("__global__ void broken() { nowhere = 1; }", "sm_90")
+    assert not code
+    assert "nowhere" in messages
+
+
+def test_no_two_kernels_share_a_name():
+    names = [name for text in kernels.sources().values() for name in kernels.signatures(text)]
+    assert len(names) == len(set(names))
+
+
+def load_binding(binding, library):
+    script = f"""
+from singa._core import {binding}
+from singa.backend.cuda import library_path
+{binding}.load(library_path({library!r}))
+"""
+    return subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("library", ["cublas", "cudnn", "nccl"])
+def test_every_symbol_resolves(library):
+    path_of(library)
+    result = load_binding(library, library)
+    assert result.returncode == 0, result.stderr
+
+
+def test_a_missing_symbol_is_named():
+    path_of("cublas")
+    assert "undefined symbol: ncclGetErrorString" in load_binding("nccl", "cublas").stderr
+
+
+def test_the_simulated_cupy_has_only_names_that_cupy_has(tmp_path):
+    cupy = require_module("cupy")
+
+    script = """
+import cupy
+def names(path):
+    found = vars(eval(path))
+    return [f"{path}.{name}" for name in found if name[0] != "_" or name.endswith("__")
+            and callable(found[name])]
+paths = "", ".ndarray", ".RawModule", ".add", ".cuda", ".cuda.runtime", ".cuda.Device"
+print([name for path in paths for name in names("cupy" + path)])
+"""
+    listing = subprocess.check_output([sys.executable, "-c", script], env=environment(tmp_path))
+    helpers = {"cupy.cuda.ctypes", "cupy.cuda.SimpleNamespace", "cupy.cuda.library"}
+    names = set(ast.literal_eval(listing.decode())) - helpers
+    # Those of the objects that it returns.
+    names |= {"cupy.RawKernel.kernel", "cupy.cuda.Function.ptr", "cupy.cuda.MemoryPointer.ptr"}
+    names |= {"cupy.cuda.PinnedMemoryPointer.ptr", "cupy.cuda.MemoryPointer.__add__"}
+    assert {"cupy.maximum", "cupy.ndarray.astype", "cupy.cuda.alloc"} <= names
+
+    def exists(name):
+        found = cupy
+        for part in name.split(".")[1:]:
+            found = inspect.getattr_static(found, part, None)
+        return found is not None
+
+    assert [name for name in names if not exists(name)] == []
