@@ -95,7 +95,7 @@ def main() -> None:
     add = parser.add_argument
     add("--rows", nargs="+", choices=ROWS, default=ROWS, help="run in this order")
     parser.add_epochs(5, default_data="the download in this folder, or else in /tmp")
-    parser.add_count("--batch-size", 128, "images per rank and step")
+    parser.add_count("--batch-size", 256, "images per rank and step")
     add("--lr", type=positive(float), default=0.1, help="the highest learning rate")
     add("--share", type=positive(float), default=0.05, help="of the entries, for topk")
     add("--threshold", type=positive(float), default=0.05, help="the least magnitude sent")
