@@ -10,6 +10,7 @@ from singa import _settings
 from singa._core import cublas, cudnn, driver
 from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import kFloat16, kFloat32, kInt
+from singa.backend import grids
 from singa.backend.array import tunable
 from singa.backend.gpu import CupyBackend
 from singa.backend.kernels import Kernels
@@ -21,9 +22,9 @@ if TYPE_CHECKING:
 
 _EXTRA = "install singa's `cuda12` or `cuda13` extra"
 _FOLD = 64  # Rows that one thread sums.
-_PACK = 4  # The floats of a wide load.
 _SGD_TENSORS = 64  # The length of the table in sgd.cu.
 _SGD_SPAN = 4 * driver.BLOCK_THREADS
+_SYMBOLS = {"add": ord("+"), "subtract": ord("-"), "multiply": ord("*"), "divide": ord("/")}
 _WARP = 32
 
 _convolution = lru_cache(maxsize=1024)(cudnn.Convolution)
@@ -66,6 +67,7 @@ class CudaBackend(CupyBackend):
         super().__init__(device, _cupy())
         self.tf32 = _settings.allow_tf32()
         self.kernels = Kernels(self.xp, self.context)
+        self._tickets: Raw | None = None
 
     @cached_property
     def _cublas(self) -> cublas.Handle:
@@ -78,28 +80,45 @@ class CudaBackend(CupyBackend):
         return cudnn.Handle(self.context)
 
     def copy(self, target: Raw, source: Raw) -> None:
-        if not (target.dtype == source.dtype != kFloat16 and target.size and len(target.dims) <= 4):
-            return super().copy(target, source)
-        walk = _walk(target.dims, target.strides, source.strides)
-        self.kernels.copy(target.size, source, target, target.size, walk)
+        words = target.dtype == source.dtype != kFloat16
+        if words and _in_step(target, source):
+            self.kernels.copy_alike(grids.packs(target), source, target, target.size)
+        elif words and len(target.dims) <= 4 and source.storage is not target.storage:
+            walk = grids.walk(target.dims, target.strides, source.strides)
+            self.kernels.copy(target.size, source, target, target.size, walk)
+        else:
+            super().copy(target, source)
 
     def fill(self, target: Raw, value: float) -> None:
         if not tunable(target):
             return super().fill(target, value)
         self.kernels.fill(target.size, target, target.size, value)
 
+    def binary(
+        self, name: str, left: Raw | float, right: Raw | float, dims: Shape, out: Raw | None
+    ) -> Raw:
+        a, b = (each if isinstance(each, Raw) else None for each in (left, right))
+        first = a or b
+        if name in _SYMBOLS and tunable(a, b, out) and first and first.dims == dims:
+            out = out or first.empty_like()
+            if _in_step(out, first) and _in_step(out, b or first):
+                number = 0 if a and b else right if a else left
+                self.kernels.binary(grids.packs(out), _SYMBOLS[name], a, b, number, out, out.size)
+                return out
+        return super().binary(name, left, right, dims, out)
+
     def relu(self, x: Raw) -> Raw:
         if not tunable(x):
             return super().relu(x)
         y = x.empty_like()
-        self.kernels.relu(x.size, x, y, x.size)
+        self.kernels.relu(grids.packs(x), x, y, x.size)
         return y
 
     def relu_grad(self, dy: Raw, y: Raw) -> Raw:
         if not tunable(dy, y):
             return super().relu_grad(dy, y)
         dx = y.empty_like()
-        self.kernels.relu_grad(y.size, dy.with_strides(y.strides), y, dx, y.size)
+        self.kernels.relu_grad(grids.packs(y), dy.with_strides(y.strides), y, dx, y.size)
         return dx
 
     def matmul(self, a: Raw, b: Raw, out: Raw | None = None) -> Raw:
@@ -164,16 +183,75 @@ class CudaBackend(CupyBackend):
             return super().max_pool(x, window)
         dims = window.output_shape(x.dims, x.dims[1])
         y, winners = self.result(dims), self.result(dims, kInt)
-        pooling = _pooling(x.dims, window)
+        pooling = grids.pooling(x.dims, window)
         self.kernels.max_pool(y.size, x.as_channels_last(), y, winners, y.size, pooling)
         return y, winners
 
     def max_pool_grad(self, dy: Raw, winners: Raw, x_dims: Shape, window: Window) -> Raw:
         if not tunable(dy):
             return super().max_pool_grad(dy, winners, x_dims, window)
-        dx, pooling = self.result(x_dims), _pooling(x_dims, window)
+        dx, pooling = self.result(x_dims), grids.pooling(x_dims, window)
         self.kernels.max_pool_grad(dx.size, dy.as_channels_last(), winners, dx, dx.size, pooling)
         return dx
+
+    def avg_pool(self, x: Raw, window: Window) -> Raw:
+        if not tunable(x):
+            return super().avg_pool(x, window)
+        y = self.result(window.output_shape(x.dims, x.dims[1]))
+        self.kernels.avg_pool(
+            y.size, x.as_channels_last(), y, y.size, grids.pooling(x.dims, window)
+        )
+        return y
+
+    def avg_pool_grad(self, dy: Raw, x_dims: Shape, window: Window) -> Raw:
+        if not tunable(dy):
+            return super().avg_pool_grad(dy, x_dims, window)
+        dx, pooling = self.result(x_dims), grids.pooling(x_dims, window)
+        self.kernels.avg_pool_grad(dx.size, dy.as_channels_last(), dx, dx.size, pooling)
+        return dx
+
+    def channel_moments(self, x: Raw) -> tuple[Raw, Raw]:
+        if not tunable(x):
+            return super().channel_moments(x)
+        grid = grids.by_channel(x.dims, self.multiprocessors)
+        mean, variance = self.result((x.dims[1],)), self.result((x.dims[1],))
+        self.kernels.channel_moments(*grid.launch, _packed(x), mean, variance, *self._scratch(grid))
+        return mean, variance
+
+    def track(self, running: Raw, batch: Raw, keep: float, gain: float) -> None:
+        if not tunable(running, batch):
+            return super().track(running, batch, keep, gain)
+        self.kernels.blend(grids.packs(running), running, batch, running.size, keep, gain)
+
+    def batch_norm(
+        self, x: Raw, mean: Raw, variance: Raw, scale: Raw, bias: Raw, epsilon: float
+    ) -> Raw:
+        if not tunable(x, mean, variance, scale, bias):
+            return super().batch_norm(x, mean, variance, scale, bias, epsilon)
+        grid, y = grids.by_channel(x.dims, self.multiprocessors), self.result(x.dims)
+        self.kernels.batch_norm(*grid.launch, _packed(x), mean, variance, scale, bias, epsilon, y)
+        return y
+
+    def batch_norm_grad(
+        self, dy: Raw, x: Raw, mean: Raw, variance: Raw, scale: Raw, epsilon: float
+    ) -> tuple[Raw, Raw, Raw]:
+        if not tunable(dy, x, mean, variance, scale):
+            return super().batch_norm_grad(dy, x, mean, variance, scale, epsilon)
+        grid = grids.by_channel(x.dims, self.multiprocessors)
+        inputs = *grid.launch, _packed(dy), _packed(x), mean, variance
+        dx, dscale, dbias = (self.result(dims) for dims in (x.dims, x.dims[1:2], x.dims[1:2]))
+        self.kernels.batch_norm_parameter_grad(
+            *inputs, epsilon, dscale, dbias, *self._scratch(grid)
+        )
+        self.kernels.batch_norm_input_grad(*inputs, scale, epsilon, dscale, dbias, dx)
+        return dx, dscale, dbias
+
+    def _scratch(self, grid: grids.ByChannel) -> tuple[Raw, Raw]:
+        """A reduction's partial sums, and its tickets, which it leaves at zero for the next."""
+        if self._tickets is None or self._tickets.size < grid.tiles:
+            self._tickets = self.result((grid.tiles,))
+            self.fill(self._tickets, 0)
+        return self.result((grid.partial_sums,)), self._tickets
 
     def softmax_cross_entropy(self, x: Raw, target: Raw) -> tuple[Raw, Raw]:
         if not x.size:
@@ -206,9 +284,15 @@ class CudaBackend(CupyBackend):
             super().sgd([each for each in updates if not tunable(each.value)], settings)
 
 
+def _in_step(target: Raw, source: Raw) -> bool:
+    """Whether a thread may write an element of `target` from the same place in `source`."""
+    clear = source.storage is not target.storage or source.offset == target.offset
+    return clear and source.dims == target.dims and source.has_strides(target.strides)
+
+
 def _aligned(x: Raw) -> bool:
     """To 16 bytes. An allocation is, but a window on one may not be."""
-    return x.offset % _PACK == 0
+    return x.offset % grids.PACK == 0
 
 
 def _packed(x: Raw) -> Raw:
@@ -220,18 +304,3 @@ def _packed(x: Raw) -> Raw:
 def _symmetric(window: Window) -> bool:
     """Not all of cuDNN's engines take other padding."""
     return window.padding[0::2] == window.padding[1::2]
-
-
-@lru_cache(maxsize=1024)
-def _walk(dims: Shape, target_strides: Shape, source_strides: Shape) -> bytes:
-    """The Walk of elementwise.cu."""
-    axes = sorted(zip(target_strides, dims, source_strides, strict=True), reverse=True)
-    _, lengths, strides = zip(*[(0, 1, 0)] * (4 - len(axes)), *axes, strict=True)
-    return struct.pack("8q", *lengths, *strides)
-
-
-@lru_cache(maxsize=1024)
-def _pooling(dims: Shape, window: Window) -> bytes:
-    """The Pooling of pooling.cu."""
-    sizes = *dims[1:], *window.output_shape(dims, dims[1])[2:]
-    return struct.pack("11i", *sizes, *window.kernel, *window.stride, *window.padding[0::2])

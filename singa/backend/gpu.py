@@ -39,7 +39,7 @@ class CupyBackend(ArrayBackend):
         self._complaint[:] = 0
 
     @property
-    def xp(self) -> Any:  # type: ignore[override]
+    def xp(self) -> Any:
         """CuPy, which works on whichever GPU is current: from now on, this one."""
         self.context.activate()
         return self._cupy

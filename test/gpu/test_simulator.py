@@ -54,6 +54,21 @@ def test_a_misused_kernel_is_reported(tmp_path, misuse, report):
     assert report in run_function(tmp_path, misuse)
 
 
+def use_a_buffer_in_flight(sgd):
+    dev, job = device.create_cuda_gpu_on(sgd.local_rank), sgd.communicator.job
+    x, transport = tensor.ones((3,), dev), job.transport(dev)
+    work = transport.all_reduce(x.data, job.group.propose("a sum"))
+    early = tensor.to_numpy(x)
+    x.set_value(5)
+    return early, failure_of(work.wait)
+
+
+def test_a_buffer_in_flight_is_garbage_and_may_not_be_written(tmp_path):
+    for early, failure in run_function(tmp_path, use_a_buffer_in_flight, ranks=2):
+        assert np.isnan(early).all()
+        assert "written during its exchange" in failure
+
+
 COOPERATING = """
 KERNEL cooperate(int* out) {
   __shared__ int reversed[256];

@@ -33,7 +33,8 @@ def compile_with_nvrtc(source, architecture):
         return buffer
 
     assert nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), None, 0, 0, 0) == 0
-    options = (ctypes.c_char_p * 2)(f"-arch={architecture}".encode(), b"-ftz=true")
+    flags = f"-arch={architecture} -ftz=true -Xptxas=-warn-spills -Xptxas=-warn-lmem-usage"
+    options = (ctypes.c_char_p * 4)(*flags.encode().split())
     failed = nvrtc.nvrtcCompileProgram(program, len(options), options)
     results = b"" if failed else fetch("CUBIN").raw, fetch("ProgramLog").value.decode()
     nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
@@ -42,7 +43,7 @@ def compile_with_nvrtc(source, architecture):
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
 @pytest.mark.parametrize("file", sorted(kernels.sources()))
-def test_kernels_compile_without_a_warning(file, architecture):
+def test_kernels_compile_without_a_warning_or_a_spill(file, architecture):
     source = kernels.sources()[file]
     code, messages = compile_with_nvrtc(source, architecture)
     assert messages == ""

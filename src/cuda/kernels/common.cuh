@@ -4,6 +4,16 @@
 // int, long long, float, and at most one struct.
 
 #define KERNEL extern "C" __global__ void
+#define EACH(i, n) _Pragma("unroll") for (int i = 0; i < n; i++)
+
+// Adjacent floats that move in one access.
+template <int N> struct alignas(4 * N) Pack {
+  float at[N];
+};
+
+template <class... T> __device__ bool fit_wide_packs(T*... pointers) {
+  return ((unsigned long long)pointers | ...) % sizeof(Pack<4>) == 0;
+}
 
 __device__ inline long long thread_index() {
   return (long long)blockIdx.x * blockDim.x + threadIdx.x;

@@ -23,16 +23,6 @@ KERNEL copy(const int* source, int* target, long long size, Walk walk) {
   target[i] = source[offset];
 }
 
-KERNEL relu(const float* x, float* y, long long size) {
-  long long i = thread_index();
-  if (i < size) y[i] = x[i] < 0 ? 0 : x[i];  // Keeps a NaN.
-}
-
-KERNEL relu_grad(const float* dy, const float* y, float* dx, long long size) {
-  long long i = thread_index();
-  if (i < size) dx[i] = y[i] > 0 ? dy[i] : 0;
-}
-
 // x may be y.
 KERNEL add_bias(const float* x, const float* bias, float* y, long long size, int channels) {
   long long i = thread_index();

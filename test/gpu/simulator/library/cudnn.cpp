@@ -115,12 +115,11 @@ int cudnnBackendGetAttribute(void* handle, int name, int type, int64_t room, int
 }
 
 // The names that a pass gives to its parts.
-#define PASS(descriptor, prefix, x, w, y)                                                \
-  {CUDNN_BACKEND_OPERATION_CONVOLUTION_##descriptor##_DESCRIPTOR,                        \
-   {#prefix, CUDNN_ATTR_OPERATION_CONVOLUTION_##prefix##_CONV_DESC,                      \
-    {CUDNN_ATTR_OPERATION_CONVOLUTION_##prefix##_##x, CUDNN_ATTR_OPERATION_CONVOLUTION_##prefix##_##w, \
-     CUDNN_ATTR_OPERATION_CONVOLUTION_##prefix##_##y},                                   \
-    CUDNN_ATTR_OPERATION_CONVOLUTION_##prefix##_ALPHA, CUDNN_ATTR_OPERATION_CONVOLUTION_##prefix##_BETA}}
+#define PART(pass, part) CUDNN_ATTR_OPERATION_CONVOLUTION_##pass##_##part
+#define PASS(descriptor, pass, x, w, y)                                          \
+  {CUDNN_BACKEND_OPERATION_CONVOLUTION_##descriptor##_DESCRIPTOR,                \
+   {#pass, PART(pass, CONV_DESC), {PART(pass, x), PART(pass, w), PART(pass, y)}, \
+    PART(pass, ALPHA), PART(pass, BETA)}}
 struct Pass {
   std::string name;
   int geometry, tensors[3], alpha, beta;
@@ -174,7 +173,8 @@ int cudnnBackendExecute(void* handle, void* plan, void* variants) {
     auto& tensor = operation.child(pass.tensors[i]);
     auto &ids = pack.attributes.at(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS);
     auto &d = tensor.attributes.at(CUDNN_ATTR_TENSOR_DIMENSIONS);
-    size_t place = std::find(ids.begin(), ids.end(), tensor[CUDNN_ATTR_TENSOR_UNIQUE_ID]) - ids.begin();
+    int64_t id = tensor[CUDNN_ATTR_TENSOR_UNIQUE_ID];
+    size_t place = std::find(ids.begin(), ids.end(), id) - ids.begin();
     int64_t address = pack.attributes.at(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS).at(place);
     Numbers channels_last = {d[1] * d[2] * d[3], 1, d[1] * d[3], d[1]};
     images[i] = {reinterpret_cast<float*>(address), d[0], d[1], d[2], d[3]};
@@ -189,7 +189,8 @@ int cudnnBackendExecute(void* handle, void* plan, void* variants) {
     int64_t room = (axis ? x.w : x.h) + of(CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS) +
                    of(CUDNN_ATTR_CONVOLUTION_POST_PADDINGS) -
                    ((axis ? w.w : w.h) - 1) * of(CUDNN_ATTR_CONVOLUTION_DILATIONS) - 1;
-    REQUIRE(room / of(CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES) + 1 == (axis ? y.w : y.h), "wrong size");
+    int64_t outputs = room / of(CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES) + 1;
+    REQUIRE(outputs == (axis ? y.w : y.h), "wrong size");
   }
   record("cudnnBackendExecute direction=%s engine=%d stream=0", pass.name.c_str(), engine.index);
 

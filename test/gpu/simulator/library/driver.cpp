@@ -207,9 +207,9 @@ extern "C" Function* sim_load_function(const char* name, KernelEntry entry) {
   return new Function{name, entry, current_gpu};
 }
 
-int cuLaunchKernel(void* handle, unsigned blocks, unsigned grid_y, unsigned grid_z, unsigned threads,
-                   unsigned block_y, unsigned block_z, unsigned shared, void* stream,
-                   void** arguments, void**) {
+int cuLaunchKernel(void* handle, unsigned blocks, unsigned grid_y, unsigned grid_z,
+                   unsigned threads, unsigned block_y, unsigned block_z, unsigned shared,
+                   void* stream, void** arguments, void**) {
   ENTER;
   auto& function = *static_cast<Function*>(handle);
   REQUIRE(function.gpu == current_gpu, "the kernel was loaded on another GPU");

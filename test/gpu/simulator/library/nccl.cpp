@@ -95,7 +95,7 @@ bool finish(Exchange& exchange, bool wait) {
   for (auto& part : parts)
     if (part.size() != exchange.bytes + 1 || part.back() != exchange.type)
       return fail("the ranks' exchanges differ in size or type");
-  if (size_t(std::count(exchange.target, exchange.target + exchange.bytes, char(0xff))) != exchange.bytes)
+  if (std::string(exchange.target, exchange.bytes) != std::string(exchange.bytes, '\xff'))
     return fail("a buffer was written during its exchange");
   if (exchange.type == ncclFloat32) add_up<float>(exchange, parts);
   if (exchange.type == ncclFloat16) add_up<_Float16>(exchange, parts);
@@ -123,8 +123,8 @@ int ncclGetUniqueId(singa_nccl_id* id) {
 
 int ncclCommInitRank(void** handle, int size, singa_nccl_id id, int rank) {
   ENTER;
-  std::string name(id.bytes + sizeof id.bytes - 6, 6);
-  auto self = new Communicator{getenv("SIMULATOR_SCRATCH") + ("/nccl-" + name), rank, size, current_gpu};
+  std::string name = "/nccl-" + std::string(id.bytes + sizeof id.bytes - 6, 6);
+  auto self = new Communicator{getenv("SIMULATOR_SCRATCH") + name, rank, size, current_gpu};
   self->presence = open(self->presence_path(rank).c_str(), O_CREAT | O_EXCL | O_CLOEXEC, 0600);
   REQUIRE(self->presence >= 0 && !flock(self->presence, LOCK_EX), "a wrong id or rank");
   const char* host = getenv("NCCL_HOSTID");
@@ -146,7 +146,7 @@ int ncclAllReduce(const void* source, void* target, size_t count, int type, int 
   REQUIRE(op == ncclSum && stream.id, "not simulated");
   REQUIRE(stream.gpu == self->gpu, "the stream is another GPU's");
   REQUIRE(on_gpu(source, bytes) && on_gpu(target, bytes), "a buffer is not on this GPU");
-  record("ncclAllReduce address=%zu count=%zu type=%d stream=%d", size_t(target), count, type, stream.id);
+  record("ncclAllReduce address=%zu count=%zu stream=%d", size_t(target), count, stream.id);
   if (is_being_exchanged((const char*)source, bytes))
     for (auto& earlier : stream.unfinished) finish(*earlier, true);
   int round = self->send_to_all(std::string((const char*)source, bytes) + char(type));

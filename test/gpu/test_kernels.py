@@ -1,0 +1,175 @@
+"""The GPU's tuned operations against the plain NumPy ones, at the edges of their grids."""
+
+import numpy as np
+import pytest
+from support.arrays import assert_close, assert_equal, normal
+from support.devices import require_gpu
+
+from singa import device, tensor
+from singa._core.tensor import Tensor as Raw
+from singa._core.tensor import channels_last, combine
+from singa.backend.cpu import NumpyBackend
+from singa.backend.settings import Window
+
+pytestmark = pytest.mark.gpu
+
+PLAIN = device.Device(-1, NumpyBackend)
+LAYOUTS = ["row-major", "channels-last", "misaligned"]
+
+
+@pytest.fixture
+def gpu():
+    require_gpu()
+    return device.create_cuda_gpu()
+
+
+def raw(array, dev, layout="channels-last"):
+    whole = tensor.from_numpy(np.zeros(array.size + 1, array.dtype), dev).data
+    strides = None if layout == "row-major" else channels_last(array.shape)
+    result = whole.window(int(layout == "misaligned"), array.shape, strides)
+    result.copy_from_array(array)
+    return result
+
+
+def call(dev, method, *arguments, layout="channels-last"):
+    arguments = [raw(x, dev, layout) if isinstance(x, np.ndarray) else x for x in arguments]
+    results = getattr(dev.backend, method)(*arguments)
+    return [each.to_array() for each in ([results] if isinstance(results, Raw) else results)]
+
+
+def agree(gpu, method, *arguments, layout="channels-last"):
+    tuned, plain = (call(dev, method, *arguments, layout=layout) for dev in (gpu, PLAIN))
+    for actual, expected in zip(tuned, plain, strict=True):
+        # A sum's rounding error goes with the size of its terms, not with its own.
+        assert_close(actual, expected, method, rtol=0, atol=1e-5 * max(1, abs(expected).max()))
+    return plain
+
+
+def check_batch_norm(gpu, dims, layout="channels-last"):
+    x, scale, bias = normal(*dims) * 2 + 3, normal(dims[1]), normal(dims[1], seed=1)
+    mean, variance = agree(gpu, "channel_moments", x, layout=layout)
+    agree(gpu, "batch_norm", x, mean, variance, scale, bias, 1e-2, layout=layout)
+    dy = normal(*dims, seed=1)
+    agree(gpu, "batch_norm_grad", dy, x, mean, variance, scale, 1e-2, layout=layout)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    "dims", [(1, 4), (2, 1), (129, 36), (3, 7, 5, 5), (5, 20, 9, 9), (4, 50, 8, 9), (2, 260, 3, 3)]
+)
+def test_batch_norm(gpu, dims, layout):
+    check_batch_norm(gpu, dims, layout)
+
+
+@pytest.mark.parametrize("multiprocessors", [1, 132])
+@pytest.mark.parametrize("dims", [(5, 40, 31, 31), (5000, 3)])
+def test_batch_norm_on_small_and_large_gpus(gpu, monkeypatch, dims, multiprocessors):
+    monkeypatch.setattr(gpu.backend, "multiprocessors", multiprocessors)
+    check_batch_norm(gpu, dims)
+
+
+def test_variance_survives_a_large_mean_an_outlier_and_a_constant(gpu):
+    x = normal(20000, 4)
+    x[:, 0] += 1e4
+    x[0, 1], x[:, 2], x[7, 3] = 1e3, 0.1, np.nan
+    mean, variance = call(gpu, "channel_moments", x)
+    assert_close(mean[:3], x.mean(0, np.float64)[:3], rtol=1e-6, atol=1e-6)
+    assert_close(variance[:2], x.var(0, np.float64)[:2], rtol=1e-5, atol=0)
+    assert variance[2] == 0
+    assert np.isnan([mean[3], variance[3]]).all()
+
+
+def test_reductions_repeat_exactly(gpu):
+    x = normal(6, 64, 20, 20)
+    first, *others = (call(gpu, "channel_moments", x) for _ in range(3))
+    assert_equal(others, [first, first])
+
+
+def test_running_statistics(gpu):
+    old, new = normal(1, 7), normal(7, seed=1)
+    gpu.backend.track(running := raw(old, gpu), raw(new, gpu), 0.9, 0.2)
+    assert_close(running.to_array(), 0.9 * old + 0.2 * new, rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS[:2])
+@pytest.mark.parametrize(
+    "window",
+    [
+        Window((2, 2), (2, 2)),
+        Window((3, 3), (2, 2), (1, 1, 1, 1)),
+        Window((3, 2), (1, 3), (2, 0, 0, 1)),
+        Window((1, 1), (3, 2)),
+        Window((7, 9)),
+    ],
+)
+def test_pooling(gpu, window, layout):
+    x = normal(3, 5, 7, 9).round(1)  # With ties, which go to the first pixel.
+    y, winners = agree(gpu, "max_pool", x, window, layout=layout)
+    agree(gpu, "max_pool_grad", normal(*y.shape), winners, x.shape, window)
+    agree(gpu, "avg_pool", x, window, layout=layout)
+    agree(gpu, "avg_pool_grad", normal(*y.shape), x.shape, window, layout=layout)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("w_dims", "window"),
+    [
+        ((5, 6, 3, 2), Window((3, 2), (2, 1), (1, 1, 0, 0))),
+        ((4, 3, 3, 3), Window((3, 3), (1, 1), (1, 1, 2, 2), (1, 2))),
+        ((12, 1, 3, 3), Window((3, 3), (2, 2), (1, 1, 1, 1))),
+        ((5, 6, 2, 2), Window((2, 2), (1, 1), (0, 1, 0, 1))),
+    ],
+)
+def test_convolution(gpu, w_dims, window, layout):
+    x, w = normal(2, 6, 7, 8), normal(*w_dims)
+    (y,) = agree(gpu, "conv2d", x, w, normal(w_dims[0]), window, layout=layout)
+    dy = normal(*y.shape, seed=1)
+    agree(gpu, "conv2d_input_grad", dy, w, x.shape, window, layout=layout)
+    agree(gpu, "conv2d_weight_grad", dy, x, w_dims, window, np.zeros_like(w), layout=layout)
+
+
+@pytest.mark.parametrize("right", LAYOUTS)
+@pytest.mark.parametrize("left", LAYOUTS[1:])
+@pytest.mark.parametrize("name", ["add", "subtract", "multiply", "divide"])
+def test_arithmetic_is_exactly_numpys(gpu, name, left, right):
+    a, b, ufunc = normal(3, 7, 9, 7), normal(3, 7, 9, 7, seed=1), getattr(np, name)
+    x, y = raw(a, gpu, left), raw(b, gpu, right)
+    assert_equal(combine(name, x, y).to_array(), ufunc(a, b))
+    assert_equal(combine(name, x, 0.3).to_array(), ufunc(a, 0.3))
+    assert_equal(combine(name, 0.3, x).to_array(), ufunc(0.3, a))
+    assert_equal(combine(name, x, y, x).to_array(), ufunc(a, b))
+
+
+@pytest.mark.parametrize("shift", [-3, 3])
+def test_overlapping_windows_read_the_old_values(gpu, shift):
+    values = normal(3006)
+    whole = raw(values, gpu)
+    target = whole.window(3, (3000,))
+    target += whole.window(3 + shift, (3000,))
+    assert_equal(target.to_array(), values[3:3003] + values[3 + shift : 3003 + shift])
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_copy_keeps_the_bits_of_integers(gpu, layout):
+    """As floats these would be denormals, which a GPU flushes, and NaNs."""
+    values = np.arange(-60, 45, dtype=np.int32).reshape(1, 3, 5, 7)
+    target = raw(np.zeros_like(values), gpu)
+    target.CopyData(raw(values, gpu, layout))
+    assert_equal(target.to_array(), values)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("dims", [(1, 1), (65, 3), (5, 3, 31, 29)])
+def test_per_channel_and_relu(gpu, dims, layout):
+    x = normal(*dims)
+    agree(gpu, "add_bias", x, normal(dims[1]), layout=layout)
+    agree(gpu, "channel_sum", x, layout=layout)
+    (y,) = agree(gpu, "relu", x, layout=layout)
+    agree(gpu, "relu_grad", normal(*dims, seed=1), y, layout=layout)
+
+
+@pytest.mark.parametrize(("rows", "classes"), [(1, 2), (9, 32), (70, 33), (3, 1000)])
+def test_loss(gpu, rows, classes):
+    x = normal(rows, classes) * 10
+    agree(gpu, "softmax_cross_entropy", x, np.arange(rows, dtype=np.int32) * 7 % classes)
+    agree(gpu, "softmax_cross_entropy", x, normal(rows, classes, seed=1).clip(0))
