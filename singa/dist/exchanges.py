@@ -49,7 +49,7 @@ class Selection(NamedTuple):
             raise ArgumentError(
                 f"without topK, spars is the least magnitude to send: 0 or more, not {spars!r}"
             )
-        return cls(spars, bool(top))
+        return cls(float(spars), bool(top))
 
     def count(self, size: int) -> int:
         return min(math.ceil(self.spars * size), size)

@@ -2,10 +2,12 @@
 
 import atexit
 import os
-import stat
 import sys
 import time
 from contextlib import suppress
+
+from singa.dist.hydra import Hydra
+from singa.errors import DistributedError
 
 _SIZE_VARIABLES = "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"
 
@@ -30,7 +32,7 @@ def fatal_exception() -> BaseException | None:
 def end_job_on_exception() -> None:
     """Left alone, a rank that raises waits in MPI_Finalize while the others wait for it."""
     if started_several():
-        atexit.register(_end_job_if_failed, os.getpid(), _hydra_socket())
+        atexit.register(_end_job_if_failed, os.getpid(), Hydra.find())
 
 
 def abort_at_exit() -> None:
@@ -40,25 +42,26 @@ def abort_at_exit() -> None:
     set_abort_status(1)
 
 
-def _hydra_socket() -> int | None:
-    """The connection to MPICH's launcher. A rank's own children inherit only the variable."""
-    with suppress(KeyError, ValueError, OSError):
-        descriptor = int(os.environ["PMI_FD"])
-        if stat.S_ISSOCK(os.fstat(descriptor).st_mode) and os.get_inheritable(descriptor):
-            return descriptor
-    return None
+def require_all_ranks_alive() -> None:
+    """Call this just before starting MPI, which would wait for a rank that has gone."""
+    hydra = None if "mpi4py.MPI" in sys.modules else Hydra.find()
+    if hydra and (gone := hydra.announce_start()):
+        raise DistributedError(f"rank {gone} exited before it had joined the job")
 
 
-def _end_job_if_failed(rank_pid: int, hydra: int | None) -> None:
-    if os.getpid() != rank_pid or fatal_exception() is None:
+def _end_job_if_failed(rank_pid: int, hydra: Hydra | None) -> None:
+    if os.getpid() != rank_pid:
         return
+    in_mpi = "mpi4py.MPI" in sys.modules
+    if fatal_exception() is None:
+        if in_mpi or not (hydra and hydra.announce_exit()):
+            return
+        print(f"singa: rank {hydra.rank} exited before it had joined the job", file=sys.stderr)
     for stream in sys.stdout, sys.stderr:
         with suppress(OSError, ValueError):
             stream.flush()
     time.sleep(0.2)  # The launcher drops the output that it has not yet forwarded.
-    if "mpi4py.MPI" in sys.modules:
+    if in_mpi:
         abort_at_exit()
-    elif hydra is not None:
-        # The others wait in MPI_Init, and this launcher ignores a rank that never got there.
-        with suppress(OSError):
-            os.write(hydra, b"cmd=abort exitcode=1\n")
+    elif hydra:
+        hydra.abort()

@@ -10,6 +10,7 @@ from singa.errors import DistributedError
 
 
 def _start() -> Any:
+    launcher.require_all_ranks_alive()
     try:
         from mpi4py import MPI  # Importing it starts MPI.
     except (ImportError, RuntimeError) as error:
