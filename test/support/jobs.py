@@ -1,0 +1,62 @@
+"""Running scripts as real jobs, under a deadline."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from support.devices import missing
+
+TESTS = Path(__file__).resolve().parents[1]
+DEADLINE = int(os.environ.get("SINGA_TEST_DEADLINE", "120"))
+
+
+def mpiexec(ranks):
+    beside_python = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    launcher = shutil.which("mpiexec", path=beside_python) or missing("mpiexec")
+    return [launcher, "-n", str(ranks)]
+
+
+def start(command, **variables):
+    """In a process group of its own, so that `stop` reaches the ranks too."""
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(TESTS)]))
+    open_mpi = {
+        "OMPI_ALLOW_RUN_AS_ROOT": "1",
+        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+        "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+        "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    }
+    return subprocess.Popen(
+        list(map(str, command)),
+        env=os.environ | open_mpi | {"PYTHONPATH": path} | variables,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    )
+
+
+def stop(process):
+    """End a job that `start` began, and return its output."""
+    for how in signal.SIGTERM, signal.SIGKILL:  # mpiexec passes the first on to its ranks.
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, how)
+        with suppress(subprocess.TimeoutExpired):
+            return process.communicate(timeout=5)[0]
+    return "(the job could not be ended)"
+
+
+def run(command, **variables):
+    """The exit status and output. The output ends only when every rank has."""
+    process = start(command, **variables)
+    try:
+        output = process.communicate(timeout=DEADLINE)[0]
+    except subprocess.TimeoutExpired:
+        pytest.fail(f"the job hangs:\n{stop(process)}")
+    return process.returncode, output
