@@ -89,6 +89,11 @@ def _in_step(target: Raw, source: Raw) -> bool:
     )
 
 
+def _team(multiplications: int) -> int:
+    """oneDNN wakes every thread for any work, and on a busy host each wait is a time slice."""
+    return threads() if multiplications > 1 << 20 else 1
+
+
 def _by_pixel_is_faster(x: Shape, w: Shape, y: Shape, window: Window) -> bool:
     """On outputs this small, oneDNN spends its time on padding and on reordering the weights."""
     return y[2] * y[3] <= 4 and x[1] == w[1] and window.dilation == (1, 1)
@@ -130,7 +135,7 @@ class CpuBackend(NumpyBackend):
         if not (len(a.dims) == len(b.dims) == 2 and tunable(a, b) and has_dnnl()):
             return super().matmul(a, b, out)
         out = self.result((a.dims[0], b.dims[1]), out=out)
-        dnnl.matmul(a, b, out, threads())
+        dnnl.matmul(a, b, out, _team(out.size * a.dims[1]))
         return out
 
     def add_bias(self, x: Raw, bias: Raw) -> Raw:
@@ -174,12 +179,13 @@ class CpuBackend(NumpyBackend):
         self, direction: int, x: Raw, w: Raw, y: Raw, window: Window, bias: Raw | None = None
     ) -> None:
         x, w, y = x.as_channels_last(), w.as_channels_last(), y.as_channels_last()
+        team = _team(y.size * w.size // w.dims[0])
         if _by_pixel_is_faster(x.dims, w.dims, y.dims, window):
-            dnnl.convolve_by_pixel(direction, x, w, y, window, threads())
+            dnnl.convolve_by_pixel(direction, x, w, y, window, team)
             if bias is not None:
                 loops.add_bias(y, bias, y, threads())
             return
-        plan = _convolution(direction, x.dims, w.dims, y.dims, window, bias is not None, threads())
+        plan = _convolution(direction, x.dims, w.dims, y.dims, window, bias is not None, team)
         plan(x, w, y, bias)
 
     def max_pool(self, x: Raw, window: Window) -> tuple[Raw, Raw]:
