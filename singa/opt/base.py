@@ -89,5 +89,9 @@ def check_pair(parameter: Tensor, gradient: Tensor) -> None:
         raise ArgumentError(
             f"update: the parameter has shape {parameter.shape} but its gradient {gradient.shape}"
         )
+    check_float(parameter)
+
+
+def check_float(parameter: Tensor) -> None:
     if parameter.dtype == int32:
         raise ArgumentError(f"update: the parameter {parameter.name} is int32, not a float")

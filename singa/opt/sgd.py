@@ -9,7 +9,7 @@ from singa._core.tensor import empty
 from singa.backend.array import ArrayBackend
 from singa.backend.settings import SgdSettings, SgdUpdate
 from singa.errors import ArgumentError
-from singa.opt.base import Optimizer, check_pair
+from singa.opt.base import Optimizer, check_float, check_pair
 from singa.opt.schedules import Setting, as_schedule
 from singa.tensor import Tensor, float32
 
@@ -56,6 +56,7 @@ class SGD(Optimizer):
         usual = self._settings(self.default_config, grad_scale)
         passes: dict[tuple[ArrayBackend, SgdSettings], list[SgdUpdate]] = defaultdict(list)
         for parameter, gradient in pairs:
+            check_float(parameter)
             value, own = parameter.data, self._configs.get(parameter)
             settings = self._settings(self.default_config | own, grad_scale) if own else usual
             velocity = self._velocity(parameter) if settings.momentum else None
