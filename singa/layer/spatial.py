@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -156,21 +157,24 @@ class SeparableConv2d(Layer):
         self.nb_kernels = at_least(1, "SeparableConv2d: out_channels", out_channels)
         self.kernel_size = _pair("SeparableConv2d: kernel_size", kernel_size)
         self.stride = _pair("SeparableConv2d: stride", stride)
-        self.padding = padding
+        self.padding = _sides("SeparableConv2d: padding", padding)
         self.bias = bias
         self.in_channels = in_channels
         if in_channels is not None:
-            self._create(at_least(1, "SeparableConv2d: in_channels", in_channels))
+            self._create(at_least(1, "SeparableConv2d: in_channels", in_channels), declared=True)
 
-    def _create(self, channels: int) -> None:
+    def _create(self, channels: int, declared: bool) -> None:
+        """Undeclared, the weights wait for the input, so that its device's generator draws them."""
         self.in_channels = channels
-        window = self.kernel_size, self.stride, self.padding
-        self.depthwise_conv = Conv2d(channels, channels, *window, group=channels, bias=self.bias)
-        self.point_conv = Conv2d(channels, self.nb_kernels, 1, bias=self.bias)
+        make = partial(Conv2d, in_channels=channels if declared else None, bias=self.bias)
+        self.depthwise_conv = make(
+            channels, self.kernel_size, stride=self.stride, padding=self.padding, group=channels
+        )
+        self.point_conv = make(self.nb_kernels, 1)
 
     def initialize(self, x: Tensor) -> None:
         if (channels := self._channels(x, 4)) != self.in_channels:
-            self._create(channels)
+            self._create(channels, declared=False)
 
     def forward(self, x: Tensor) -> Tensor:
         y: Tensor = self.point_conv(self.depthwise_conv(x))
