@@ -1,0 +1,67 @@
+"""Imports point down: a part of the package uses only those in the tiers before its own."""
+
+import ast
+import re
+from pathlib import Path
+
+import pytest
+
+import singa
+
+PACKAGE = Path(singa.__file__).parent
+TIERS = [
+    ["errors", "_settings", "_host", "_core"],
+    ["backend"],
+    ["device"],
+    ["tensor"],
+    ["dist"],
+    ["autograd"],
+    ["layer"],
+    ["opt"],
+    ["datasets"],
+    ["singa_wrap", "compat", "optimizer"],
+]
+TIER = {part: tier for tier, parts in enumerate(TIERS) for part in parts}
+
+
+def imported(node, module):
+    """Dotted names, less those that only a type checker or `autograd.__getattr__` imports."""
+    match node:
+        case ast.If(test=ast.Name("TYPE_CHECKING")):
+            return
+        case ast.FunctionDef(name="__getattr__") if module == "autograd/__init__.py":
+            return
+        case ast.Import():
+            yield from (alias.name for alias in node.names)
+        case ast.ImportFrom():
+            assert not node.level, f"{module} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        case ast.Call(args=[ast.Constant(str(name))]) if "import_module" in ast.unparse(node.func):
+            yield name
+    for child in ast.iter_child_nodes(node):
+        yield from imported(child, module)
+
+
+def parts_in(names):
+    return {name.split(".")[1] for name in names if name.startswith("singa.")}
+
+
+def test_every_part_has_a_tier():
+    parts = {path.relative_to(PACKAGE).parts[0] for path in PACKAGE.rglob("*.py")}
+    assert {part.removesuffix(".py") for part in parts} == {*TIER, "__init__"}
+
+
+@pytest.mark.parametrize("part", TIER)
+def test_imports_point_down(part):
+    paths = [*PACKAGE.glob(f"{part}.py"), *PACKAGE.glob(f"{part}/**/*.py")]
+    assert paths
+    for path in paths:
+        module = path.relative_to(PACKAGE).as_posix()
+        used = parts_in(imported(ast.parse(path.read_text()), module))
+        assert not {each for each in used if TIER[each] > TIER[part]}, module
+
+
+def test_the_compiled_core_imports_nothing_above_it():
+    sources = "".join(path.read_text() for path in Path(__file__).parents[1].glob("src/*/*.pyx"))
+    used = re.findall(r"^\s*(?:from|c?import) singa(?:\.| import )(\w+)", sources, re.MULTILINE)
+    assert {TIER[each] for each in used} == {0}
