@@ -17,8 +17,6 @@ Vector = Any
 BLOCK = codec.BLOCK_SIZE
 """How many consecutive elements share a scale when they travel as float16."""
 
-MOST_PAIRS = 2**31 - 1
-
 
 class Codec(ABC):
     """Values are float32. As magnitudes, NaNs rank above infinity, so a selection sends them on."""
@@ -60,7 +58,7 @@ class Codec(ABC):
 
     @abstractmethod
     def count(self, values: Vector, cut: Any) -> Vector:
-        """One int32: how many a `cut_at` selects, or MOST_PAIRS if that is fewer."""
+        """One int32: how many a `cut_at` selects."""
 
     @abstractmethod
     def select(
@@ -121,7 +119,7 @@ class HostCodec(Codec):
         return _HostCut(int(top[0]), int(np.count_nonzero(top == top[0])))
 
     def count(self, values: Vector, cut: _HostCut) -> NDArray[Any]:
-        return np.array([min(codec.count(values, cut.least), MOST_PAIRS)], np.int32)
+        return np.array([codec.count(values, cut.least)], np.int32)
 
     def select(
         self, values: Vector, residual: Vector | None, cut: _HostCut, pairs: Vector | None

@@ -8,9 +8,11 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from singa._core.tensor import kFloat16, kFloat32, kInt
-from singa.dist.codec import BLOCK, MOST_PAIRS, Vector
+from singa.dist.codec import BLOCK, Vector
 from singa.dist.transport import Link
 from singa.errors import ArgumentError
+
+_LONGEST_INDEXED = 2**31 - 1
 
 
 def dense(link: Link, values: Vector) -> None:
@@ -69,14 +71,13 @@ def sparse(
     codec, ranks = link.codec, link.size
     if residual is not None:
         codec.add(values, residual)
-    if selection.top:
-        most = selection.count(size)
-        cut = codec.cut_top(values, most)
-    else:
-        cut = codec.cut_at(selection.spars)
-        most = codec.largest(link.gather(codec.count(values, cut))) if ranks > 1 else size
+    most = selection.count(size) if selection.top else size
+    cut = codec.cut_top(values, most) if selection.top else codec.cut_at(selection.spars)
+    can_pair = ranks > 1 and values.size <= _LONGEST_INDEXED
+    if can_pair and not selection.top:
+        most = codec.largest(link.gather(codec.count(values, cut)))
     # A pair is twice the size of a value and goes to every rank; a sum sends each value twice.
-    if ranks == 1 or most * ranks >= values.size or values.size > MOST_PAIRS:
+    if not can_pair or most * ranks >= values.size:
         codec.select(values, residual, cut, None)
         link.sum(values)
     elif most:
