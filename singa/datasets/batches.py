@@ -58,10 +58,12 @@ class Batches:
         _check_data(self._images, self._labels)
         self._batch_size = _at_least(1, "batch_size", batch_size)
         self._padding = _at_least(0, "padding", padding)
+        if random is not None and not isinstance(random, np.random.Generator):
+            raise ArgumentError(f"Batches: random must be a numpy.random.Generator, not {random!r}")
         self._random, self._flip = random, flip
         self._device = device = device or get_default_device()
         channels, height, width = self._images.shape[1:]
-        if batch_size * channels * height * width >= 2**31:
+        if min(self._batch_size, len(self._labels)) * channels * height * width >= 2**31:
             raise ArgumentError(f"Batches: {batch_size} such images are 2**31 values or more")
 
         means, stds = _per_channel("mean", mean, channels), _per_channel("std", std, channels)

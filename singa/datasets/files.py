@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 
 from singa.errors import DataError
 
-LARGEST_BYTES = 1 << 30  # Of a file once it is unpacked. CIFAR's archives have 186 MB.
+LARGEST_BYTES = 512 << 20  # Of a file once it is unpacked. CIFAR's archives have 186 MB.
 MOST_MEMBERS = 1000
 
 _GZIP_MAGIC = b"\x1f\x8b"

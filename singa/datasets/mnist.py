@@ -2,6 +2,7 @@
 
 import gzip
 import hashlib
+import io
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from singa.datasets.download import fetch, make_folder
-from singa.datasets.files import reading
+from singa.datasets.files import reading, unzipped
 from singa.datasets.idx import read_idx
 from singa.errors import DataError
 
@@ -26,9 +27,12 @@ class Content(NamedTuple):
         """It must be gzipped, as SINGA's own scripts expect."""
         try:
             with reading(path), gzip.open(path) as file:
-                return hashlib.sha256(file.read(self.size + 1)).hexdigest() == self.sha256
+                return self.is_read_from(file)
         except DataError:
             return False
+
+    def is_read_from(self, file: io.BufferedIOBase) -> bool:
+        return hashlib.sha256(file.read(self.size + 1)).hexdigest() == self.sha256
 
 
 SAMPLE_FOLDER = Path(__file__).resolve().parent / "mnist_sample"
@@ -116,15 +120,16 @@ def download_mnist(
     folder = make_folder(folder)
     for name, content in FILES.items():
         path = folder / f"{name}.gz"
-        if not content.is_in(path) and _holds_other_data(path):
+        if _holds_other_data(path, content):
             raise DataError(f"{path} holds other data than MNIST's; move it or use another folder")
         fetch(path, content, mirrors, report)
 
 
-def _holds_other_data(path: Path) -> bool:
+def _holds_other_data(path: Path, content: Content) -> bool:
     """Fashion-MNIST, for one, has the same file names."""
     try:
         read_idx(path)
+        with unzipped(path) as file:
+            return not content.is_read_from(file)
     except DataError:
         return False
-    return True

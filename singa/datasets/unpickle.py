@@ -33,7 +33,8 @@ def unpickle(data: bytes) -> Any:
         return _Machine().run(io.BytesIO(data))
     except DataError:
         raise
-    except (ValueError, TypeError, LookupError, AttributeError, OverflowError):
+    # A bad escape in a string is a warning, which the program may have made an error.
+    except (ValueError, TypeError, LookupError, AttributeError, OverflowError, DeprecationWarning):
         raise DataError("it is a damaged or truncated pickle") from None
 
 
