@@ -49,6 +49,12 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         fail(f"{message}; see --help", status=2)
 
+    def parse_args(self) -> argparse.Namespace:  # type: ignore[override]
+        args = super().parse_args()
+        if getattr(args, "exchange", None) == "topk" and args.spars > 1:
+            self.error(f"--spars {args.spars} is the share that topk sends, so at most 1")
+        return args
+
     def add_count(self, flag: str, default: int | None, meaning: str) -> None:
         self.add_argument(flag, type=positive(int), default=default, help=meaning)
 

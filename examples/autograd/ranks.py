@@ -87,7 +87,7 @@ class Rank:
         )
 
     def report_traffic(self) -> None:
-        if self.dist and self.count > 1 and hasattr(self.dist, "stats"):
+        if self.dist and self.count > 1:
             stats = self.dist.stats()
             self.print(
                 f"Rank 0 sent {stats['bytes_sent']} bytes in {stats['exchanges']} exchanges"
