@@ -13,6 +13,8 @@ from pathlib import Path
 from gpu.simulator import run
 from support.devices import missing
 
+from singa import opt, singa_wrap
+
 ROOT = run.ROOT
 
 
@@ -31,7 +33,7 @@ def run_command(scratch, *command, timeout=120, **variables):
     with subprocess.Popen(
         command,
         cwd=ROOT,
-        env=environment(scratch) | variables,
+        env=environment(scratch) | {"PYTHONFAULTHANDLER": "1"} | variables,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -39,6 +41,10 @@ def run_command(scratch, *command, timeout=120, **variables):
     ) as process:
         try:
             output, _ = process.communicate(timeout=timeout)
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGABRT)  # Each Python says where it was stuck.
+            output = f"no end after {timeout} s:\n{process.communicate()[0]}"
+            raise AssertionError(output) from None
         except BaseException:
             os.killpg(process.pid, signal.SIGKILL)
             raise
@@ -61,8 +67,6 @@ start(*{where!r})
 
 
 def start(file, name, scratch, ranks):
-    from singa import opt, singa_wrap
-
     function, holder = runpy.run_path(file)[name], singa_wrap.NcclIdHolder()
 
     def run_rank(rank):
