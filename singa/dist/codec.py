@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from singa._core import codec
 from singa._core.memory import HostBlock
-from singa._core.tensor import NUMPY_TYPES, kInt
+from singa._core.tensor import NUMPY_TYPES
 from singa._core.tensor import Tensor as Raw
 
 Vector = Any
@@ -113,10 +113,7 @@ class HostCodec(Codec):
         return _HostCut(magnitude_bits(magnitude), ties=2**62)
 
     def cut_top(self, values: Vector, count: int) -> _HostCut:
-        magnitudes = np.bitwise_and(values.view(np.int32), 2**31 - 1, self.new(values.size, kInt))
-        magnitudes.partition(values.size - count)
-        top = magnitudes[-count:]
-        return _HostCut(int(top[0]), int(np.count_nonzero(top == top[0])))
+        return _HostCut(*codec.find_cut(values, count))
 
     def count(self, values: Vector, cut: _HostCut) -> NDArray[Any]:
         return np.array([codec.count(values, cut.least)], np.int32)

@@ -5,6 +5,7 @@ They run beside backward, on the exchange thread alone. float16 comes as uint16.
 """
 
 from libc.stdint cimport int32_t, uint16_t, uint32_t
+from libc.string cimport memcpy, memset
 
 cdef extern from "singa/half.h" nogil:
     uint32_t singa_bits(float)
@@ -16,6 +17,10 @@ cdef extern from "singa/half.h" nogil:
 cdef enum:
     BLOCK = 128
     INFINITE = 0x7f800000
+    DIGIT_BITS = 11
+    DIGITS = 1 << DIGIT_BITS
+    LANES = 2  # Counters for each digit, so that a run of equal values does not wait on one.
+    SPAN = 1024
 
 BLOCK_SIZE = BLOCK
 
@@ -92,29 +97,67 @@ def count(const float[::1] values, int32_t least):
     return found
 
 
+def find_cut(const float[::1] values, Py_ssize_t wanted):
+    """The `wanted`-th largest magnitude, and how many that equal it are wanted.
+
+    It is found a digit at a time, by counting. numpy.partition slows down thirtyfold when most
+    values are equal, as the zeros of a gradient are.
+    """
+    cdef Py_ssize_t counts[DIGITS][LANES]
+    cdef Py_ssize_t i, here, _round
+    cdef int32_t head, digit, prefix = 0, shift = 3 * DIGIT_BITS
+    with nogil:
+        for _round in range(3):
+            shift -= DIGIT_BITS
+            memset(counts, 0, sizeof(counts))
+            for i in range(values.shape[0]):
+                head = magnitude(values[i]) >> shift
+                if head >> DIGIT_BITS == prefix:
+                    counts[head & (DIGITS - 1)][i & (LANES - 1)] += 1
+            for digit in range(DIGITS - 1, -1, -1):
+                here = 0
+                for i in range(<int>LANES):
+                    here += counts[digit][i]
+                if here >= wanted:
+                    break
+                wanted -= here
+            prefix = prefix << DIGIT_BITS | digit
+    return prefix, wanted
+
+
 def select(
     float[::1] values, float[::1] residual, int32_t least, Py_ssize_t ties, int32_t[::1] pairs
 ):
     """Selected are the magnitudes above `least`, and the first `ties` that equal it."""
     cdef bint keeps = residual is not None, moves = pairs is not None
-    cdef Py_ssize_t i, filled = 0, room = pairs.shape[0] if moves else 0
-    cdef float value
-    cdef int32_t size
+    cdef Py_ssize_t at = 0, i, j, size, found, filled = 0, room = pairs.shape[0] if moves else 0
+    cdef int32_t candidates[SPAN]
+    cdef float span[SPAN]
+    cdef int32_t bar
     with nogil:
-        for i in range(values.shape[0]):
-            value = values[i]
-            size = magnitude(value)
-            values[i] = 0
-            if size >= least and (size > least or ties > 0):
-                ties -= size == least
+        while at < values.shape[0]:
+            size, found = min(<Py_ssize_t>SPAN, values.shape[0] - at), 0
+            memcpy(span, &values[at], size * sizeof(float))
+            memset(&values[at], 0, size * sizeof(float))
+            bar = least - (ties > 0)
+            for i in range(size):  # With no branch, which would be mispredicted.
+                candidates[found] = <int32_t>i
+                found += magnitude(span[i]) > bar
+            for j in range(found):
+                i = candidates[j]
+                if magnitude(span[i]) == least:
+                    if not ties:
+                        continue
+                    ties -= 1
                 if not moves:
-                    values[i] = value
+                    values[at + i] = span[i]
                 elif filled < room:
-                    pairs[filled], pairs[filled + 1] = <int32_t>i, <int32_t>singa_bits(value)
+                    pairs[filled], pairs[filled + 1] = <int32_t>(at + i), singa_bits(span[i])
                     filled += 2
-                value = 0
+                span[i] = 0
             if keeps:
-                residual[i] = value
+                memcpy(&residual[at], span, size * sizeof(float))
+            at += size
         for i in range(filled, room):
             pairs[i] = -1
 
