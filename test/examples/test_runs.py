@@ -73,7 +73,7 @@ def test_both_ways_to_start_train_alike(run):
     [
         ("mnist_multiprocess.py --exchange half", "half", 0.49, 0.55),
         ("mnist_multiprocess.py --exchange topk --spars 0.01", "topk", 0.01, 0.03),
-        ("sparsification_mnist.py", "threshold", 0, 0.1),
+        ("sparsification_mnist.py --ranks 2", "threshold", 0, 0.1),
     ],
 )
 def test_an_exchange_sends_its_share_of_the_gradients(run, command, exchange, least, most):
