@@ -6,14 +6,15 @@ import operator
 import os
 import socket
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from singa import _host, _settings
 from singa.backend.cuda import CudaBackend
 from singa.device import Device
 from singa.dist import launcher
 from singa.dist.codec import HostCodec
+from singa.dist.gpu_codec import GpuCodec
 from singa.dist.group import Alone, Channel, Group
 from singa.dist.host import HostTransport, Wire
 from singa.dist.mpi import MpiChannel
@@ -23,11 +24,6 @@ from singa.dist.rendezvous import NcclIdHolder, SocketChannel
 from singa.dist.shared_memory import SharedMemory
 from singa.dist.transport import NoTransport, Transport
 from singa.errors import ArgumentError, DistributedError
-
-
-class _Later(HostCodec):
-    def vector(self, tensor: Any) -> Any:
-        return tensor
 
 
 class Job:
@@ -54,7 +50,10 @@ class Job:
         group, backend = self.group, device.backend
         if isinstance(backend, CudaBackend):
             if group.size == 1:
-                return NoTransport(_Later)
+                context, kernels = backend.context, backend.kernels
+                return NoTransport(
+                    partial(GpuCodec, backend, context, kernels, context.synchronize)
+                )
             return NcclTransport(group, backend, self.hosts)
         return NoTransport(HostCodec) if group.size == 1 else HostTransport(group, self._wire())
 

@@ -2,39 +2,62 @@
 
 import os
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 from singa import _settings
 from singa._core import driver, nccl
 from singa._core.tensor import Tensor as Raw
 from singa.backend.cuda import CudaBackend, library_path
+from singa.backend.kernels import Kernels
+from singa.dist.gpu_codec import GpuCodec
 from singa.dist.group import Deadline, Group, Round, naming
-from singa.dist.transport import Transport, Work, poll
+from singa.dist.transport import Exchange, Link, Stats, Transport, Work, poll
 from singa.errors import DeviceError, DistributedError
 
 
-class _StreamWork:
-    """An all-reduce on the communication stream. Waiting for it does not block the host."""
+class _NcclLink(Link):
+    def __init__(
+        self, size: int, codec: GpuCodec, communicator: nccl.Communicator, stats: Stats
+    ) -> None:
+        super().__init__(size, codec)
+        self._communicator, self._stats = communicator, stats
 
-    def __init__(self, context: driver.Context, event: driver.Event, buffer: Raw) -> None:
-        self._context, self._event = context, event
-        # CuPy would hand freed memory to the compute stream at once. Holding the storage, which
-        # holds this work, would make a cycle and leave the memory to the garbage collector.
-        self._memory = buffer.storage.owner
+    def sum(self, values: Raw) -> None:
+        self._communicator.all_reduce(values)
+        self._stats.bytes_sent += values.MemSize()
+
+    def gather(self, own: Raw) -> Raw:
+        gathered: Raw = self.codec.new(self.size * own.size, own.dtype)
+        self._communicator.all_gather(own, gathered)
+        self._stats.bytes_sent += own.MemSize()
+        return gathered
+
+
+class _StreamWork:
+    """An exchange on the communication stream. Waiting for it does not block the host."""
+
+    def __init__(self, compute: driver.Context, end: driver.Event, memory: list[Any]) -> None:
+        self._compute, self._end = compute, end
+        self._memory = memory  # CuPy would hand freed memory to the compute stream at once.
 
     def done(self) -> bool:
-        return self._event.query()
+        return self._end.query()
 
     def wait(self) -> None:
-        self._event.hold(self._context.stream)
+        self._end.hold(self._compute.stream)
 
 
 class NcclTransport(Transport):
+    """It has a stream of its own, which events tie to the compute stream."""
+
     name = "NCCL"
 
     def __init__(self, group: Group, backend: CudaBackend, hosts: list[str]) -> None:
         self._group, self._backend = group, backend
+        self._context = backend.context.beside()
+        self._kernels = Kernels(backend.xp, self._context)
         self._running: deque[_StreamWork] = deque()
         _arrange_sharing(group, hosts, backend.bus_id)
         try:
@@ -42,19 +65,37 @@ class NcclTransport(Transport):
             unique_id = nccl.unique_id().hex() if group.rank == 0 else None
             unique_id = group.gather("sharing NCCL's id", unique_id)[0]
             self._communicator = nccl.Communicator(
-                backend.context, bytes.fromhex(unique_id), group.rank, group.size
+                self._context, bytes.fromhex(unique_id), group.rank, group.size
             )
         except DeviceError as error:
             group.fail(f"rank {group.rank} cannot start NCCL: {error}")
         backend.wait_for = self._wait_for
 
-    def all_reduce(self, buffer: Raw, agreement: Round) -> Work:
-        agreement.values()  # The ranks meet on the host; no GPU is waited for.
+    def start(
+        self, exchange: Exchange, tensors: Sequence[Raw], agreement: Round, stats: Stats
+    ) -> Work:
+        with stats.waiting():
+            agreement.values()  # The ranks meet on the host; no GPU is waited for.
+        self._forget_finished()
+        compute, own = self._backend.context, self._context
+        codec = GpuCodec(self._backend, own, self._kernels, partial(self._wait_to_read, stats))
+        vectors = [codec.vector(each) for each in tensors]
+        driver.Event(compute, compute.stream).hold(own.stream)
+        if tensors[0].size:
+            exchange(_NcclLink(self._group.size, codec, self._communicator, stats), *vectors)
+        self._running.append(_StreamWork(compute, driver.Event(own, own.stream), codec.memory))
+        return self._running[-1]
+
+    def _wait_to_read(self, stats: Stats) -> None:
+        """In the middle of an exchange, which is not yet among the running ones."""
+        queued = driver.Event(self._context, self._context.stream)
+        self._running.append(_StreamWork(self._backend.context, queued, []))
+        with stats.waiting():
+            self._wait_for(queued.query)
+
+    def _forget_finished(self) -> None:
         while self._running and self._running[0].done():
             self._running.popleft()
-        work = _StreamWork(self._backend.context, self._communicator.all_reduce(buffer), buffer)
-        self._running.append(work)
-        return work
 
     def close(self) -> None:
         try:
@@ -70,8 +111,7 @@ class NcclTransport(Transport):
 
     def _check(self, deadline: Deadline) -> None:
         group = self._group
-        while self._running and self._running[0].done():
-            self._running.popleft()
+        self._forget_finished()
         if not self._running:
             return
         try:

@@ -57,6 +57,7 @@ class Work(Protocol):
 class Transport(ABC):
     name: str
 
+    @abstractmethod
     def start(
         self, exchange: Exchange, tensors: Sequence[Raw], agreement: Round, stats: Stats
     ) -> Work:
@@ -65,7 +66,6 @@ class Transport(ABC):
         Nothing is sent or changed unless the ranks turn out to agree. The caller keeps away from
         the tensors until it has waited.
         """
-        return self.all_reduce(tensors[0], agreement)  # type: ignore
 
     @abstractmethod
     def close(self) -> None:

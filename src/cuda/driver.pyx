@@ -46,7 +46,7 @@ cdef int check(int status, str call) except -1:
 
 
 cdef class Context:
-    """A GPU's primary context, which CuPy uses too, and the stream that computes on it."""
+    """A GPU's primary context, which CuPy uses too, and a stream on it."""
 
     def __init__(self, int device_id, size_t stream):
         cdef int device
@@ -62,12 +62,14 @@ cdef class Context:
         """Make this the calling thread's GPU, for CuPy as well."""
         return check(cuCtxSetCurrent(self.handle), "cuCtxSetCurrent")
 
-    cpdef size_t new_stream(self) except? 0:
-        """One that runs beside the default stream, and ahead of it where both are ready."""
+    def beside(self):
+        """The same GPU with a new stream, which goes ahead of the default one if both are ready."""
         cdef void* stream
+        cdef Context result = Context.__new__(Context)
         self.activate()
         check(cuStreamCreateWithPriority(&stream, CU_STREAM_NON_BLOCKING, -1), "cuStreamCreate")
-        return <size_t>stream
+        result.handle, result.stream = self.handle, <size_t>stream
+        return result
 
     def synchronize(self):
         cdef int status

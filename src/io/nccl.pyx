@@ -1,10 +1,10 @@
-"""The NCCL communicator. It has a stream of its own, which events tie to the compute stream."""
+"""The NCCL communicator. It queues its collectives on its context's stream."""
 
 import os
 
 from libc.string cimport memcpy
 
-from singa._core.driver cimport Context, Event
+from singa._core.driver cimport Context
 from singa._core.tensor cimport Tensor
 
 from singa.errors import DeviceError
@@ -24,6 +24,7 @@ cdef extern from "singa/nccl.h" nogil:
     int ncclCommAbort(void*)
     int ncclCommDestroy(void*)
     int ncclAllReduce(const void*, void*, size_t, int, int, void*, void*)
+    int ncclAllGather(const void*, void*, size_t, int, void*, void*)
 
 cdef int[3] DATA_TYPES = [ncclFloat32, ncclFloat16, ncclInt32]  # By a tensor's dtype.
 
@@ -59,7 +60,6 @@ def unique_id():
 cdef class Communicator:
     cdef void* handle
     cdef Context context
-    cdef size_t stream
 
     def __init__(self, Context context, bytes unique_id, int rank, int size):
         cdef singa_nccl_id shared
@@ -68,25 +68,39 @@ cdef class Communicator:
             raise ValueError(f"an NCCL id has {sizeof(shared)} bytes, not {len(unique_id)}")
         memcpy(shared.bytes, <const char*>unique_id, sizeof(shared))
         self.context = context
-        self.stream = context.new_stream()
+        context.activate()
         with nogil:
             status = ncclCommInitRank(&self.handle, size, shared, rank)
         check(status, "ncclCommInitRank")
 
-    def all_reduce(self, Tensor buffer):
-        """Queue a sum in place, after the computation so far; return the event of its end."""
-        cdef void* data = buffer.write_pointer()
-        cdef int status
+    cdef int prepare(self) except -1:
         if not self.handle:
             raise DeviceError("the NCCL communicator has been closed")
-        Event(self.context, self.context.stream).hold(self.stream)
+        return self.context.activate()
+
+    def all_reduce(self, Tensor buffer):
+        """A sum, in place."""
+        cdef void* data = buffer.write_pointer()
+        cdef int status
+        self.prepare()
         with nogil:
             status = ncclAllReduce(
                 data, data, buffer.size, DATA_TYPES[buffer.dtype], ncclSum, self.handle,
-                <void*>self.stream,
+                <void*>self.context.stream,
             )
         check(status, "ncclAllReduce")
-        return Event(self.context, self.stream)
+
+    def all_gather(self, Tensor own, Tensor gathered):
+        cdef const void* source = own.read_pointer()
+        cdef void* target = gathered.write_pointer()
+        cdef int status
+        self.prepare()
+        with nogil:
+            status = ncclAllGather(
+                source, target, own.size, DATA_TYPES[own.dtype], self.handle,
+                <void*>self.context.stream,
+            )
+        check(status, "ncclAllGather")
 
     def asynchronous_error(self):
         """What has gone wrong behind the host's back, if anything."""

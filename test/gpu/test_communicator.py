@@ -8,6 +8,7 @@ from gpu.simulation import host_waits, launches, named, recording, run_function
 from gpu.training import Trainer
 
 from singa import device, tensor
+from singa.dist import exchanges
 from singa.errors import DeviceError, DistributedError
 
 COMPUTE = 0
@@ -167,7 +168,7 @@ def lose_a_rank(sgd):
     if sgd.global_rank == 1:
         agreement.values()
         return job.group.abandon("rank 1 has failed")
-    job.transport(x.device).all_reduce(x.data, agreement).wait()
+    sgd.communicator.collectives.start(exchanges.dense, [x.data], agreement).wait()
     with recording() as calls, pytest.raises(DistributedError) as error:
         tensor.to_numpy(x)
     return calls, str(error.value)
@@ -178,3 +179,27 @@ def test_the_host_does_not_block_behind_an_exchange_that_lacks_a_rank(tmp_path):
     assert message == "rank 1 has failed"
     assert host_waits(calls) == []
     assert len(named(calls, "ncclCommAbort")) == 1
+
+
+def compress(sgd):
+    dev, recordings = own_gpu(sgd), {}
+    for mode, exchange in {
+        "half": sgd.all_reduce_half,
+        "top": lambda x: sgd.sparsification(x, None, 0.1, True),
+        "threshold": lambda x: sgd.sparsification(x, None, 95, False),
+    }.items():
+        x = tensor.from_numpy(np.arange(100.0), dev)
+        with recording() as recordings[mode]:
+            exchange(x)
+        sgd.wait()
+    return recordings
+
+
+def test_compression_runs_beside_the_computation_and_only_a_threshold_makes_the_host_wait(tmp_path):
+    for recordings in run_function(tmp_path, compress, ranks=2):
+        for mode, calls in recordings.items():
+            streams = {call.stream for call in named(calls, "cuLaunchKernel")}
+            assert len(streams) == 1
+            assert COMPUTE not in streams
+            assert bool(host_waits(calls)) == (mode == "threshold")
+            assert all(call.stream != COMPUTE for call in host_waits(calls))

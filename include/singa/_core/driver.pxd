@@ -3,7 +3,6 @@ cdef class Context:
     cdef readonly size_t stream
 
     cpdef int activate(self) except -1
-    cpdef size_t new_stream(self) except? 0
 
 
 cdef class Event:

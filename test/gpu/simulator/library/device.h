@@ -72,6 +72,8 @@ inline float __int_as_float(int x) { return simulator::bits_as<float>(x); }
 inline float __uint_as_float(unsigned x) { return simulator::bits_as<float>(x); }
 inline int __float_as_int(float x) { return simulator::bits_as<int>(x); }
 inline unsigned __float_as_uint(float x) { return simulator::bits_as<unsigned>(x); }
+inline unsigned short to_half(float x) { return simulator::bits_as<unsigned short>(_Float16(x)); }
+inline float from_half(unsigned short x) { return simulator::bits_as<_Float16>(x); }
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
 template <class T> T __ldcg(const T* place) { return *place; }

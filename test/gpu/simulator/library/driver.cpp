@@ -214,8 +214,10 @@ int cuLaunchKernel(void* handle, unsigned blocks, unsigned grid_y, unsigned grid
   auto& function = *static_cast<Function*>(handle);
   REQUIRE(function.gpu == current_gpu, "the kernel was loaded on another GPU");
   REQUIRE(blocks && threads && threads <= 1024, "an invalid grid");
-  REQUIRE(grid_y * grid_z * block_y * block_z == 1 && !shared && !stream, "not simulated");
-  record("cuLaunchKernel kernel=%s blocks=%u stream=0", function.name.c_str(), blocks);
+  REQUIRE(grid_y * grid_z * block_y * block_z == 1 && !shared, "not simulated");
+  record("cuLaunchKernel kernel=%s blocks=%u stream=%d", function.name.c_str(), blocks,
+         stream_of(stream).id);
+  if (stream) drain(stream_of(stream), true);  // It follows the exchanges on its own stream.
   function.entry(arguments, true);
   if (fault.empty()) run_grid(function.entry, arguments, blocks, threads);
   return fault.empty() ? 0 : FAULTED;

@@ -158,6 +158,19 @@ int ncclAllReduce(const void* source, void* target, size_t count, int type, int 
   return 0;
 }
 
+// As the sum of vectors that are zero outside their rank's part.
+int ncclAllGather(const void* source, void* target, size_t count, int type, void* handle,
+                  void* stream) {
+  ENTER;
+  auto self = static_cast<Communicator*>(handle);
+  size_t bytes = 4 * count;
+  REQUIRE(type == ncclInt32, "not simulated");
+  REQUIRE(on_gpu(source, bytes) && on_gpu(target, bytes * self->size), "a buffer is too small");
+  memset(target, 0, bytes * self->size);
+  memcpy(static_cast<char*>(target) + bytes * self->rank, source, bytes);
+  return ncclAllReduce(target, target, count * self->size, type, ncclSum, handle, stream);
+}
+
 int ncclCommAbort(void* handle) {
   std::lock_guard lock(one_at_a_time);
   auto self = static_cast<Communicator*>(handle);
