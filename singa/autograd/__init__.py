@@ -5,62 +5,223 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from singa.autograd.activation import ReLU, SoftMax, relu, softmax
-from singa.autograd.arithmetic import Add, AddBias, Matmul, Mul, add, add_bias, matmul, mul
+from singa._core.tensor import Tensor as CTensor
+from singa.autograd.activation import (
+    Elu,
+    HardSigmoid,
+    LeakyRelu,
+    PRelu,
+    ReLU,
+    SeLU,
+    Sigmoid,
+    SoftMax,
+    SoftPlus,
+    SoftSign,
+    elu,
+    hardsigmoid,
+    leakyrelu,
+    prelu,
+    relu,
+    selu,
+    sigmoid,
+    softmax,
+    softplus,
+    softsign,
+)
+from singa.autograd.arithmetic import (
+    Add,
+    Div,
+    Max,
+    Mean,
+    Min,
+    Mul,
+    Pow,
+    Sub,
+    Sum,
+    add,
+    add_all,
+    div,
+    max,
+    mean,
+    min,
+    mul,
+    pow,
+    sub,
+    sum,
+)
+from singa.autograd.conversion import (
+    Cast,
+    ConstantOfShape,
+    Identity,
+    NonZero,
+    OneHot,
+    Shape,
+    cast,
+    constant_of_shape,
+    identity,
+    nonzero,
+    onehot,
+    shape,
+)
 from singa.autograd.engine import backward, gradients
+from singa.autograd.handles import (
+    _BatchNorm2d,
+    _Conv2d,
+    _Pooling2d,
+    batchnorm_2d,
+    conv2d,
+    pooling_2d,
+)
+from singa.autograd.linalg import AddBias, CosSim, Gemm, Matmul, add_bias, cossim, gemm, matmul
+from singa.autograd.logic import (
+    And,
+    Equal,
+    Greater,
+    Less,
+    Not,
+    Or,
+    Xor,
+    _and,
+    _not,
+    _or,
+    _xor,
+    equal,
+    greater,
+    less,
+)
 from singa.autograd.loss import (
+    BinaryCrossEntropy,
     CrossEntropy,
+    MeanSquareError,
+    RankingLoss,
     SoftMaxCrossEntropy,
+    binary_cross_entropy,
     cross_entropy,
+    mse_loss,
+    ranking_loss,
     softmax_cross_entropy,
 )
 from singa.autograd.operator import Dummy, Operator
 from singa.autograd.operator import Mode as _Mode
-from singa.autograd.shaping import Flatten, Reshape, flatten, reshape
+from singa.autograd.pointwise import (
+    Abs,
+    Acos,
+    Acosh,
+    Asin,
+    Asinh,
+    Atan,
+    Atanh,
+    Ceil,
+    Clip,
+    Cos,
+    Cosh,
+    Erf,
+    Exp,
+    Floor,
+    Log,
+    Negative,
+    Reciprocal,
+    Round,
+    Rounde,
+    Sign,
+    Sin,
+    Sinh,
+    Sqrt,
+    Tan,
+    Tanh,
+    abs,
+    acos,
+    acosh,
+    asin,
+    asinh,
+    atan,
+    atanh,
+    ceil,
+    clip,
+    cos,
+    cosh,
+    erf,
+    exp,
+    floor,
+    log,
+    negative,
+    reciprocal,
+    round,
+    rounde,
+    sign,
+    sin,
+    sinh,
+    sqrt,
+    tan,
+    tanh,
+)
+from singa.autograd.recurrent import _RNN
+from singa.autograd.reduction import ReduceMean, ReduceSum, reduce_mean, reduce_sum
+from singa.autograd.regularization import Dropout, dropout
+from singa.autograd.repetition import Expand, Tile, UpSample, expand, tile, upsample
+from singa.autograd.selection import (
+    Embedding,
+    Gather,
+    ScatterElements,
+    Where,
+    embedding,
+    gather,
+    scatter_elements,
+    where,
+)
+from singa.autograd.shaping import (
+    DepthToSpace,
+    Flatten,
+    Reshape,
+    SpaceToDepth,
+    Squeeze,
+    Transpose,
+    Unsqueeze,
+    depth_to_space,
+    flatten,
+    reshape,
+    space_to_depth,
+    squeeze,
+    transpose,
+    unsqueeze,
+)
+from singa.autograd.slicing import Concat, Pad, Slice, Split, cat, pad, slice, split
 from singa.autograd.spatial import GlobalAveragePool, globalaveragepool
+from singa.autograd.utilities import axis_helper, back_broadcast, ctensor2numpy, infer_dependency
 
 Operation = Operator
 training: bool
 
 __all__ = [
-    "Add",
-    "AddBias",
-    "CrossEntropy",
-    "Dummy",
-    "Flatten",
-    "GlobalAveragePool",
-    "Matmul",
-    "Mul",
-    "Operation",
-    "Operator",
-    "ReLU",
-    "Reshape",
-    "SoftMax",
-    "SoftMaxCrossEntropy",
-    "add",
-    "add_bias",
-    "backward",
-    "cross_entropy",
-    "flatten",
-    "globalaveragepool",
-    "gradients",
-    "matmul",
-    "mul",
-    "relu",
-    "reshape",
-    "softmax",
-    "softmax_cross_entropy",
-]
+    "_RNN", "Abs", "Acos", "Acosh", "Add", "AddBias", "And", "Asin", "Asinh", "Atan", "Atanh",
+    "BinaryCrossEntropy", "CTensor", "Cast", "Ceil", "Clip", "Concat", "ConstantOfShape", "Cos",
+    "CosSim", "Cosh", "CrossEntropy", "DepthToSpace", "Div", "Dropout", "Dummy", "Elu", "Embedding",
+    "Equal", "Erf", "Exp", "Expand", "Flatten", "Floor", "Gather", "Gemm", "GlobalAveragePool",
+    "Greater", "HardSigmoid", "Identity", "LeakyRelu", "Less", "Log", "Matmul", "Max", "Mean",
+    "MeanSquareError", "Min", "Mul", "Negative", "NonZero", "Not", "OneHot", "Operation",
+    "Operator", "Or", "PRelu", "Pad", "Pow", "RankingLoss", "ReLU", "Reciprocal", "ReduceMean",
+    "ReduceSum", "Reshape", "Round", "Rounde", "ScatterElements", "SeLU", "Shape", "Sigmoid",
+    "Sign", "Sin", "Sinh", "Slice", "SoftMax", "SoftMaxCrossEntropy", "SoftPlus", "SoftSign",
+    "SpaceToDepth", "Split", "Sqrt", "Squeeze", "Sub", "Sum", "Tan", "Tanh", "Tile", "Transpose",
+    "Unsqueeze", "UpSample", "Where", "Xor", "_BatchNorm2d", "_Conv2d", "_Pooling2d", "_and",
+    "_not", "_or", "_xor", "abs", "acos", "acosh", "add", "add_all", "add_bias", "asin", "asinh",
+    "atan", "atanh", "axis_helper", "back_broadcast", "backward", "batchnorm_2d",
+    "binary_cross_entropy", "cast", "cat", "ceil", "clip", "constant_of_shape", "conv2d", "cos",
+    "cosh", "cossim", "cross_entropy", "ctensor2numpy", "depth_to_space", "div", "dropout", "elu",
+    "embedding", "equal", "erf", "exp", "expand", "flatten", "floor", "gather", "gemm",
+    "globalaveragepool", "gradients", "greater", "hardsigmoid", "identity", "infer_dependency",
+    "leakyrelu", "less", "log", "matmul", "max", "mean", "min", "mse_loss", "mul", "negative",
+    "nonzero", "onehot", "pad", "pooling_2d", "pow", "prelu", "ranking_loss", "reciprocal",
+    "reduce_mean", "reduce_sum", "relu", "reshape", "round", "rounde", "scatter_elements", "selu",
+    "shape", "sigmoid", "sign", "sin", "sinh", "slice", "softmax", "softmax_cross_entropy",
+    "softplus", "softsign", "space_to_depth", "split", "sqrt", "squeeze", "sub", "sum", "tan",
+    "tanh", "tile", "transpose", "unsqueeze", "upsample", "where",
+]  # fmt: skip
 
 _LAYERS = (
-    "AvgPool2d",
-    "BatchNorm2d",
-    "Conv2d",
-    "Linear",
-    "MaxPool2d",
-    "Pooling2d",
-    "SeparableConv2d",
-)
+    "AvgPool1d", "AvgPool2d", "BatchNorm2d", "Conv2d", "LSTM", "Linear", "MaxPool1d", "MaxPool2d",
+    "Pooling2d", "RNN", "RNN_Base", "SeparableConv2d",
+)  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:
@@ -80,6 +241,13 @@ class _Autograd(ModuleType):
     @training.setter
     def training(self, training: bool) -> None:
         _Mode.training = bool(training)
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *_LAYERS, "Layer", "training"]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """cloudpickle sends plain modules by name, but knows no subclass."""
+        return import_module, (self.__name__,)
 
 
 sys.modules[__name__].__class__ = _Autograd

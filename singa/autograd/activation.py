@@ -1,14 +1,16 @@
 """Activation functions."""
 
-import math
-
 from singa._core.tensor import Tensor as Raw
-from singa.autograd import checks
+from singa.autograd.arithmetic import Binary
 from singa.autograd.operator import Builtin
+from singa.autograd.pointwise import Pointwise
+from singa.ops import checks, reduction
 from singa.tensor import Tensor
 
 
 class ReLU(Builtin):
+    what = "relu"
+
     def forward(self, x: Raw) -> Raw:
         y = x.backend.relu(x)
         self.save(y)
@@ -23,23 +25,97 @@ class ReLU(Builtin):
 class SoftMax(Builtin):
     """Normalises over all the axes from `axis` on, together."""
 
+    what = "softmax"
+
     def __init__(self, axis: int = 1) -> None:
         super().__init__()
         self.axis = axis
 
     def forward(self, x: Raw) -> Raw:
-        checks.same_floats("softmax", x)
-        vector = len(x.dims) == 1 and self.axis == 1
-        axis = 0 if vector else checks.axis_of("softmax", self.axis, x, len(x.dims))
-        rows = x.reshaped((math.prod(x.dims[:axis]), math.prod(x.dims[axis:])))
-        checks.rank("softmax", "input", rows, 2)
-        y = x.backend.softmax(rows)
+        y = reduction.softmax(x, self.axis)
         self.save(y)
-        return y.reshaped(x.dims)
+        return y
 
     def backward(self, dy: Raw) -> Raw:
-        (y,) = self.saved
-        return dy.backend.softmax_grad(dy.reshaped(y.dims), y).reshaped(dy.dims)
+        return reduction.softmax_grad(self.checked(dy), self.axis, self.saved[0])
+
+
+class Sigmoid(Pointwise):
+    what = "sigmoid"
+
+
+class SoftPlus(Pointwise):
+    what = "softplus"
+
+
+class SoftSign(Pointwise):
+    what = "softsign"
+
+
+class LeakyRelu(Pointwise):
+    what = "leakyrelu"
+
+    def __init__(self, a: float) -> None:
+        super().__init__()
+        self.a = checks.number(self.what, "slope", a)
+
+    def settings(self) -> tuple[float, ...]:
+        return (self.a,)
+
+
+class Elu(Pointwise):
+    what = "elu"
+
+    def __init__(self, alpha: float = 1.0) -> None:
+        super().__init__()
+        self.alpha = checks.number(self.what, "alpha", alpha)
+
+    def settings(self) -> tuple[float, ...]:
+        return (self.alpha,)
+
+
+class _AlphaGamma(Pointwise):
+    def __init__(self, alpha: float, gamma: float) -> None:
+        super().__init__()
+        self.alpha = checks.number(self.what, "alpha", alpha)
+        self.gamma = checks.number(self.what, "gamma", gamma)
+
+    def settings(self) -> tuple[float, ...]:
+        return self.alpha, self.gamma
+
+
+class SeLU(_AlphaGamma):
+    """gamma * elu(x, alpha)."""
+
+    what = "selu"
+
+    def __init__(self, alpha: float = 1.67326, gamma: float = 1.0507) -> None:
+        super().__init__(alpha, gamma)
+
+
+class HardSigmoid(_AlphaGamma):
+    """alpha * x + gamma, clipped to between 0 and 1."""
+
+    what = "hardsigmoid"
+
+    def __init__(self, alpha: float = 0.2, gamma: float = 0.5) -> None:
+        super().__init__(alpha, gamma)
+
+
+class PRelu(Binary):
+    """A leaky ReLU whose slope is a tensor. The two broadcast against each other."""
+
+    what = "prelu"
+
+    def value(self, x: Raw, slope: Raw) -> Raw:
+        checks.tensors(self.what, x, slope)
+        return x.backend.evaluate(lambda xp, x, slope: xp.where(x < 0, slope * x, x), x, slope)
+
+    def partial(self, index: int, dy: Raw) -> Raw:
+        (x, slope), evaluate = self.saved, dy.backend.evaluate
+        if index:
+            return evaluate(lambda xp, dy, x: xp.minimum(x, 0) * dy, dy, x)
+        return evaluate(lambda xp, dy, x, slope: xp.where(x < 0, slope * dy, dy), dy, x, slope)
 
 
 def relu(x: Tensor) -> Tensor:
@@ -48,3 +124,35 @@ def relu(x: Tensor) -> Tensor:
 
 def softmax(x: Tensor, axis: int = 1) -> Tensor:
     return SoftMax(axis)(x)[0]
+
+
+def sigmoid(x: Tensor) -> Tensor:
+    return Sigmoid()(x)[0]
+
+
+def softplus(x: Tensor) -> Tensor:
+    return SoftPlus()(x)[0]
+
+
+def softsign(x: Tensor) -> Tensor:
+    return SoftSign()(x)[0]
+
+
+def leakyrelu(x: Tensor, a: float = 0.01) -> Tensor:
+    return LeakyRelu(a)(x)[0]
+
+
+def elu(x: Tensor, alpha: float = 1) -> Tensor:
+    return Elu(alpha)(x)[0]
+
+
+def selu(x: Tensor, alpha: float = 1.67326, gamma: float = 1.0507) -> Tensor:
+    return SeLU(alpha, gamma)(x)[0]
+
+
+def hardsigmoid(x: Tensor, alpha: float = 0.2, gamma: float = 0.5) -> Tensor:
+    return HardSigmoid(alpha, gamma)(x)[0]
+
+
+def prelu(x: Tensor, slope: Tensor) -> Tensor:
+    return PRelu()(x, slope)[0]

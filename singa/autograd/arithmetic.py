@@ -1,112 +1,185 @@
-"""Sums and products."""
+"""Functions of several tensors, element by element. All broadcast as in NumPy."""
 
-import numpy as np
+import functools
+from typing import Any, ClassVar
 
 from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import combine
-from singa.autograd import checks
-from singa.autograd.operator import Builtin
+from singa.autograd.operator import Builtin, one_or_tuple
 from singa.errors import ArgumentError
+from singa.ops import checks
 from singa.tensor import Tensor
 
 
-class Add(Builtin):
+class Binary(Builtin):
+    """Subclasses give the gradient of each operand as if it had not been broadcast."""
+
+    ufunc: ClassVar[str]
+    is_linear: ClassVar = False
+    """If so, its gradients do not depend on the operands, which are not kept."""
+
+    def partial(self, index: int, dy: Raw) -> Raw:
+        raise NotImplementedError
+
     def forward(self, a: Raw, b: Raw) -> Raw:
         self.shapes = a.dims, b.dims
-        return combine("add", a, b)
+        if a.dims != b.dims:
+            checks.broadcast(self.what, a.dims, b.dims)
+        if not self.is_linear:
+            self.save(a, b)
+        return self.value(a, b)
 
-    def backward(self, dy: Raw) -> list[Raw | None]:
-        return [
-            dy.backend.sum_to(dy, dims) if self.wants(index) else None
-            for index, dims in enumerate(self.shapes)
-        ]
-
-
-class Mul(Builtin):
-    def forward(self, a: Raw, b: Raw) -> Raw:
-        self.save(a, b)
-        return combine("multiply", a, b)
+    def value(self, a: Raw, b: Raw) -> Raw:
+        return combine(self.ufunc, a, b)
 
     def backward(self, dy: Raw) -> tuple[Raw | None, Raw | None]:
-        (a, b), sum_to = self.saved, dy.backend.sum_to
+        dy = self.checked(dy)
+        sum_to, (a_dims, b_dims) = dy.backend.sum_to, self.shapes
         return (
-            sum_to(combine("multiply", dy, b), a.dims) if self.wants(0) else None,
-            sum_to(combine("multiply", dy, a), b.dims) if self.wants(1) else None,
+            sum_to(self.partial(0, dy), a_dims) if self.wants(0) else None,
+            sum_to(self.partial(1, dy), b_dims) if self.wants(1) else None,
         )
 
 
-class Matmul(Builtin):
-    def forward(self, x: Raw, w: Raw) -> Raw:
-        checks.rank("matmul", "left factor", x, 2, 3, 4)
-        checks.rank("matmul", "right factor", w, 2, 3, 4)
-        checks.same_floats("matmul", x, w)
-        if x.dims[-1] != w.dims[-2]:
-            raise ArgumentError(
-                f"matmul: {x.dims} has {x.dims[-1]} columns but {w.dims} has {w.dims[-2]} rows"
-            )
-        if len(x.dims) > 2 and len(w.dims) > 2:
-            try:
-                np.broadcast_shapes(x.dims[:-2], w.dims[:-2])
-            except ValueError:
-                raise ArgumentError(
-                    f"matmul: the leading axes of {x.dims} and {w.dims} do not broadcast"
-                ) from None
-        self.save(x, w)
-        y = x.backend.matmul(x, w)
-        self.output_shape = y.dims
+class Add(Binary):
+    what, ufunc, is_linear = "add", "add", True
+
+    def partial(self, index: int, dy: Raw) -> Raw:
+        return dy
+
+
+class Sub(Binary):
+    what, ufunc, is_linear = "sub", "subtract", True
+
+    def partial(self, index: int, dy: Raw) -> Raw:
+        return combine("multiply", dy, -1) if index else dy
+
+
+class Mul(Binary):
+    what, ufunc = "mul", "multiply"
+
+    def partial(self, index: int, dy: Raw) -> Raw:
+        return combine("multiply", dy, self.saved[1 - index])
+
+
+class Div(Binary):
+    what, ufunc = "div", "divide"
+
+    def partial(self, index: int, dy: Raw) -> Raw:
+        a, b = self.saved
+        if index == 0:
+            return combine("divide", dy, b)
+        return dy.backend.evaluate(lambda xp, dy, a, b: -a * xp.power(b, -2) * dy, dy, a, b)
+
+
+class Pow(Binary):
+    what, ufunc = "pow", "power"
+
+    def partial(self, index: int, dy: Raw) -> Raw:
+        # Where the power is constant, the formulas would multiply zero by infinity.
+        def of_base(xp: Any, dy: Any, a: Any, b: Any) -> Any:
+            return xp.where(b == 0, 0, b * xp.power(a, b - 1)) * dy
+
+        def of_exponent(xp: Any, dy: Any, a: Any, b: Any) -> Any:
+            return xp.where((a == 0) & (b >= 0), 0, xp.power(a, b) * xp.log(a)) * dy
+
+        return dy.backend.evaluate(of_exponent if index else of_base, dy, *self.saved)
+
+
+class _Fold(Builtin):
+    """Across one or more arguments; not a reduction along an axis."""
+
+    ufunc: ClassVar[str]
+
+    def forward(self, *xs: Raw) -> Raw:
+        if not xs:
+            raise ArgumentError(f"{self.what}: expected one tensor or more")
+        self.shapes = [x.dims for x in xs]
+        checks.broadcast(self.what, *self.shapes)
+        if len(xs) == 1:
+            return xs[0].Clone()
+        return functools.reduce(functools.partial(combine, self.ufunc), xs)
+
+
+class Sum(_Fold):
+    what, ufunc = "sum", "add"
+
+    def backward(self, dy: Raw) -> Raw | tuple[Raw, ...]:
+        dy = self.checked(dy)
+        return one_or_tuple([dy.backend.sum_to(dy, dims) for dims in self.shapes])
+
+
+class Mean(Sum):
+    what = "mean"
+
+    def forward(self, *xs: Raw) -> Raw:
+        return combine("divide", super().forward(*xs), len(xs))
+
+    def backward(self, dy: Raw) -> Raw | tuple[Raw, ...]:
+        return super().backward(combine("divide", self.checked(dy), len(self.shapes)))
+
+
+class _Extremum(_Fold):
+    """Of arguments that tie, the earliest gets the gradient."""
+
+    def forward(self, *xs: Raw) -> Raw:
+        y = super().forward(*xs)
+        self.save(y, *xs)
         return y
 
-    def backward(self, dy: Raw) -> tuple[Raw | None, Raw | None]:
-        (x, w), backend = self.saved, dy.backend
-        checks.gradient_of("matmul", dy, self.output_shape, x)
-        dx = dw = None
-        if self.wants(0):
-            dx = backend.sum_to(backend.matmul(dy, _transposed(w), self.destination(0)), x.dims)
-        if self.wants(1):
-            dw = backend.sum_to(backend.matmul(_transposed(x), dy, self.destination(1)), w.dims)
-        return dx, dw
+    def backward(self, dy: Raw) -> Raw | tuple[Raw, ...]:
+        unclaimed, (y, *xs) = self.checked(dy), self.saved
+        backend, dxs = unclaimed.backend, []
+        for x in xs:
+            operands = unclaimed, x, y
+            dx = backend.evaluate(lambda xp, dy, x, y: xp.where(x == y, dy, 0), *operands)
+            unclaimed = backend.evaluate(lambda xp, dy, x, y: xp.where(x == y, 0, dy), *operands)
+            dxs.append(backend.sum_to(dx, x.dims))
+        return one_or_tuple(dxs)
 
 
-def _transposed(matrices: Raw) -> Raw:
-    return matrices.permuted((*range(len(matrices.dims) - 2), -1, -2))
+class Max(_Extremum):
+    what, ufunc = "max", "maximum"
 
 
-class AddBias(Builtin):
-    """Adds `b` to every row of a matrix, or with `axis=1` to every column."""
-
-    def __init__(self, axis: int = 0) -> None:
-        super().__init__()
-        if axis not in (0, 1):
-            raise ArgumentError(f"add_bias: axis must be 0 or 1, not {axis!r}")
-        self.axis = axis
-
-    def forward(self, x: Raw, b: Raw) -> Raw:
-        checks.rank("add_bias", "input", x, 2)
-        checks.same_floats("add_bias", x, b)
-        checks.one_per_channel("add_bias", f"bias for {x.dims}", b, x.dims[1 - self.axis])
-        self.bias_shape = b.dims
-        if self.axis:
-            return x.backend.add_bias(x.permuted(), b).permuted().reshaped(x.dims)
-        return x.backend.add_bias(x, b)
-
-    def backward(self, dy: Raw) -> tuple[Raw, Raw | None]:
-        if not self.wants(1):
-            return dy, None
-        db = dy.backend.channel_sum(dy.permuted() if self.axis else dy, self.destination(1))
-        return dy, db if db.dims == self.bias_shape else db.reshaped(self.bias_shape)
+class Min(_Extremum):
+    what, ufunc = "min", "minimum"
 
 
 def add(a: Tensor, b: Tensor) -> Tensor:
     return Add()(a, b)[0]
 
 
+def sub(a: Tensor, b: Tensor) -> Tensor:
+    return Sub()(a, b)[0]
+
+
 def mul(x: Tensor, y: Tensor) -> Tensor:
     return Mul()(x, y)[0]
 
 
-def matmul(x: Tensor, w: Tensor) -> Tensor:
-    return Matmul()(x, w)[0]
+def div(a: Tensor, b: Tensor) -> Tensor:
+    return Div()(a, b)[0]
 
 
-def add_bias(x: Tensor, b: Tensor, axis: int = 0) -> Tensor:
-    return AddBias(axis)(x, b)[0]
+def pow(a: Tensor, b: Tensor) -> Tensor:
+    return Pow()(a, b)[0]
+
+
+def sum(*xs: Tensor) -> Tensor:
+    return Sum()(*xs)[0]
+
+
+def mean(*xs: Tensor) -> Tensor:
+    return Mean()(*xs)[0]
+
+
+def max(*xs: Tensor) -> Tensor:
+    return Max()(*xs)[0]
+
+
+def min(*xs: Tensor) -> Tensor:
+    return Min()(*xs)[0]
+
+
+add_all = sum

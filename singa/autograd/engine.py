@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from singa._core.tensor import Tensor as Raw
-from singa._core.tensor import combine, empty
+from singa._core.tensor import combine, empty, kInt
 from singa.autograd.operator import Edge, Node, Origin
 from singa.backend.settings import Shape
 from singa.errors import ArgumentError, GraphError
+from singa.ops import checks
 from singa.tensor import Tensor, from_raw_tensor
 
 pass_listeners: list[Callable[[], None]] = []
@@ -49,7 +50,8 @@ class BackwardPass:
             if not retain_graph:
                 node.operator.release()
                 node.obstacle = "an optimizer has passed over it without retain_graph=True"
-            for (origin, parameter, _), request, dx in zip(node.edges, requests, dxs, strict=True):
+            for edge, request, dx in zip(node.edges, requests, dxs, strict=True):
+                origin, parameter, _, _ = edge
                 if parameter is not None:
                     _accumulate(gradients, parameter, request, dx)
                 if dx is not None and origin is not None and origin.node.learns:
@@ -84,7 +86,7 @@ def _count_uses(root: Node) -> dict[Node | Tensor, int]:
         node = unvisited.pop()
         if node.obstacle:
             raise GraphError(f"cannot differentiate {node.operator.name}: {node.obstacle}")
-        for origin, parameter, _ in node.edges:
+        for origin, parameter, _, _ in node.edges:
             if parameter is not None:
                 uses[parameter] = uses.get(parameter, 0) + 1
             if origin is not None and origin.node.learns:
@@ -103,7 +105,7 @@ def _schedule(root: Node) -> list[tuple[Node, list[Tensor]]]:
     while ready:
         node = ready.pop()
         finished: list[Tensor] = []
-        for origin, parameter, _ in node.edges:
+        for origin, parameter, _, _ in node.edges:
             if parameter is not None:
                 uses[parameter] -= 1
                 if not uses[parameter]:
@@ -122,7 +124,7 @@ def _request(
     edge: Edge, gradients: dict[Tensor, Raw], slots: Mapping[Tensor, Raw] | None
 ) -> Raw | bool:
     """A parameter's first contribution gets the tensor that its gradient will be."""
-    origin, parameter, _ = edge
+    origin, parameter, _, _ = edge
     if parameter is None:
         return _learns(origin)
     if parameter in gradients:
@@ -150,10 +152,12 @@ def _accumulate(
 
 
 def _pass_on(flowing: dict[Origin, Any], origin: Origin, dx: Raw) -> None:
-    _, backend, _ = origin.node.outputs[origin.index]
+    _, backend, dtype = origin.node.outputs[origin.index]
     if dx.backend is not backend:  # The tensor was moved after it was computed.
         dx = Raw(dx)
         dx.ToDevice(backend.device)
+    if dx.dtype != dtype != kInt:  # Its consumer mixed float16 with float32.
+        dx = dx.AsType(dtype)
     # Never in place: an operator may hand one tensor to several inputs.
     flowing[origin] = combine("add", flowing[origin], dx) if origin in flowing else dx
 
@@ -161,14 +165,15 @@ def _pass_on(flowing: dict[Origin, Any], origin: Origin, dx: Raw) -> None:
 def _differentiate(
     node: Node, flowing: dict[Origin, Any], requests: Sequence[Raw | bool]
 ) -> list[Raw | None]:
-    dys = []
+    operator, dys = node.operator, []
     for index, (dims, backend, dtype) in enumerate(node.outputs):
         dy = flowing.pop(Origin(node, index), None)
         if dy is None:  # The loss does not depend on this output.
             dy = empty(backend, dims, dtype)
             dy.SetFloatValue(0)
+        elif operator.may_overwrite_gradients and isinstance(dy, Raw):
+            dy = dy.Clone()
         dys.append(dy)
-    operator = node.operator
     operator.requests = requests
     try:
         dxs = operator.backward(*dys)
@@ -190,7 +195,7 @@ def _shaped(dx: Any, dims: Shape, node: Node) -> Raw:
     """Kernels trust shapes, and programs write operators of their own."""
     if isinstance(dx, Raw) and dx.dims == dims:
         return dx
-    if isinstance(dx, Raw) and [n for n in dx.dims if n != 1] == [n for n in dims if n != 1]:
+    if isinstance(dx, Raw) and checks.alike(dx.dims, dims):
         return dx.reshaped(dims)
     raise GraphError(
         f"{node.operator.name}.backward returned {dx!r}, where a raw tensor of shape {dims} is due"
@@ -214,6 +219,12 @@ class _Gradients(dict[Any, Tensor]):
             if isinstance(key, int) and id(parameter) == key:
                 return gradient
         raise KeyError(key)
+
+    def __contains__(self, key: object) -> bool:
+        return any(key is each or (type(key) is int and key == id(each)) for each in self)
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
 
 
 def gradients(y: Tensor, dy: Tensor | float | None = None) -> dict[Any, Tensor]:

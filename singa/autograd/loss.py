@@ -1,70 +1,163 @@
-"""Losses. Each is a mean over the rows, of shape (1,). Targets get no gradient."""
+"""Losses. Each is a mean, of shape (1,). Targets get no gradient."""
+
+from typing import Any
 
 from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import combine
-from singa.autograd import checks
-from singa.autograd.operator import Operator, bring_together
+from singa.autograd.operator import Builtin, bring_together, either_keyword
 from singa.errors import ArgumentError
-from singa.tensor import Tensor, unwrap
+from singa.ops import checks
+from singa.tensor.base import Tensor, raw_of, unwrap
 
 
-class _Loss(Operator):
+class _Loss(Builtin):
     """The gradient is computed with the value, so the target may be refilled at once."""
 
-    what: str
+    takes_number_at_root = True
 
-    def __init__(self, t: Tensor | Raw) -> None:
-        super().__init__()
-        self.t: Raw = unwrap(t)
-        if not isinstance(self.t, Raw):
-            raise ArgumentError(f"{self.what}: the target must be a Tensor, not {type(t).__name__}")
-
-    def loss_and_gradient(self, x: Raw) -> tuple[Raw, Raw]:
-        raise NotImplementedError
-
-    def forward(self, x: Raw) -> Raw:
-        checks.rank(self.what, "input", x, 2)
-        checks.same_floats(self.what, x)
-        bring_together(self.what, x, self.t)
-        loss, dx = self.loss_and_gradient(x)
-        self.save(dx)
-        return loss
-
-    def backward(self, dy: Raw | float = 1.0) -> Raw:
-        dx: Raw = self.saved[0]
+    def scaled(self, dx: Raw, dy: Raw | float) -> Raw:
+        if isinstance(dy, Raw):
+            return combine("multiply", dx, self.checked(dy))
         # The engine writes to no gradient that it is handed, but a program that asks by hand may.
         return dx if self.requests is not None and dy == 1.0 else combine("multiply", dx, dy)
 
 
-class SoftMaxCrossEntropy(_Loss):
+class _Supervised(_Loss):
+    """Called as `Loss(t)(x)`, or by classic programs as `Loss()(x, t)`."""
+
+    def __init__(self, t: Tensor | Raw | None = None) -> None:
+        super().__init__()
+        self.t: Raw | None = unwrap(t)
+        if not isinstance(self.t, Raw | None):
+            raise ArgumentError(f"{self.what}: the target must be a Tensor, not {type(t).__name__}")
+
+    def loss_and_gradient(self, x: Raw, t: Raw) -> tuple[Raw, Raw]:
+        raise NotImplementedError
+
+    def forward(self, x: Raw, t: Raw | None = None) -> Raw:
+        target = self.t or t
+        if target is None or (self.t and t):
+            raise ArgumentError(f"{self.what}: give the target once, to the class or to the call")
+        checks.rank(self.what, "input", x)
+        checks.same_floats(self.what, x)
+        bring_together(self.what, x, target)
+        loss, dx = self.loss_and_gradient(x, target)
+        self.save(dx)
+        return loss
+
+    def backward(self, dy: Raw | float = 1.0) -> Raw | tuple[Raw, None]:
+        dx = self.scaled(self.saved[0], dy)
+        return (dx, None) if self.t is None else dx
+
+
+class SoftMaxCrossEntropy(_Supervised):
     """`t` holds a class per row, or rows of weights, each of which is divided by its sum."""
 
     what = "softmax_cross_entropy"
 
-    def loss_and_gradient(self, x: Raw) -> tuple[Raw, Raw]:
-        rows = x.dims[0]
-        if self.t.dims not in ((rows,), (rows, 1), (1, rows), x.dims):
-            raise ArgumentError(
-                f"{self.what}: for an input {x.dims} the target must be ({rows},) class indices"
-                f" or {x.dims} weights, not {self.t.dims}"
-            )
-        return x.backend.softmax_cross_entropy(x, self.t)
+    def loss_and_gradient(self, x: Raw, t: Raw) -> tuple[Raw, Raw]:
+        check_classes(self.what, x, t)
+        return x.backend.softmax_cross_entropy(x, t)
 
 
-class CrossEntropy(_Loss):
-    """The input holds probabilities, and `t` their weights."""
+def check_classes(what: str, x: Raw, t: Raw) -> None:
+    checks.rank(what, "input", x, 2)
+    rows = x.dims[0]
+    if t.dims not in ((rows,), (rows, 1), (1, rows), x.dims):
+        raise ArgumentError(
+            f"{what}: for an input {x.dims} the target must be ({rows},) class indices"
+            f" or {x.dims} weights, not {t.dims}"
+        )
+
+
+class CrossEntropy(_Supervised):
+    """The input holds probabilities, and `t` their weights. The mean is over the rows."""
 
     what = "cross_entropy"
 
-    def loss_and_gradient(self, x: Raw) -> tuple[Raw, Raw]:
-        if self.t.dims != x.dims:
-            raise ArgumentError(f"{self.what}: the input is {x.dims} but the target {self.t.dims}")
-        return x.backend.cross_entropy(x, self.t)
+    def loss_and_gradient(self, x: Raw, t: Raw) -> tuple[Raw, Raw]:
+        return x.backend.cross_entropy(x, _one_each(self.what, x, t))
+
+
+def _one_each(what: str, x: Raw, t: Raw) -> Raw:
+    """The target in x's shape; a vector serves for a column."""
+    if not checks.alike(x.dims, t.dims):
+        raise ArgumentError(f"{what}: the input is {x.dims} but the target {t.dims}")
+    return t if t.dims == x.dims else t.reshaped(x.dims)
+
+
+class BinaryCrossEntropy(_Supervised):
+    """The input holds probabilities. The mean is over the rows, and the columns are summed."""
+
+    what = "binary_cross_entropy"
+
+    def loss_and_gradient(self, x: Raw, t: Raw) -> tuple[Raw, Raw]:
+        def loss(xp: Any, p: Any, t: Any) -> Any:
+            return -(t * xp.log(p + margin) + (1 - t) * xp.log(1 - p + margin)).sum() / rows
+
+        def gradient(xp: Any, p: Any, t: Any) -> Any:
+            return ((1 - t) / (1 - p + margin) - t / (p + margin)) / rows
+
+        margin, rows, t = 1e-4, x.dims[0], _one_each(self.what, x, t)
+        evaluate = x.backend.evaluate
+        return evaluate(loss, x, t, dtype=x.dtype), evaluate(gradient, x, t, dtype=x.dtype)
+
+
+class MeanSquareError(_Supervised):
+    """Over all elements; but in the classic form of the call, half the mean over the rows."""
+
+    what = "mse_loss"
+
+    def loss_and_gradient(self, x: Raw, t: Raw) -> tuple[Raw, Raw]:
+        checks.fits(self.what, "target", t.dims, x.dims)
+        count, evaluate = 2 * x.dims[0] if self.t is None else x.size, x.backend.evaluate
+        return (
+            evaluate(lambda xp, x, t: xp.square(x - t).sum() / count, x, t, dtype=x.dtype),
+            evaluate(lambda xp, x, t: (x - t) * (2 / count), x, t, dtype=x.dtype),
+        )
+
+
+class RankingLoss(_Loss):
+    """By how much `pos` fails to lead `neg` by the margin M. The mean is over the rows."""
+
+    what = "ranking_loss"
+
+    def __init__(self, M: float = 0.2) -> None:
+        super().__init__()
+        self.M = checks.number(self.what, "margin", M)
+
+    def forward(self, pos: Raw, neg: Raw) -> Raw:
+        checks.rank(self.what, "input", pos)
+        checks.same_shape(self.what, pos, neg)
+        checks.same_floats(self.what, pos, neg)
+        margin, rows, evaluate = self.M, pos.dims[0], pos.backend.evaluate
+        self.save(evaluate(lambda xp, pos, neg: (margin - pos + neg > 0) / rows, pos, neg))
+        return evaluate(lambda xp, a, b: xp.maximum(margin - a + b, 0).sum() / rows, pos, neg)
+
+    def backward(self, dy: Raw | float = 1.0) -> tuple[Raw, Raw]:
+        dneg = self.scaled(self.saved[0], dy)
+        return combine("multiply", dneg, -1), dneg
 
 
 def softmax_cross_entropy(x: Tensor, t: Tensor) -> Tensor:
     return SoftMaxCrossEntropy(t)(x)[0]
 
 
-def cross_entropy(x: Tensor, t: Tensor) -> Tensor:
-    return CrossEntropy(t)(x)[0]
+def cross_entropy(
+    x: Tensor | None = None, t: Tensor | None = None, *, y: Tensor | None = None
+) -> Tensor:
+    return CrossEntropy(t)(either_keyword("cross_entropy", x, y))[0]
+
+
+def binary_cross_entropy(x: Tensor, t: Tensor) -> Tensor:
+    return BinaryCrossEntropy(t)(x)[0]
+
+
+def mse_loss(x: Tensor, t: Tensor) -> Tensor:
+    """Unlike the class, it refuses to broadcast, which is rarely meant."""
+    checks.same_shape("mse_loss", raw_of("mse_loss", x), raw_of("mse_loss", t))
+    return MeanSquareError(t)(x)[0]
+
+
+def ranking_loss(pos: Tensor, neg: Tensor, M: float = 0.2) -> Tensor:
+    return RankingLoss(M)(pos, neg)[0]

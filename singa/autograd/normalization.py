@@ -1,14 +1,16 @@
 """Batch normalization."""
 
 from singa._core.tensor import Tensor as Raw
-from singa.autograd import checks
 from singa.autograd.operator import Builtin, Mode, bring_together
+from singa.ops import checks
 
 EPSILON = 1e-5
 
 
 class BatchNorm(Builtin):
     """In training it moves the running statistics towards the batch's, by `momentum`."""
+
+    what = "batch norm"
 
     def __init__(self, running_mean: Raw, running_var: Raw, momentum: float) -> None:
         super().__init__()
@@ -17,25 +19,45 @@ class BatchNorm(Builtin):
         self.momentum = momentum
 
     def forward(self, x: Raw, scale: Raw, bias: Raw) -> Raw:
+        bring_together(self.what, x, scale, bias, self.running_mean, self.running_var)
+        y, mean, variance = self.normalise(x, scale, bias, Mode.training)
+        self.save(x, mean, variance, scale)
+        return y
+
+    def normalise(self, x: Raw, scale: Raw, bias: Raw, training: bool) -> tuple[Raw, Raw, Raw]:
+        """The result, and the mean and variance that it used. All are on x's device."""
         mean, variance = self.running_mean, self.running_var
-        checks.rank("batch norm", "input", x, 2, 4)
-        checks.same_floats("batch norm", x, scale, bias)
-        roles = {"scale": scale, "bias": bias, "running mean": mean, "running variance": variance}
-        for role, values in roles.items():
-            checks.one_per_channel("batch norm", f"{role} for {x.dims}", values, x.dims[1])
-        bring_together("batch norm", x, scale, bias, mean, variance)
-        if Mode.training:
+        check_channels(x, scale, bias, mean, variance)
+        if training:
             mean, variance = x.backend.channel_moments(x)
             count = x.size // x.dims[1]
             self._track(self.running_mean, mean, 1)
             self._track(self.running_var, variance, count / max(count - 1, 1))
-        self.save(x, mean, variance, scale)
-        return x.backend.batch_norm(x, mean, variance, scale, bias, EPSILON)
+        return x.backend.batch_norm(x, mean, variance, scale, bias, EPSILON), mean, variance
 
     def _track(self, running: Raw, batch: Raw, correction: float) -> None:
         running.backend.track(running, batch, 1 - self.momentum, self.momentum * correction)
 
     def backward(self, dy: Raw) -> tuple[Raw, Raw, Raw]:
         x, mean, variance, scale = self.saved
-        checks.gradient_of("batch norm", dy, x.dims, x)
-        return dy.backend.batch_norm_grad(dy, x, mean, variance, scale, EPSILON)
+        return gradients(dy, x, mean, variance, scale, EPSILON)
+
+
+def check_channels(x: Raw, scale: Raw, bias: Raw, mean: Raw, variance: Raw) -> None:
+    checks.rank("batch norm", "input", x, 2, 4)
+    checks.same_floats("batch norm", x, scale, bias)
+    checks.same_floats("batch norm", mean, variance)
+    roles = {"scale": scale, "bias": bias, "running mean": mean, "running variance": variance}
+    for role, values in roles.items():
+        checks.one_per_channel("batch norm", f"{role} for {x.dims}", values, x.dims[1])
+
+
+def gradients(
+    dy: Raw, x: Raw, mean: Raw, variance: Raw, scale: Raw, epsilon: float
+) -> tuple[Raw, Raw, Raw]:
+    """dx, dscale and dbias; the last two in the scale's shape, which may be (1, C, 1, 1)."""
+    checks.gradient_of("batch norm", dy, x.dims, x)
+    dx, dscale, dbias = dy.backend.batch_norm_grad(dy, x, mean, variance, scale, epsilon)
+    if dscale.dims != scale.dims:
+        dscale, dbias = dscale.reshaped(scale.dims), dbias.reshaped(scale.dims)
+    return dx, dscale, dbias

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import copy
-import itertools
 import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, cast
 
 from singa._core.tensor import Tensor as Raw
+from singa.backend.array import ArrayBackend
 from singa.backend.settings import Shape
 from singa.errors import ArgumentError, GraphError
+from singa.ops import checks
 from singa.tensor import Tensor, from_raw_tensor
 
 
@@ -32,6 +33,8 @@ class Edge(NamedTuple):
     origin: Origin | None
     parameter: Tensor | None
     dims: Shape
+    source: Tensor | int
+    """The input if it is a leaf; otherwise only its `id`, so that its memory can be freed."""
 
 
 class Node:
@@ -54,16 +57,23 @@ class Node:
 class Operator:
     """A differentiable function. Subclasses give `forward` and `backward`, over raw tensors."""
 
-    _numbers = itertools.count()
+    op_count: ClassVar = 0
+    """How many default names have been given out."""
 
     takes_number_at_root = True
     """Whether `backward` gets the float 1.0, not a tensor, when this computed the loss."""
+    may_overwrite_gradients = True
+    """If so `backward` gets copies, since one gradient may flow to several operators."""
+    differentiable = True
+    """If not, the results are constants, and the engine never calls `backward`."""
 
     # Class-level defaults, since programs' subclasses may skip `__init__`.
     requires_grad = False
     _name: str | None = None
     _saved: tuple[Any, ...] | None = None
     _last_node: weakref.ref[Node] | None = None
+    _edges: Sequence[Edge] = ()
+    _outputs: Sequence[tuple[Shape, ArrayBackend, int]] = ()
 
     requests: Sequence[Raw | bool] | None = None
     """Set by the engine around `backward`. For each input: whether its gradient is wanted, or
@@ -73,12 +83,19 @@ class Operator:
         self._name = name
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_last_node": None}
+        """A pickled operator has its settings, and not the graph that it was last part of."""
+        return vars(self) | {"_last_node": None, "_edges": (), "_outputs": (), "_saved": None}
+
+    def __copy__(self) -> Operator:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _last_node=None)
+        return twin
 
     @property
     def name(self) -> str:
         if self._name is None:
-            self._name = f"{type(self).__name__}#{next(self._numbers)}"
+            self._name = f"{type(self).__name__}#{Operator.op_count}"
+            Operator.op_count += 1
         return self._name
 
     @name.setter
@@ -87,6 +104,25 @@ class Operator:
 
     def output_name(self, idx: int) -> str:
         return f"{self.name}:{idx}"
+
+    def grad_name(self, idx: int) -> str:
+        return f"{self.output_name(idx)}_g"
+
+    def get_params(self) -> Any:
+        return []
+
+    @property
+    def src(self) -> list[tuple[Operator, int, Tensor | None, bool]]:
+        """For each input: its creator, its `id`, itself if it has `stores_grad`, and that flag."""
+        return [
+            (
+                cast(Tensor, source).creator if origin is None else origin.node.operator,
+                source if isinstance(source, int) else id(source),
+                parameter,
+                parameter is not None,
+            )
+            for origin, parameter, _, source in self._edges
+        ]
 
     def forward(self, *xs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} has no forward")
@@ -104,17 +140,18 @@ class Operator:
             if not isinstance(x, Tensor):
                 raise ArgumentError(f"{type(self).__name__} takes Tensors, not {type(x).__name__}")
             raws.append(x.data)
-            edges.append(Edge(x.origin, x if x.stores_grad else None, x.data.dims))
+            origin, parameter = x.origin, x if x.stores_grad else None
+            edges.append(Edge(origin, parameter, x.data.dims, x if origin is None else id(x)))
             requires_grad = requires_grad or x.requires_grad
-            learns = learns or x.stores_grad or (x.origin is not None and x.origin.node.learns)
+            learns = learns or x.stores_grad or (origin is not None and origin.node.learns)
         if len(raws) > 1:
             bring_together(type(self).__name__, *raws)
         self.requires_grad = requires_grad
-        self._saved = None
+        self._saved, self._edges = None, ()
         results = self.forward(*raws)
         results = (results,) if isinstance(results, Raw) else self._several(results)
-        node = Node(self, edges, results, learns and requires_grad)
-        self._last_node = weakref.ref(node)
+        node = Node(self, edges, results, learns and requires_grad and self.differentiable)
+        self._last_node, self._edges, self._outputs = weakref.ref(node), edges, node.outputs
         ys = []
         for index, result in enumerate(results):
             # A result gets a handle of its own, so that moving it does not move an input.
@@ -160,17 +197,61 @@ class Operator:
 
 
 class Builtin(Operator):
-    """Our own operators, whose `backward` always gets tensors."""
+    """Our own operators, whose `backward` gets tensors and writes to none of them."""
+
+    what: ClassVar[str]
+    """The name of its function, for errors."""
 
     takes_number_at_root = False
+    may_overwrite_gradients = False
+
+    def checked(self, dy: Raw | float, index: int = 0) -> Raw:
+        """The gradient of this output, in its shape. Programs call `backward` by hand too."""
+        if not self._outputs:  # The program called `forward` itself.
+            return cast(Raw, dy)
+        dims, backend, dtype = self._outputs[index]
+        if isinstance(dy, Raw) and dy.dims == dims and dy.backend is backend:
+            return dy
+        output = Raw(dims, backend.device, dtype)
+        if isinstance(dy, int | float):
+            output.SetFloatValue(dy)
+            return output
+        if isinstance(dy, Raw) and checks.alike(dy.dims, dims):
+            dy = dy.reshaped(dims)
+        checks.gradient_of(self.what, dy, dims, output)
+        return dy
+
+
+class NoGradientError(GraphError, AssertionError):
+    """`backward` was called on an operator that has no gradient."""
+
+
+class Constant(Builtin):
+    """An operator through which no gradient flows."""
+
+    differentiable = False
+
+    def backward(self, dy: Raw) -> Any:
+        raise NoGradientError(f"{self.what} has no gradient")
 
 
 class Dummy(Operator):
-    """The creator of a leaf."""
+    """The creator of a leaf, whose attributes it shares. Those of one leaf are equal."""
 
     def __init__(self, tensor: Tensor, name: str | None = None) -> None:
         super().__init__(name or tensor.name)
         self.tensor = tensor
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "tensor" or name.startswith("__"):  # Asked while it is being unpickled.
+            raise AttributeError(name)
+        return getattr(self.tensor, name)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Dummy) and other.tensor is self.tensor
+
+    def __hash__(self) -> int:
+        return hash(self.tensor)
 
     def output_name(self, idx: int) -> str:
         return self.name
@@ -193,3 +274,17 @@ def bring_together(what: str, *tensors: Raw) -> None:
     for gpu in gpus:
         for each in tensors:
             each.ToDevice(gpu)
+
+
+def one_or_tuple(gradients: Sequence[Raw]) -> Raw | tuple[Raw, ...]:
+    """As `backward` returns them: bare for one input."""
+    return gradients[0] if len(gradients) == 1 else tuple(gradients)
+
+
+def either_keyword(what: str, x: Tensor | None, classic: Tensor | None) -> Tensor:
+    """The input of a function whose first parameter had another name in classic programs."""
+    if x is not None and classic is None:
+        return x
+    if x is None and classic is not None:
+        return classic
+    raise TypeError(f"{what} takes one input, x")

@@ -3,10 +3,10 @@
 import math
 
 from singa._core.tensor import Tensor as Raw
-from singa.autograd import checks
 from singa.autograd.operator import Builtin
 from singa.backend.settings import Shape, Window
 from singa.errors import ArgumentError
+from singa.ops import checks
 from singa.tensor import Tensor
 
 
@@ -23,12 +23,15 @@ def _output_shape(what: str, x: Raw, channels: int, window: Window) -> Shape:
 class Convolution(Builtin):
     """Cross-correlation of x with W, plus b if that is given."""
 
+    what = "conv2d"
+
     def __init__(self, window: Window, groups: int = 1) -> None:
         super().__init__()
         self.window = window
         self.groups = groups
 
-    def forward(self, x: Raw, w: Raw, b: Raw | None = None) -> Raw:
+    def check(self, x: Raw, w: Raw, b: Raw | None = None) -> Shape:
+        """The shape of the result."""
         checks.rank("conv2d", "input", x, 4)
         checks.rank("conv2d", "weight", w, 4)
         checks.same_floats("conv2d", x, w, b)
@@ -45,12 +48,15 @@ class Convolution(Builtin):
             )
         if b is not None:
             checks.one_per_channel("conv2d", "bias", b, w.dims[0])
-        self.output_shape = _output_shape("conv2d", x, w.dims[0], self.window)
+        return _output_shape("conv2d", x, w.dims[0], self.window)
+
+    def forward(self, x: Raw, w: Raw, b: Raw | None = None) -> Raw:
+        self.output_shape = self.check(x, w, b)
         x = x.as_channels_last()  # Once, for both passes.
         self.save(x, w, b is not None)
         return x.backend.conv2d(x, w, b, self.window)
 
-    def backward(self, dy: Raw) -> list[Raw | None]:
+    def backward(self, dy: Raw) -> tuple[Raw | None, ...]:
         (x, w, biased), backend, window = self.saved, dy.backend, self.window
         checks.gradient_of("conv2d", dy, self.output_shape, x)
         dy = dy.as_channels_last()
@@ -61,18 +67,21 @@ class Convolution(Builtin):
             gradients[1] = backend.conv2d_weight_grad(dy, x, w.dims, window, self.destination(1))
         if biased and self.wants(2):
             gradients[2] = backend.channel_sum(dy, self.destination(2))
-        return gradients
+        return tuple(gradients)
 
 
 class Pooling(Builtin):
     """Padding never wins a maximum and does not count in an average."""
+
+    what = "pooling"
 
     def __init__(self, window: Window, is_max: bool) -> None:
         super().__init__()
         self.window = window
         self.is_max = is_max
 
-    def forward(self, x: Raw) -> Raw:
+    def check(self, x: Raw) -> Shape:
+        """The shape of the result."""
         window = self.window
         checks.rank("pooling", "input", x, 4)
         checks.same_floats("pooling", x)
@@ -81,11 +90,14 @@ class Pooling(Builtin):
             raise ArgumentError(
                 f"pooling: padding {window.padding} must be less than the kernel {window.kernel}"
             )
-        _output_shape("pooling", x, x.dims[1], window)
+        return _output_shape("pooling", x, x.dims[1], window)
+
+    def forward(self, x: Raw) -> Raw:
+        self.check(x)
         self.input_shape = x.dims
         if not self.is_max:
-            return x.backend.avg_pool(x, window)
-        y, winners = x.backend.max_pool(x, window)
+            return x.backend.avg_pool(x, self.window)
+        y, winners = x.backend.max_pool(x, self.window)
         self.save(winners)
         return y
 
@@ -100,6 +112,8 @@ class Pooling(Builtin):
 
 class GlobalAveragePool(Builtin):
     """The mean over the spatial axes, which are kept with length 1."""
+
+    what = "globalaveragepool"
 
     def __init__(self, data_format: str = "channels_first") -> None:
         super().__init__()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -69,6 +70,59 @@ class ArrayBackend(ABC):
         """float16 is only a storage type: arithmetic is in float32."""
         return x.read().astype(np.float32, copy=False)
 
+    def _adopt(self, array: Any, dtype: int, strides: Shape | None = None) -> Raw:
+        """A copy, row-major unless told otherwise. A scalar becomes a vector of one element."""
+        result = empty(self, array.shape or (1,), dtype, strides)
+        result.write()[...] = array
+        return result
+
+    def evaluate(self, formula: Callable[..., Any], *tensors: Raw, dtype: int | None = None) -> Raw:
+        """`formula(xp, *arrays)`, with IEEE results and no warnings.
+
+        The arrays are float32, or, to be exact, float64 if all the tensors hold integers.
+        """
+        first = tensors[0]
+        exact = np.float64 if all(each.dtype == kInt for each in tensors) else np.float32
+        with np.errstate(all="ignore"):
+            values = formula(self.xp, *(each.read().astype(exact, copy=False) for each in tensors))
+            strides = first.strides if values.shape == first.dims else None
+            return self._adopt(values, result_type(*tensors) if dtype is None else dtype, strides)
+
+    # Moving elements about. Indices are int32 vectors, in range.
+
+    def broadcast(self, x: Raw, dims: Shape) -> Raw:
+        y = empty(self, dims, x.dtype)
+        y.write()[...] = x.read()
+        return y
+
+    def cut(self, x: Raw, region: tuple[slice, ...]) -> Raw:
+        return self._adopt(x.read()[region], x.dtype)
+
+    def surround(self, x: Raw, region: tuple[slice, ...], dims: Shape, value: float = 0) -> Raw:
+        """A tensor of shape `dims` that is x in `region` and `value` elsewhere."""
+        y = empty(self, dims, x.dtype)
+        self.fill(y, value)
+        y.write()[region] = x.read()
+        return y
+
+    def concatenate(self, parts: Sequence[Raw], axis: int) -> Raw:
+        joined = self.xp.concatenate([part.read() for part in parts], axis=axis)
+        return self._adopt(joined, result_type(*parts))
+
+    def take(self, x: Raw, indices: Raw, axis: int) -> Raw:
+        return self._adopt(x.read().take(indices.read(), axis=axis), x.dtype)
+
+    def take_grad(self, dy: Raw, indices: Raw, axis: int, x_dims: Shape) -> Raw:
+        dx = self.xp.zeros(x_dims, np.float32)
+        self.xp.add.at(dx, (*[slice(None)] * axis, indices.read()), self._floats(dy))
+        return self._adopt(dx, dy.dtype)
+
+    def put(self, x: Raw, positions: Raw, values: Raw | None) -> Raw:
+        """A copy of x with a vector of values, or zeros, at these row-major positions."""
+        y = self.broadcast(x, x.dims)
+        y.write().reshape(-1)[positions.read()] = 0 if values is None else values.read()
+        return y
+
     # Element by element.
 
     def copy(self, target: Raw, source: Raw) -> None:
@@ -83,10 +137,10 @@ class ArrayBackend(ABC):
     ) -> Raw:
         """The ufunc `name`, with SINGA's result types. Here `out` is binding."""
         tensors = [each for each in (left, right) if isinstance(each, Raw)]
-        types = {each.dtype for each in tensors}
-        whole = types == {kInt} and len(tensors) == 2
+        dtype = result_type(*tensors)
+        whole = dtype == kInt and len(tensors) == 2
         if out is None:
-            dtype = kInt if whole else kFloat16 if types - {kInt} == {kFloat16} else kFloat32
+            dtype = kFloat32 if dtype == kInt and not whole else dtype
             alike = tensors[0].dims == dims
             out = empty(self, dims, dtype, tensors[0].strides if alike else None)
         # float64 holds every int32, and its quotients truncate as integer division does.
@@ -116,7 +170,10 @@ class ArrayBackend(ABC):
     # Dense layers. The channels are axis 1.
 
     def matmul(self, a: Raw, b: Raw, out: Raw | None = None) -> Raw:
-        return self._store(self._floats(a) @ self._floats(b), a.dtype, out)
+        product = self._floats(as_matrices(a)) @ self._floats(as_matrices(b))
+        if product.ndim == 4:  # Not an image.
+            return self._adopt(product, a.dtype)
+        return self._store(product, a.dtype, out)
 
     def add_bias(self, x: Raw, bias: Raw) -> Raw:
         return self._store(x.read() + self._per_channel(bias.read(), x), x.dtype)
@@ -257,17 +314,21 @@ class ArrayBackend(ABC):
 
     def softmax_cross_entropy(self, x: Raw, target: Raw) -> tuple[Raw, Raw]:
         """`target` is a class per row, or weights of x's shape."""
-        xp, (rows, classes) = self.xp, x.dims
-        if target.size == rows:
-            self.check_labels(target.read(), classes)
-            weights = (target.read().reshape(rows, 1) == xp.arange(classes)).astype(np.float32)
-        else:
-            weights = self._floats(target)
+        xp, rows = self.xp, x.dims[0]
+        weights = self._floats(self.class_weights(target, x.dims))
         mass = weights.sum(1, keepdims=True)
         shares, log_p = weights / xp.where(mass == 0, 1, mass), self._log_softmax(x)
         losses = xp.where((mass != 0) & (shares != 0), shares * xp.minimum(-log_p, LARGEST_LOSS), 0)
         dx = xp.where(mass != 0, xp.exp(log_p) - shares, 0) / rows
         return self._store(losses.sum().reshape(1) / rows, x.dtype), self._store(dx, x.dtype)
+
+    def class_weights(self, target: Raw, dims: Shape) -> Raw:
+        """One-hot rows if `target` is a class per row; otherwise `target` itself."""
+        rows, classes = dims
+        if target.size != rows:
+            return target
+        self.check_labels(target.read(), classes)
+        return self._adopt(target.read().reshape(rows, 1) == self.xp.arange(classes), kFloat32)
 
     def check_labels(self, labels: Any, classes: int) -> None:
         good = (labels >= 0) & (labels < classes) & (labels == self.xp.floor(labels))
@@ -300,6 +361,17 @@ def bad_label(label: float, row: int, classes: int) -> ArgumentError:
         f"softmax_cross_entropy: label {label:g} in row {row} is not one of"
         f" the {classes} classes 0 to {classes - 1}"
     )
+
+
+def result_type(*tensors: Raw) -> int:
+    """float32 prevails over float16, and both over int32."""
+    types = {each.dtype for each in tensors}
+    return kFloat32 if kFloat32 in types else kFloat16 if kFloat16 in types else kInt
+
+
+def as_matrices(x: Raw) -> Raw:
+    """Laid out for BLAS, which needs rows or columns without gaps."""
+    return x if 1 in x.strides[-2:] else x.as_row_major()
 
 
 def tunable(*tensors: Raw | None) -> bool:

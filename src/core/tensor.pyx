@@ -12,6 +12,8 @@ from singa.errors import ArgumentError
 kFloat32, kFloat16, kInt = 0, 1, 2
 NUMPY_TYPES = (np.dtype(np.float32), np.dtype(np.float16), np.dtype(np.int32))
 
+FLATTEN = 9999  # As the axis of `Repeat`.
+
 cdef object default_device = None
 
 
@@ -304,6 +306,46 @@ cdef class Tensor:
     def SetFloatValue(self, value):
         self.storage.backend.fill(self, value)
 
+    def CopyFloatDataFromHostPtr(self, values):
+        self.copy_from_array(values)
+
+    def CopyHalfFloatDataFromHostPtr(self, values):
+        self.copy_from_array(values)
+
+    def CopyIntDataFromHostPtr(self, values):
+        self.copy_from_array(values)
+
+    def GetFloatValue(self, length):
+        return first_values("GetFloatValue", self, length, np.float32)
+
+    def GetHalfFloatValue(self, length):
+        return first_values("GetHalfFloatValue", self, length, np.float16)
+
+    def GetIntValue(self, length):
+        return first_values("GetIntValue", self, length, np.int32)
+
+    def L1(self):
+        """The sum of the magnitudes, divided by the size."""
+        return float(np.abs(self.to_array(), dtype=np.float64).sum()) / max(self.size, 1)
+
+    def L2(self):
+        """The Euclidean norm, divided by the size."""
+        return float(np.linalg.norm(self.to_array().astype(np.float64))) / max(self.size, 1)
+
+    def Repeat(self, counts, axis):
+        """As `numpy.repeat`."""
+        source, axis = (self.reshaped((self.size,)), 0) if axis == FLATTEN else (self, axis)
+        if not -len(source.dims) <= operator.index(axis) < len(source.dims):
+            raise ArgumentError(f"repeat: shape {self.dims} has no axis {axis}")
+        length, times = source.dims[axis], np.asarray(counts)
+        whole = times.dtype.kind in "iu" and times.shape in ((), (1,), (length,))
+        if not whole or (times < 0).any():
+            raise ArgumentError(
+                f"repeat: expected one count or {length}, each an integer from 0, not {counts!r}"
+            )
+        indices = from_array(np.repeat(np.arange(length), times), self.device(), kInt)
+        return self.storage.backend.take(source, indices, axis % len(source.dims))
+
     def Clone(self):
         result = self.empty_like()
         self.storage.backend.copy(result, self)
@@ -327,6 +369,8 @@ cdef class Tensor:
         self.storage.backend.copy(self, source)
 
     def ToDevice(self, device):
+        if not hasattr(device, "backend"):
+            raise ArgumentError(f"to_device: {device!r} is not a device; get one from singa.device")
         if device.backend is not self.storage.backend:
             moved = empty(device.backend, self.dims, self.dtype, self.strides)
             moved.CopyData(self)
@@ -355,12 +399,20 @@ cdef class Tensor:
         return combine("divide", self, other, self)
 
 
+cdef first_values(str what, Tensor source, length, dtype):
+    if not 0 <= operator.index(length) <= source.size:
+        raise ArgumentError(f"{what}: {source.dims} does not have {length} elements")
+    return source.to_array().reshape(-1)[:length].astype(dtype, copy=False)
+
+
 def combine(str name, left, right, Tensor out=None):
     """Check and run the NumPy function `name` on two raw tensors, or on one and a number."""
     operands = [each for each in (left, right, out) if isinstance(each, Tensor)]
     for each in left, right:
         if not isinstance(each, (Tensor, int, float, np.integer, np.floating)):
             raise TypeError(f"{name}: expected a tensor or a number, not {type(each).__name__}")
+    if not isinstance(left, Tensor) and not isinstance(right, Tensor):
+        raise TypeError(f"{name}: one operand must be a tensor, but they are {left} and {right}")
     cdef Tensor first = operands[0], other
     dims = first.dims
     for other in operands:

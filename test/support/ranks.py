@@ -14,8 +14,6 @@ import pytest
 from support import jobs
 from support.devices import require_gpu
 
-import copyreg, importlib, singa.autograd  # TEMP
-copyreg.pickle(type(singa.autograd), lambda m: (importlib.import_module, (m.__name__,)))  # TEMP
 _SIZES = {"shm": (1, 2, 3), "mpi": (1, 2, 3), "hosts": (3, 4), "nccl": (1, 2, 3)}
 
 

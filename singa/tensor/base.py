@@ -1,10 +1,8 @@
-"""Tensors. Nothing in this module is recorded for differentiation; `singa.autograd` is."""
+"""The Tensor class."""
 
 from __future__ import annotations
 
-import itertools
-import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,12 +10,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from singa._core import tensor as _raw
 from singa._core.tensor import Tensor as CTensor
-from singa.device import Device, create_cpu_device, get_default_device
+from singa.device import Device, get_default_device
 from singa.errors import ArgumentError
+from singa.ops import checks, elementwise, indexing, linalg, sampling
 
 float32, float16, int32 = _raw.kFloat32, _raw.kFloat16, _raw.kInt
-
-_serial_numbers = itertools.count()
 
 
 def _operator(ufunc: str, reflected: bool = False) -> Callable[[Tensor, Tensor | float], Tensor]:
@@ -36,6 +33,13 @@ def _in_place(ufunc: str) -> Callable[[Tensor, Tensor | float], Tensor]:
     return apply
 
 
+def _by_line(what: str, ufunc: str, lines: int) -> Callable[[Tensor, Tensor], None]:
+    def apply(self: Tensor, v: Tensor) -> None:
+        linalg.update_lines(what, ufunc, unwrap(v), self.data, lines)
+
+    return apply
+
+
 class Tensor:
     """An array on a device, over the raw tensor `data`.
 
@@ -44,6 +48,7 @@ class Tensor:
     """
 
     dtype_name: ClassVar = {float16: "float16", float32: "float32", int32: "int32"}
+    tensor_count: ClassVar = 0  # How many default names have been given out.
     __array_priority__ = 100  # So that a NumPy scalar on the left defers to our operators.
 
     data: CTensor
@@ -84,11 +89,33 @@ class Tensor:
         self._name = name
 
     def __repr__(self) -> str:
-        return f"{np.array2string(to_numpy(self))}, {self.dtype_name[self.dtype]}"
+        return f"{np.array2string(self.data.to_array())}, {self.dtype_name[self.dtype]}"
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickled or copied tensor is a leaf."""
         return vars(self) | {"origin": None, "_creator": None}
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise ArgumentError("a Tensor cannot become an array without a copy")
+        return np.asarray(self.data.to_array(), dtype)
+
+    def __float__(self) -> float:
+        return checks.number("float", "tensor", self.data)
+
+    def __bool__(self) -> bool:
+        """Programs write `if b:` for `if b is not None:`."""
+        return True
+
+    def __len__(self) -> int:
+        return self.shape[0] if self.shape else 0
+
+    def __getitem__(self, keys: int | slice | tuple[int | slice, ...]) -> Tensor:
+        """A copy. An integer keeps its axis, a stop of 0 is the end, and steps are ignored."""
+        return from_raw_tensor(indexing.subscript(self.data, keys))
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[row] for row in range(len(self)))
 
     # SINGA lets programs assign these attributes.
 
@@ -124,7 +151,8 @@ class Tensor:
     def name(self) -> str:
         if self._name is None:
             if self.origin is None:
-                self._name = f"Dummy#{next(_serial_numbers)}"
+                self._name = f"Dummy#{Tensor.tensor_count}"
+                Tensor.tensor_count += 1
             else:
                 self._name = self.creator.output_name(self.origin.index)
         return self._name
@@ -164,11 +192,11 @@ class Tensor:
 
     def l1(self) -> float:
         """The sum of the magnitudes, divided by the size."""
-        return float(np.abs(to_numpy(self), dtype=np.float64).sum()) / max(self.size(), 1)
+        return self.data.L1()
 
     def l2(self) -> float:
         """The Euclidean norm, divided by the size."""
-        return math.sqrt(np.square(to_numpy(self), dtype=np.float64).sum()) / max(self.size(), 1)
+        return self.data.L2()
 
     # New tensors.
 
@@ -185,7 +213,8 @@ class Tensor:
         return from_raw_tensor(self.data.reshaped(_raw.checked_shape(shape)))
 
     def transpose(self, axes: Sequence[int] | None = None) -> Tensor:
-        return from_raw_tensor(self.data.permuted(axes))
+        order = None if axes is None else checks.integers("transpose", "axes", axes)
+        return from_raw_tensor(self.data.permuted(order))
 
     def T(self) -> Tensor:
         return self.transpose()
@@ -196,6 +225,12 @@ class Tensor:
     def as_type(self, dtype: int | str) -> Tensor:
         return from_raw_tensor(self.data.AsType(_dtype_code(dtype)))
 
+    def repeat(self, repeats: int | Sequence[int], axis: int | None = None) -> Tensor:
+        if axis is None and np.ndim(repeats):
+            raise ArgumentError(f"repeat: the counts {repeats} need an axis")
+        position = _raw.FLATTEN if axis is None else checks.axis_of("repeat", axis, self.data)
+        return from_raw_tensor(self.data.Repeat(repeats, position))
+
     # In place.
 
     def to_type(self, dtype: int | str) -> Tensor:
@@ -203,24 +238,20 @@ class Tensor:
         return self
 
     def to_device(self, device: Device) -> None:
-        if not isinstance(device, Device):
-            raise ArgumentError(f"to_device: {device!r} is not a device; get one from singa.device")
         self.data.ToDevice(device)
 
     def to_host(self) -> None:
         self.data.ToHost()
 
     def reset_like(self, t: Tensor) -> None:
-        self.data.ResetLike(t.data)
+        self.data.ResetLike(raw_of("reset_like", t))
 
     def copy_from_numpy(self, np_array: ArrayLike, offset: int = 0) -> None:
         """Convert by value and copy in row-major order. Only the sizes must agree."""
         self.data.copy_from_array(np_array)
 
     def copy_data(self, t: Tensor) -> None:
-        if not isinstance(t, Tensor):
-            raise ArgumentError(f"copy_data: expected a Tensor, not {type(t).__name__}")
-        self.data.CopyData(t.data)
+        self.data.CopyData(raw_of("copy_data", t))
 
     def copy_from(self, t: Tensor | NDArray[Any], offset: int = 0) -> None:
         if isinstance(t, np.ndarray):
@@ -230,23 +261,30 @@ class Tensor:
 
     def set_value(self, x: float, inplace: bool = True) -> Tensor:
         _only_in_place(inplace)
-        self.data.SetFloatValue(x)
+        self.data.SetFloatValue(checks.number("set_value", "value", x))
         return self
 
     def gaussian(self, mean: float, std: float, inplace: bool = True) -> Tensor:
         _only_in_place(inplace)
-        self.copy_from_numpy(self.device.random.standard_normal(self.size(), "f") * std + mean)
+        sampling.gaussian(mean, std, self.data)
         return self
 
     def uniform(self, low: float, high: float, inplace: bool = True) -> Tensor:
         _only_in_place(inplace)
-        self.copy_from_numpy(self.device.random.random(self.size(), "f") * (high - low) + low)
+        sampling.uniform(low, high, self.data)
         return self
 
     def bernoulli(self, p: float, inplace: bool = True) -> Tensor:
         _only_in_place(inplace)
-        self.copy_from_numpy(self.device.random.random(self.size(), "f") < p)
+        sampling.bernoulli(p, self.data)
         return self
+
+    add_row = _by_line("add_row", "add", linalg.ROWS)
+    mult_row = _by_line("mult_row", "multiply", linalg.ROWS)
+    div_row = _by_line("div_row", "divide", linalg.ROWS)
+    add_column = _by_line("add_column", "add", linalg.COLUMNS)
+    mult_column = _by_line("mult_column", "multiply", linalg.COLUMNS)
+    div_column = _by_line("div_column", "divide", linalg.COLUMNS)
 
     # Arithmetic broadcasts as in NumPy. Comparisons give 1 or 0.
 
@@ -254,11 +292,25 @@ class Tensor:
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
     __mul__, __rmul__ = _operator("multiply"), _operator("multiply", reflected=True)
     __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
+    __div__, __rdiv__ = __truediv__, __rtruediv__
+    __pow__, __rpow__ = _operator("power"), _operator("power", reflected=True)
     __iadd__, __isub__ = _in_place("add"), _in_place("subtract")
     __imul__, __itruediv__ = _in_place("multiply"), _in_place("divide")
     __lt__, __le__ = _operator("less"), _operator("less_equal")
     __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
     __hash__ = object.__hash__
+
+    def __neg__(self) -> Tensor:
+        return from_raw_tensor(elementwise.apply("negative", self.data))
+
+    def __floordiv__(self, rhs: Tensor | float) -> Tensor:
+        return from_raw_tensor(elementwise.floor_divide(self.data, unwrap(rhs)))
+
+    def __rfloordiv__(self, lhs: float) -> Tensor:
+        return from_raw_tensor(elementwise.floor_divide(lhs, self.data))
+
+    def __matmul__(self, rhs: Tensor) -> Tensor:
+        return from_raw_tensor(linalg.matmul("matmul", self.data, unwrap(rhs)))
 
     def __eq__(self, other: object) -> Any:
         if not isinstance(other, Tensor | int | float | np.number):
@@ -268,9 +320,6 @@ class Tensor:
     def __ne__(self, other: object) -> bool:
         # Python would negate the truth of `==`, and a tensor is always true.
         return self is not other
-
-
-PlaceHolder = Tensor
 
 
 def _dtype_code(dtype: int | str) -> int:
@@ -288,64 +337,15 @@ def unwrap(value: Any) -> Any:
     return value.data if isinstance(value, Tensor) else value
 
 
+def raw_of(what: str, t: Tensor) -> CTensor:
+    if not isinstance(t, Tensor):
+        raise ArgumentError(f"{what}: expected a Tensor, not {type(t).__name__}")
+    return t.data
+
+
 def from_raw_tensor(t: CTensor) -> Tensor:
+    if not isinstance(t, CTensor):
+        checks.tensors("from_raw_tensor", t)
     result = Tensor.__new__(Tensor)
     result.data = t
     return result
-
-
-def from_raw_tensors(tt: Iterable[CTensor]) -> list[Tensor]:
-    return [from_raw_tensor(t) for t in tt]
-
-
-def from_numpy(np_array: NDArray[Any], dev: Device | None = None) -> Tensor:
-    """A copy: int32 of integers, float16 of float16, float32 of anything else."""
-    array = np.asarray(np_array)
-    dtype = int32 if array.dtype.kind in "iu" else float16 if array.dtype == np.float16 else float32
-    return Tensor(device=dev, dtype=dtype, data=array)
-
-
-def to_numpy(t: Tensor) -> NDArray[Any]:
-    if not isinstance(t, Tensor):
-        raise ArgumentError(f"to_numpy: expected a Tensor, not {type(t).__name__}")
-    return t.data.to_array()
-
-
-def to_host(t: Tensor) -> Tensor:
-    return from_numpy(to_numpy(t), create_cpu_device())
-
-
-def copy_from_numpy(data: CTensor, np_array: ArrayLike) -> None:
-    data.copy_from_array(np_array)
-
-
-def zeros(shape: Iterable[int], device: Device | None = None) -> Tensor:
-    return Tensor(shape, device)
-
-
-def ones(shape: Iterable[int], device: Device | None = None) -> Tensor:
-    return Tensor(shape, device).set_value(1)
-
-
-def zeros_like(t: Tensor) -> Tensor:
-    return Tensor(t.shape, t.device, t.dtype)
-
-
-def ones_like(t: Tensor) -> Tensor:
-    return zeros_like(t).set_value(1)
-
-
-def reshape(tensor: Tensor, shape: Iterable[int]) -> Tensor:
-    return tensor.reshape(shape)
-
-
-def transpose(t: Tensor, axes: Sequence[int] | None = None) -> Tensor:
-    return t.transpose(axes)
-
-
-def product(shape: Iterable[int]) -> int:
-    return math.prod(shape)
-
-
-def sizeof(dtype: int) -> int:
-    return _raw.NUMPY_TYPES[_raw.checked_dtype(dtype)].itemsize

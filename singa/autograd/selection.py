@@ -1,0 +1,129 @@
+"""Operators that pick elements by index or by a condition."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from singa._core.tensor import Tensor as Raw
+from singa._core.tensor import from_array, kInt
+from singa.autograd.operator import Builtin
+from singa.errors import ArgumentError
+from singa.ops import checks, indexing
+from singa.tensor import Tensor
+
+
+class Gather(Builtin):
+    """As `numpy.take`."""
+
+    what = "gather"
+
+    def __init__(self, axis: int, indices: ArrayLike) -> None:
+        super().__init__()
+        self.axis = checks.integer(self.what, "axis", axis)
+        self.indices = checks.whole_numbers(self.what, "indices", indices)
+
+    def forward(self, x: Raw) -> Raw:
+        axis = checks.axis_of(self.what, self.axis, x)
+        positions = indexing.index_vector(checks.indices(self.what, self.indices, x.dims[axis]), x)
+        y = x.backend.take(x, positions, axis)
+        self.save(positions, axis, x.dims, y.dims)
+        return y.reshaped(x.dims[:axis] + self.indices.shape + x.dims[axis + 1 :] or (1,))
+
+    def backward(self, dy: Raw) -> Raw:
+        dy, (positions, axis, x_dims, taken_dims) = self.checked(dy), self.saved
+        return dy.backend.take_grad(dy.reshaped(taken_dims), positions, axis, x_dims)
+
+
+class Embedding(Builtin):
+    """The rows of w that x numbers. Clearing w's `requires_grad` freezes it."""
+
+    what = "embedding"
+
+    def __call__(self, *xs: Tensor) -> tuple[Tensor, ...]:
+        # Indices have `requires_grad` too, by default, and it must not count.
+        self.differentiable = all(getattr(w, "requires_grad", True) for w in xs[1:])
+        return super().__call__(*xs)
+
+    def forward(self, x: Raw, w: Raw) -> Raw:
+        checks.tensors(self.what, x, w)
+        checks.rank(self.what, "indices", x)
+        checks.rank(self.what, "table", w, 2)
+        checks.same_floats(self.what, w)
+        rows = indexing.index_vector(checks.indices(self.what, x, w.dims[0], from_end=False), w)
+        self.save(rows, x.dims, w.dims)
+        return w.backend.take(w, rows, 0).reshaped((*x.dims, w.dims[1]))
+
+    def backward(self, dy: Raw) -> tuple[Raw | None, Raw]:
+        dy, (rows, x_dims, w_dims) = self.checked(dy), self.saved
+        dw = dy.backend.take_grad(dy.reshaped((rows.size, w_dims[1])), rows, 0, w_dims)
+        return Raw(x_dims, dy.device(), dy.dtype) if self.wants(0) else None, dw
+
+
+class ScatterElements(Builtin):
+    """Each update goes to its own position, except that along `axis` its index says where."""
+
+    what = "scatter_elements"
+
+    def __init__(self, indices: ArrayLike, updates: ArrayLike, axis: int = 0) -> None:
+        super().__init__()
+        self.indices = checks.whole_numbers(self.what, "indices", indices)
+        self.updates = checks.numbers(self.what, "updates", updates)
+        self.axis = checks.integer(self.what, "axis", axis)
+
+    def forward(self, x: Raw) -> Raw:
+        axis, dims = checks.axis_of(self.what, self.axis, x), self.indices.shape
+        inside = len(dims) == len(x.dims) and all(
+            n <= x.dims[other] for other, n in enumerate(dims) if other != axis
+        )
+        if not inside or self.updates.shape != dims:
+            raise ArgumentError(
+                f"{self.what}: the indices {dims} and the updates {self.updates.shape} must have"
+                f" one shape, within {x.dims} on all axes but {self.axis}"
+            )
+        coordinates = list(np.indices(dims))
+        coordinates[axis] = checks.indices(self.what, self.indices, x.dims[axis])
+        positions = indexing.index_vector(np.ravel_multi_index(coordinates, x.dims), x)
+        self.save(positions)
+        return x.backend.put(x, positions, from_array(self.updates.ravel(), x.device(), x.dtype))
+
+    def backward(self, dy: Raw) -> Raw:
+        dy = self.checked(dy)
+        return dy.backend.put(dy, self.saved[0], None)
+
+
+class Where(Builtin):
+    """a where the condition is not zero, and b elsewhere. All three broadcast."""
+
+    what = "where"
+
+    def __init__(self, condition: ArrayLike) -> None:
+        super().__init__()
+        self.condition = checks.numbers(self.what, "condition", condition) != 0
+
+    def forward(self, a: Raw, b: Raw) -> Raw:
+        checks.tensors(self.what, a, b)
+        mask = from_array(self.condition, a.device(), kInt)
+        checks.broadcast(self.what, a.dims, b.dims, mask.dims)
+        self.save(mask, a.dims, b.dims)
+        return a.backend.evaluate(lambda xp, a, b, mask: xp.where(mask != 0, a, b), a, b, mask)
+
+    def backward(self, dy: Raw) -> tuple[Raw, Raw]:
+        dy, (mask, a_dims, b_dims) = self.checked(dy), self.saved
+        da = dy.backend.evaluate(lambda xp, dy, mask: xp.where(mask != 0, dy, 0), dy, mask)
+        db = dy.backend.evaluate(lambda xp, dy, mask: xp.where(mask != 0, 0, dy), dy, mask)
+        return dy.backend.sum_to(da, a_dims), dy.backend.sum_to(db, b_dims)
+
+
+def gather(x: Tensor, axis: int, indices: ArrayLike) -> Tensor:
+    return Gather(axis, indices)(x)[0]
+
+
+def embedding(x: Tensor, w: Tensor) -> Tensor:
+    return Embedding()(x, w)[0]
+
+
+def scatter_elements(x: Tensor, indices: ArrayLike, updates: ArrayLike, axis: int = 0) -> Tensor:
+    return ScatterElements(indices, updates, axis)(x)[0]
+
+
+def where(x: Tensor, y: Tensor, condition: ArrayLike) -> Tensor:
+    return Where(condition)(x, y)[0]

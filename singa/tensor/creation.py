@@ -1,0 +1,97 @@
+"""Making tensors, filling them, and moving values between them and NumPy."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from singa._core.tensor import NUMPY_TYPES, checked_dtype
+from singa._core.tensor import Tensor as Raw
+from singa.device import Device, create_cpu_device
+from singa.ops import checks, indexing, sampling
+from singa.tensor.base import Tensor, float16, float32, from_raw_tensor, int32, raw_of
+
+
+def from_raw_tensors(tt: Iterable[Raw]) -> list[Tensor]:
+    return [from_raw_tensor(t) for t in tt]
+
+
+def _call_singa_func(_singa_func: Callable[..., Raw], *args: Any) -> Tensor:
+    """Private in SINGA too, but its users' tests call it."""
+    return from_raw_tensor(_singa_func(*args))
+
+
+def from_numpy(np_array: NDArray[Any], dev: Device | None = None) -> Tensor:
+    """A copy: int32 of integers, float16 of float16, float32 of anything else."""
+    array = np.asarray(np_array)
+    dtype = int32 if array.dtype.kind in "iu" else float16 if array.dtype == np.float16 else float32
+    return Tensor(device=dev, dtype=dtype, data=array)
+
+
+def to_numpy(t: Tensor) -> NDArray[Any]:
+    return raw_of("to_numpy", t).to_array()
+
+
+def to_host(t: Tensor) -> Tensor:
+    return from_numpy(raw_of("to_host", t).to_array(), create_cpu_device())
+
+
+def copy_from_numpy(data: Raw, np_array: ArrayLike) -> None:
+    checks.tensors("copy_from_numpy", data)
+    data.copy_from_array(np_array)
+
+
+def copy_data_to_from(
+    dst: Tensor, src: Tensor, size: int, dst_offset: int = 0, src_offset: int = 0
+) -> None:
+    """Copy `size` elements by their row-major positions."""
+    what = "copy_data_to_from"
+    indexing.copy_range(what, raw_of(what, dst), raw_of(what, src), size, dst_offset, src_offset)
+
+
+def zeros(shape: Iterable[int], device: Device | None = None) -> Tensor:
+    return Tensor(shape, device)
+
+
+def ones(shape: Iterable[int], device: Device | None = None) -> Tensor:
+    return Tensor(shape, device).set_value(1)
+
+
+def random(shape: Iterable[int], device: Device | None = None) -> Tensor:
+    """Uniform from 0 to 1."""
+    return Tensor(shape, device).uniform(0, 1)
+
+
+def zeros_like(t: Tensor) -> Tensor:
+    model = raw_of("zeros_like", t)
+    return Tensor(model.dims, model.device(), model.dtype)
+
+
+def ones_like(t: Tensor) -> Tensor:
+    model = raw_of("ones_like", t)
+    return Tensor(model.dims, model.device(), model.dtype).set_value(1)
+
+
+def gaussian(mean: float, std: float, t: Tensor) -> Tensor:
+    sampling.gaussian(mean, std, raw_of("gaussian", t))
+    return t
+
+
+def uniform(low: float, high: float, t: Tensor) -> Tensor:
+    sampling.uniform(low, high, raw_of("uniform", t))
+    return t
+
+
+def bernoulli(p: float, t: Tensor) -> Tensor:
+    sampling.bernoulli(p, raw_of("bernoulli", t))
+    return t
+
+
+def product(shape: Iterable[int]) -> int:
+    return math.prod(shape)
+
+
+def sizeof(dtype: int) -> int:
+    return NUMPY_TYPES[checked_dtype(dtype)].itemsize
