@@ -58,6 +58,11 @@ class Parser(argparse.ArgumentParser):
     def add_count(self, flag: str, default: int | None, meaning: str) -> None:
         self.add_argument(flag, type=positive(int), default=default, help=meaning)
 
+    def add_device_and_seed(self) -> None:
+        add, devices = self.add_argument, ("auto", "cpu", "cuda")
+        add("--device", choices=devices, default="auto", help="auto: GPUs, if there are enough")
+        add("--seed", type=seed, default=0, help="of the parameters, shuffling and augmentation")
+
     def add_epochs(self, epochs: int, default_data: str) -> None:
         self.add_count("--epochs", epochs, "passes over the data")
         self.add_count("--steps", None, "end each epoch and evaluation after this many batches")
@@ -73,9 +78,7 @@ class Parser(argparse.ArgumentParser):
 def flags(description: str | None, lr: float, batch_size: int) -> Parser:
     """Those of every example that trains."""
     parser = Parser(description)
-    add = parser.add_argument
-    add("--device", choices=("auto", "cpu", "cuda"), default="auto", help="auto: GPUs, if enough")
+    parser.add_device_and_seed()
     parser.add_count("--batch-size", batch_size, "samples per rank and step")
-    add("--lr", type=positive(float), default=lr, help="learning rate")
-    add("--seed", type=seed, default=0, help="of the parameters, shuffling and augmentation")
+    parser.add_argument("--lr", type=positive(float), default=lr, help="learning rate")
     return parser

@@ -11,12 +11,12 @@ from singa.tensor import Tensor
 
 
 class CNN(layer.Layer):
-    def __init__(self) -> None:
+    def __init__(self, num_classes: int = 10) -> None:
         self.conv1 = layer.Conv2d(1, 20, 5)
         self.conv2 = layer.Conv2d(20, 50, 5)
         self.pooling = layer.MaxPool2d(2, 2)
         self.linear1 = layer.Linear(4 * 4 * 50, 500)
-        self.linear2 = layer.Linear(500, 10)
+        self.linear2 = layer.Linear(500, num_classes)
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.pooling(autograd.relu(self.conv1(x)))

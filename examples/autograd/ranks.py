@@ -39,9 +39,9 @@ class Rank:
         self.index, self.count = (
             (self.dist.global_rank, self.dist.world_size) if self.dist else (0, 1)
         )
-        gpu = self.dist.local_rank if self.dist else 0
-        use_gpu = args.device == "cuda"
-        if args.device == "auto":  # GPUs only if every rank has its own.
+        gpu = self.dist.local_rank if self.dist else getattr(args, "device_id", 0)
+        use_gpu = args.device == "cuda" or (args.device == "auto" and gpu != 0 and not self.dist)
+        if args.device == "auto" and not use_gpu:  # GPUs only if every rank has its own.
             use_gpu = self.total(device.get_num_gpus() <= gpu) == [0]
         self.device = device.create_cuda_gpu_on(gpu) if use_gpu else device.create_cpu_device()
         # The same parameters on every rank, but not the same shuffles.

@@ -29,6 +29,13 @@ class Stopwatch:
         self.seconds[phase] += self._last - before
 
 
+def random_batch(rank: Rank) -> tuple[Tensor, Tensor]:
+    shape = rank.args.batch_size, 3, rank.args.image_size, rank.args.image_size
+    rank.announce(f"one random batch of shape {shape}")
+    x = tensor.from_numpy(rank.random.standard_normal(shape, "f"), rank.device)
+    return x, tensor.from_numpy(rank.random.integers(CLASSES, size=shape[0]), rank.device)
+
+
 def step(model: layer.Layer, x: Tensor, y: Tensor, rank: Rank, watch: Stopwatch) -> None:
     logits = model(x)
     watch.lap("forward")
@@ -48,12 +55,9 @@ def step(model: layer.Layer, x: Tensor, y: Tensor, rank: Rank, watch: Stopwatch)
 @brief_errors()
 def measure(network: Callable[[], layer.Layer], sgd: Optimizer, args: argparse.Namespace) -> None:
     rank = Rank(sgd, args)
-    shape = args.batch_size, 3, args.image_size, args.image_size
-    rank.announce(f"one random batch of shape {shape}")
+    x, y = random_batch(rank)
     rank.print("Start intialization............")  # SINGA's spelling.
     model = network()
-    x = tensor.from_numpy(rank.random.standard_normal(shape, "f"), rank.device)
-    y = tensor.from_numpy(rank.random.integers(CLASSES, size=args.batch_size), rank.device)
     autograd.training = True
     step(model, x, y, rank, Stopwatch(rank.device))  # The first one also chooses the kernels.
 

@@ -2,7 +2,8 @@
 
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -13,6 +14,9 @@ from tqdm import tqdm
 from singa import autograd, datasets, layer, tensor
 from singa.errors import ArgumentError
 from singa.tensor import Tensor
+
+Step = Callable[[Tensor, Tensor, bool], tuple[Tensor, Tensor]]
+"""From images, labels and whether to train, to logits and the loss."""
 
 
 class Score:
@@ -65,29 +69,42 @@ def progress(steps: Iterable[Any], total: int, rank: Rank) -> Iterable[Any]:
     return bar
 
 
+def plain_step(
+    model: layer.Layer, rank: Rank, images: Tensor, labels: Tensor, training: bool
+) -> tuple[Tensor, Tensor]:
+    autograd.training = training
+    logits = model(images)
+    loss = autograd.softmax_cross_entropy(logits, labels)
+    if training:
+        rank.backward_and_update(loss)
+    return logits, loss
+
+
 def run_epoch(
-    model: layer.Layer, rank: Rank, batches: datasets.Batches, train: bool
+    step: Step, rank: Rank, batches: datasets.Batches, training: bool
 ) -> tuple[float, float]:
-    autograd.training = train
     score, steps = Score(), min(len(batches), rank.args.steps or len(batches))
     for images, labels in progress(batches, steps, rank):
-        logits = model(images)
-        loss = autograd.softmax_cross_entropy(logits, labels)
-        if train:
-            rank.backward_and_update(loss)
+        logits, loss = step(images, labels, training)
         score.add(logits, labels, loss)
-    if train:
-        rank.reunite(model)
     return score.over_all(rank)
 
 
-def fit(model: layer.Layer, rank: Rank, train: datasets.Batches, test: datasets.Batches) -> None:
+def fit(
+    model: layer.Layer,
+    rank: Rank,
+    train: datasets.Batches,
+    test: datasets.Batches,
+    step: Step | None = None,
+) -> None:
+    step = step or partial(plain_step, model, rank)
     for epoch in range(rank.args.epochs):
         rank.print(f"Starting Epoch {epoch}:")
         start = time.perf_counter()
-        loss, accuracy = run_epoch(model, rank, train, train=True)
+        loss, accuracy = run_epoch(step, rank, train, training=True)
         rank.print(f"Training loss = {loss:f}, training accuracy = {accuracy:f}")
-        _, accuracy = run_epoch(model, rank, test, train=False)
+        rank.reunite(model)
+        _, accuracy = run_epoch(step, rank, test, training=False)
         elapsed = time.perf_counter() - start
         rank.print(f"Evaluation accuracy = {accuracy:f}, Elapsed Time = {elapsed:f}s")
     rank.report_traffic()

@@ -1,28 +1,26 @@
 """`autograd.Layer`, the base of classic networks, whose subclasses override `__call__`."""
 
-from collections.abc import Mapping
+from abc import ABCMeta
 from typing import Any
 
 from singa import layer
 
 
-class Layer(layer.Layer):
+class Layer(layer.Layer, metaclass=ABCMeta):
     """Its parameters are nested by attribute, where those of `layer.Layer` have dotted names."""
 
-    def get_params(self) -> dict[str, Any]:
-        return {
-            name: value.get_params()
-            for name, value in vars(self).items()
-            if isinstance(value, layer.Layer)
-        }
+    _nests = True
 
-    def set_params(self, parameters: Mapping[str, Any] | None = None, **named: Any) -> None:
-        self.set_states(_dotted({**(parameters or {}), **named}))
+    def find_sublayers(self) -> list[tuple[str, layer.Layer]]:
+        return list(self._layers.items())
+
+    def set_one_param(self, parameter_name: str, parameter_value: Any) -> None:
+        self.set_params(**{parameter_name: parameter_value})
 
 
-def _dotted(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, value in nested.items():
-        inner = isinstance(value, Mapping)
-        flat |= _dotted(value, f"{prefix}{name}.") if inner else {prefix + name: value}
-    return flat
+# In classic programs the built-in layers are instances of this class.
+for _built_in in (
+    layer.BatchNorm2d, layer.Conv2d, layer.Linear, layer.Pooling2d, layer.RNN_Base,
+    layer.SeparableConv2d,
+):  # fmt: skip
+    Layer.register(_built_in)

@@ -1,7 +1,10 @@
-"""What all layers share."""
+"""What all layers share: lazy initialisation, the tree of names, and access to their tensors."""
 
-import operator
-from collections.abc import Iterator, Mapping
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,58 +14,228 @@ from singa.autograd import checks
 from singa.backend.settings import Shape
 from singa.device import Device
 from singa.errors import ArgumentError
+from singa.layer.arguments import at_least, bind  # noqa: F401  TEMP
 from singa.tensor import Tensor, float32, from_raw_tensor, int32
 
+Copy = tuple[Tensor, Any]
 
-class Layer:
-    """Calling a layer runs `forward`, and before that, once, `initialize`."""
 
-    parameter_names: ClassVar[tuple[str, ...]] = ()
-    statistic_names: ClassVar[tuple[str, ...]] = ()
-    _initialized = False
-
-    def initialize(self, *inputs: Any, **settings: Any) -> None:
-        """Create the parameters that depend on the input."""
-
-    def forward(self, *inputs: Any, **settings: Any) -> Any:
-        raise NotImplementedError(f"{type(self).__name__} has no forward")
-
-    def __call__(self, *inputs: Any, **settings: Any) -> Any:
+def _initializing_first(forward: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(forward)
+    def run(self: Layer, *inputs: Any, **settings: Any) -> Any:
         if not self._initialized:
             self.initialize(*inputs, **settings)
             self._initialized = True
-        return self.forward(*inputs, **settings)
+        return forward(self, *inputs, **settings)
 
-    def device_check(self, x: Tensor, *others: Tensor) -> None:
-        """Move the others, in place, to x's device."""
-        for other in others:
-            other.to_device(x.device)
+    return run
 
-    def dtype_check(self, x: Tensor, *others: Tensor) -> None:
-        for other in others:
-            other.to_type(x.dtype)
 
-    def get_params(self) -> dict[str, Tensor]:
-        """The live parameters of this layer and those in its attributes, by dotted path."""
-        return dict(self._tensors("", statistics=False))
+def _counting_as_initialized(initialize: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(initialize)
+    def run(self: Layer, *inputs: Any, **settings: Any) -> Any:
+        before, self._initialized = self._initialized, True  # It may call `forward` itself.
+        try:
+            return initialize(self, *inputs, **settings)
+        except BaseException:
+            self._initialized = before
+            raise
+
+    return run
+
+
+class Layer:
+    """Calling a layer runs `forward`. The first `forward` runs `initialize` on its arguments.
+
+    A layer in an attribute is a sub-layer, named by its dotted path below the root. A tensor in an
+    attribute is named likewise, unless it has a name, and the `get_` and `set_` methods go by those
+    names. They reach a layer's own tensors if it lists them in `parameter_names` and
+    `statistic_names`, or overrides the methods.
+    """
+
+    sep = "."
+    parameter_names: ClassVar[tuple[str, ...]] = ()
+    statistic_names: ClassVar[tuple[str, ...]] = ()
+
+    # Class-level defaults, since subclasses may call `__init__` late or never.
+    name: str | None = None
+    _path = ""
+    _initialized = False
+    _nests = False  # Whether it is part of a classic network, whose `get_params` nests.
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        wrappers = {"forward": _initializing_first, "initialize": _counting_as_initialized}
+        for method, wrap in wrappers.items():
+            if method in vars(cls):
+                setattr(cls, method, wrap(vars(cls)[method]))
+
+    def __init__(self) -> None:
+        """There is nothing to set up, so attributes may be assigned before this call."""
+
+    def initialize(self, *input: Any, **settings: Any) -> None:
+        """Create the parameters that depend on the input."""
+        self._initialized = True
+
+    def forward(self, *input: Any, **settings: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} has no forward")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.forward(*args, **kwargs)
+
+    def device_check(self, *inputs: Tensor) -> None:
+        """Move the others, in place, to the first one's device."""
+        for other in inputs[1:]:
+            other.to_device(inputs[0].device)
+
+    def dtype_check(self, *inputs: Tensor) -> None:
+        for other in inputs[1:]:
+            other.to_type(inputs[0].dtype)
+
+    # The tree.
+
+    @property
+    def _layers(self) -> dict[str, Layer]:
+        layers: dict[str, Layer] = vars(self).setdefault("_sublayers", {})
+        return layers
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if isinstance(value, Layer):
+            self._register(name, value)
+            return
+        self._layers.pop(name, None)
+        if isinstance(value, Tensor) and (value.is_dummy() or self._is_fresh(name, value)):
+            value.name = self._path_to(name)
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        self._layers.pop(name, None)
+
+    def register_layers(self, *args: Any) -> None:
+        """Make sub-layers of those kept in lists or closures, or of the values of one dict."""
+        if len(args) == 1 and isinstance(args[0], Mapping):
+            named = list(args[0].items())
+        else:
+            # A later call must not take the names of an earlier one.
+            first = vars(self).get("_registered", 0)
+            self._registered = first + len(args)
+            named = [(f"{type(each).__name__}_{i}", each) for i, each in enumerate(args, first)]
+        for name, each in named:
+            if isinstance(each, Layer):
+                self._register(name, each)
+            elif not callable(each):
+                raise ArgumentError(f"register_layers takes layers, not {type(each).__name__}")
+
+    def _register(self, name: str, child: Layer) -> None:
+        if all(each is not self for each in child._tree()):  # Not a link back to an ancestor.
+            self._layers[name] = child
+            child._move(self._path_to(name), self._nests)
+
+    def _move(self, path: str, nests: bool) -> None:
+        if not self._initialized:  # Tensors made early are named as if made at the first call.
+            for attribute, tensor in self._own_tensors(statistics=True):
+                if tensor.name == self._path_to(attribute):
+                    tensor.name = f"{path}{self.sep}{attribute}"
+        self.name = self._path = path
+        self._nests = nests or type(self)._nests
+        for name, child in self._layers.items():
+            child._move(self._path_to(name), self._nests)
+
+    def _path_to(self, attribute: str) -> str:
+        return f"{self._path}{self.sep}{attribute}" if self._path else attribute
+
+    def _is_fresh(self, attribute: str, tensor: Tensor) -> bool:
+        return tensor.name == attribute and attribute in self.parameter_names + self.statistic_names
+
+    def _tree(self) -> Iterator[Layer]:
+        yield self
+        for child in self._layers.values():
+            yield from child._tree()
+
+    def _own_tensors(self, statistics: bool) -> Iterator[tuple[str, Tensor]]:
+        for attribute in self.parameter_names + (self.statistic_names if statistics else ()):
+            if isinstance(tensor := getattr(self, attribute, None), Tensor):
+                yield attribute, tensor
+
+    def _separate_namesakes(self) -> None:
+        """Layers that had their names before they joined this tree may bring equal ones."""
+        bearers: dict[str, dict[Tensor, str]] = defaultdict(dict)
+        for each in self._tree():
+            for attribute, value in vars(each).items():
+                if isinstance(value, Tensor):
+                    bearers[value.name].setdefault(value, each._path_to(attribute))
+        for namesakes in bearers.values():
+            if len(namesakes) > 1:
+                for tensor, path in namesakes.items():
+                    tensor.name = path
+
+    # Parameters, and states: those and the running statistics.
+
+    def get_params(self) -> dict[str, Any]:
+        """The live tensors."""
+        if self._nests:
+            return _nested_parameters(self)
+        self._separate_namesakes()
+        return self._collect(statistics=False)
 
     def get_states(self) -> dict[str, Tensor]:
-        """The parameters and the running statistics."""
-        return dict(self._tensors("", statistics=True))
+        self._separate_namesakes()
+        own = self.get_params() if self._overrides("get_params") else {}
+        return own | self._collect(statistics=True)
 
-    def set_params(self, parameters: Mapping[str, Any] | None = None, **named: Any) -> None:
-        copy_by_name(self.get_params(), {**(parameters or {}), **named})
+    def set_params(self, parameters: Mapping[str, Any] | None = None, **nested: Any) -> None:
+        """Copy tensors or arrays in. Keywords go by attribute, as in classic programs."""
+        _copy_all(list(_nested_copies(self, nested)))
+        if parameters is not None:
+            self._assign(parameters, statistics=False)
 
     def set_states(self, states: Mapping[str, Any]) -> None:
-        copy_by_name(self.get_states(), states)
+        self._assign(states, statistics=True)
+        if self._overrides("set_params"):
+            self.set_params(states)
 
-    def _tensors(self, prefix: str, statistics: bool) -> Iterator[tuple[str, Tensor]]:
-        for name in self.parameter_names + (self.statistic_names if statistics else ()):
-            if (own := getattr(self, name, None)) is not None:
-                yield prefix + name, own
-        for name, value in vars(self).items():
-            if isinstance(value, Layer):
-                yield from value._tensors(f"{prefix}{name}.", statistics)
+    def _overrides(self, *methods: str) -> bool:
+        mine = type(self)
+        return not self._nests and any(getattr(mine, m) is not getattr(Layer, m) for m in methods)
+
+    def _awaits_initialize(self) -> bool:
+        return not self._initialized and self._overrides("initialize")
+
+    def _collect(self, statistics: bool) -> dict[str, Tensor]:
+        found = {tensor.name: tensor for _, tensor in self._own_tensors(statistics)}
+        for child in self._layers.values():
+            if not child._overrides("get_params", "get_states"):
+                found |= child._collect(statistics)
+            elif not child._awaits_initialize():
+                found |= child.get_states() if statistics else child.get_params()
+        return found
+
+    def _assign(self, values: Mapping[str, Any], statistics: bool) -> None:
+        if not isinstance(values, Mapping):
+            raise ArgumentError(f"expected a dict of tensors by name, not {type(values).__name__}")
+        self._separate_namesakes()
+        by_attribute = {t.name: values[a] for a, t in self._own_tensors(statistics) if a in values}
+        values, delegates = {**by_attribute, **values}, list[Layer]()
+        _copy_all(list(self._copies(values, statistics, delegates)))
+        for each in delegates:
+            each.set_states(values) if statistics else each.set_params(values)
+
+    def _copies(
+        self, values: Mapping[str, Any], statistics: bool, delegates: list[Layer]
+    ) -> Iterator[Copy]:
+        own = [tensor for _, tensor in self._own_tensors(statistics)]
+        if any(tensor.name in values for tensor in own):
+            yield from ((tensor, values[tensor.name]) for tensor in own)
+        for child in self._layers.values():
+            if not child._overrides("set_params", "set_states"):
+                yield from child._copies(values, statistics, delegates)
+            elif not child._awaits_initialize():
+                names, prefix = child.get_states(), child._path_to("")
+                if any(name in names or name.startswith(prefix) for name in values):
+                    delegates.append(child)
+
+    # For the built-in layers.
 
     def _follow(self, x: Tensor, *parameters: Tensor | None) -> None:
         """Parameters take the input's device and type, and keep their identity."""
@@ -83,15 +256,39 @@ class Layer:
         return x.shape[1]
 
 
-def copy_by_name(tensors: Mapping[str, Tensor], values: Mapping[str, Any]) -> None:
-    """Copy nothing unless every value fits. Names that are not tensors here are ignored."""
-    pairs = [(name, tensor, values[name]) for name, tensor in tensors.items() if name in values]
-    for name, tensor, value in pairs:
-        if not isinstance(value, Tensor | np.ndarray):
-            raise ArgumentError(f"{name}: expected a Tensor or array, not {type(value).__name__}")
-        if [n for n in value.shape if n != 1] != [n for n in tensor.shape if n != 1]:
-            raise ArgumentError(f"{name} has shape {tensor.shape}, not {value.shape}")
-    for _, tensor, value in pairs:
+def _nested_parameters(layer: Layer) -> dict[str, Any]:
+    inner = {name: child.get_params() for name, child in layer._layers.items()}
+    return {**dict(layer._own_tensors(statistics=False)), **inner}
+
+
+def _nested_copies(layer: Layer, nested: Mapping[str, Any]) -> Iterator[Copy]:
+    for attribute, value in nested.items():
+        target = getattr(layer, attribute, None)
+        if isinstance(target, Layer) and isinstance(value, Mapping):
+            yield from _nested_copies(target, value)
+        elif isinstance(target, Tensor):
+            yield target, value
+        else:
+            raise ArgumentError(f"{type(layer).__name__} has no parameter {attribute!r}")
+
+
+def fits(tensor: Tensor, shape: Shape) -> bool:
+    """Whether values of this shape are the tensor's: alike but for unit axes, or flattened."""
+    lengths = [n for n in shape if n != 1]
+    return lengths == [n for n in tensor.shape if n != 1] or shape == (tensor.size(),)
+
+
+def _copy_all(copies: list[Copy]) -> None:
+    """Copy nothing unless every value fits."""
+    for tensor, value in copies:
+        if not isinstance(value, Tensor) and not (
+            isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
+        ):
+            kind = type(value).__name__
+            raise ArgumentError(f"{tensor.name}: expected a Tensor or numeric array, not {kind}")
+        if not fits(tensor, value.shape):
+            raise ArgumentError(f"{tensor.name} has shape {tensor.shape}, not {value.shape}")
+    for tensor, value in copies:
         tensor.copy_from(value)
 
 
@@ -100,22 +297,3 @@ def new_parameter(name: str, dims: Shape, device: Device) -> Tensor:
     parameter = from_raw_tensor(empty(device.backend, dims, float32, channels_last(dims)))
     parameter.name, parameter.stores_grad = name, True
     return parameter.set_value(0)
-
-
-def at_least(minimum: int, what: str, value: Any) -> int:
-    try:
-        if (number := operator.index(value)) >= minimum:
-            return number
-    except TypeError:
-        pass
-    raise ArgumentError(f"{what} must be an integer of at least {minimum}, not {value!r}")
-
-
-def bind(what: str, names: tuple[str, ...], args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Arguments by name, for the layers whose positions differ between SINGA's versions."""
-    if len(args) > len(names):
-        raise TypeError(f"{what} takes at most {len(names)} positional arguments")
-    bound = dict(zip(names, args, strict=False))
-    if twice := bound.keys() & kwargs.keys():
-        raise TypeError(f"{what} got two values for {min(twice)!r}")
-    return bound | kwargs

@@ -1,11 +1,16 @@
-"""The fully connected layer."""
+"""Layers around one matrix of weights."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
-from singa.autograd.arithmetic import add_bias, matmul
+from numpy.typing import NDArray
+
+from singa import autograd
 from singa.device import Device, get_default_device
-from singa.layer.base import Layer, at_least, bind, new_parameter
+from singa.errors import ArgumentError
+from singa.layer.arguments import at_least, bind
+from singa.layer.base import Layer, new_parameter
 from singa.tensor import Tensor
 
 
@@ -43,5 +48,74 @@ class Linear(Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         self._follow(x, self.W, self.b)
-        y = matmul(x, self.W)
-        return y if self.b is None else add_bias(y, self.b)
+        y = autograd.matmul(x, self.W)
+        return y if self.b is None else autograd.add_bias(y, self.b)
+
+
+class Gemm(Layer):
+    """alpha * x @ W + beta * b, with x and W transposed as asked."""
+
+    parameter_names = "W", "b"
+    W: Tensor
+    b: Tensor | None
+
+    def __init__(
+        self,
+        nb_kernels: int,
+        alpha: float = 1.0,
+        beta: float = 1.0,
+        transA: bool = False,
+        transB: bool = True,
+        bias: bool = True,
+        bias_shape: Sequence[int] | None = None,
+    ) -> None:
+        self.nb_kernels = at_least(1, "Gemm: nb_kernels", nb_kernels)
+        self.alpha, self.beta = alpha, beta
+        self.transA, self.transB = int(transA), int(transB)
+        self.bias, self.bias_shape = bias, bias_shape
+
+    def initialize(self, x: Tensor) -> None:
+        self._channels(x, 2)
+        self.in_features = inputs = x.shape[0 if self.transA else 1]
+        outputs = self.nb_kernels
+        self.W = new_parameter(
+            "W", (outputs, inputs) if self.transB else (inputs, outputs), x.device
+        )
+        self.W.gaussian(0, math.sqrt(2 / (inputs + outputs)))
+        lengths = (at_least(1, "Gemm: bias_shape", n) for n in self.bias_shape or (1, outputs))
+        self.b = new_parameter("b", tuple(lengths), x.device) if self.bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        self._follow(x, self.W, self.b)
+        return autograd.gemm(x, self.W, self.b, self.alpha, self.beta, self.transA, self.transB)
+
+
+class Embedding(Layer):
+    """The rows of W that the input indexes."""
+
+    parameter_names = ("W",)
+    W: Tensor
+
+    def __init__(self, input_dim: int, output_dim: int, initializer: str = "gaussian") -> None:
+        self.input_dim = at_least(1, "Embedding: input_dim", input_dim)
+        self.output_dim = at_least(1, "Embedding: output_dim", output_dim)
+        self.initializer = initializer
+
+    def initialize(self, x: Tensor) -> None:
+        """Programs call this on every step, so the table is made only once."""
+        if not isinstance(x, Tensor):
+            raise ArgumentError(f"Embedding takes a Tensor, not {type(x).__name__}")
+        if not hasattr(self, "W"):
+            self.W = new_parameter("W", (self.input_dim, self.output_dim), x.device)
+            self.W.uniform(-1, 1) if self.initializer == "uniform" else self.W.gaussian(0, 1)
+
+    def from_pretrained(self, W: Tensor | NDArray[Any], freeze: bool = True) -> None:
+        if not hasattr(self, "W"):
+            self.initialize(W if isinstance(W, Tensor) else Tensor())
+        self.set_params(W=W)
+        self.W.requires_grad = self.W.stores_grad = not freeze
+
+    def forward(self, x: Tensor) -> Tensor:
+        if isinstance(x, Tensor):
+            self.W.to_device(x.device)  # Not its type: indices may be floats of any width.
+        return autograd.embedding(x, self.W)

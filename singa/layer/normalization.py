@@ -3,7 +3,8 @@
 from singa.autograd.normalization import BatchNorm
 from singa.device import Device, get_default_device
 from singa.errors import ArgumentError
-from singa.layer.base import Layer, at_least, new_parameter
+from singa.layer.arguments import at_least
+from singa.layer.base import Layer, new_parameter
 from singa.tensor import Tensor
 
 

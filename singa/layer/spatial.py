@@ -12,7 +12,8 @@ from singa.autograd.spatial import Convolution, Pooling
 from singa.backend.settings import Window
 from singa.device import Device, get_default_device
 from singa.errors import ArgumentError
-from singa.layer.base import Layer, at_least, bind, new_parameter
+from singa.layer.arguments import at_least, bind
+from singa.layer.base import Layer, new_parameter
 from singa.tensor import Tensor
 
 Size = int | Sequence[int]
@@ -209,7 +210,8 @@ class _NamedPooling(Pooling2d):
         pad_mode: str = "NOTSET",
         odd_padding: object = None,  # Classic programs may pass it; it never had an effect.
     ) -> None:
-        super().__init__(kernel_size, stride, padding, self.is_max, pad_mode)
+        mode = pad_mode if isinstance(pad_mode, str) else "NOTSET"
+        super().__init__(kernel_size, stride, padding, self.is_max, mode)
 
 
 class MaxPool2d(_NamedPooling):
@@ -217,4 +219,25 @@ class MaxPool2d(_NamedPooling):
 
 
 class AvgPool2d(_NamedPooling):
+    is_max = False
+
+
+class _RowPooling(_NamedPooling):
+    """Along the last axis of an image."""
+
+    def _set_window(
+        self, kernel_size: Size, stride: Size, padding: Size, dilation: Size, pad_mode: str
+    ) -> None:
+        def along_rows(size: Any, across: int) -> Size:
+            return (across, size) if np.ndim(size) == 0 else size
+
+        sizes = along_rows(kernel_size, 1), along_rows(stride, 1), along_rows(padding, 0)
+        super()._set_window(*sizes, dilation, pad_mode)
+
+
+class MaxPool1d(_RowPooling):
+    is_max = True
+
+
+class AvgPool1d(_RowPooling):
     is_max = False

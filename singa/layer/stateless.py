@@ -1,6 +1,9 @@
 """Layers that only call the function of their name."""
 
+from collections.abc import Sequence
+
 from singa import autograd
+from singa.errors import ArgumentError
 from singa.layer.base import Layer
 from singa.tensor import Tensor
 
@@ -8,6 +11,11 @@ from singa.tensor import Tensor
 class ReLU(Layer):
     def forward(self, x: Tensor) -> Tensor:
         return autograd.relu(x)
+
+
+class Sigmoid(Layer):
+    def forward(self, x: Tensor) -> Tensor:
+        return autograd.sigmoid(x)
 
 
 class SoftMax(Layer):
@@ -28,6 +36,44 @@ class Flatten(Layer):
         return autograd.flatten(x, self.axis)
 
 
+class Reshape(Layer):
+    def forward(self, x: Tensor, shape: Sequence[int]) -> Tensor:
+        return autograd.reshape(x, shape)
+
+
+class Cat(Layer):
+    def __init__(self, axis: int = 0) -> None:
+        self.axis = axis
+
+    def forward(self, xs: Sequence[Tensor]) -> Tensor:
+        return autograd.cat(xs, self.axis)
+
+
+class Dropout(Layer):
+    def __init__(self, ratio: float = 0.5) -> None:
+        if not 0 <= ratio <= 1:
+            raise ArgumentError(f"Dropout: the ratio must be from 0 to 1, not {ratio!r}")
+        self.ratio = ratio
+
+    def forward(self, x: Tensor) -> Tensor:
+        return autograd.dropout(x, ratio=self.ratio)
+
+
 class SoftMaxCrossEntropy(Layer):
     def forward(self, x: Tensor, t: Tensor) -> Tensor:
         return autograd.softmax_cross_entropy(x, t)
+
+
+class CrossEntropy(Layer):
+    def forward(self, x: Tensor, t: Tensor) -> Tensor:
+        return autograd.cross_entropy(x, t)
+
+
+class BinaryCrossEntropy(Layer):
+    def forward(self, x: Tensor, t: Tensor) -> Tensor:
+        return autograd.binary_cross_entropy(x, t)
+
+
+class MeanSquareError(Layer):
+    def forward(self, x: Tensor, t: Tensor) -> Tensor:
+        return autograd.mse_loss(x, t)

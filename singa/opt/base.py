@@ -1,51 +1,90 @@
 """What all optimizers share."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
+
+import numpy as np
 
 from singa._core.tensor import Tensor as Raw
-from singa._core.tensor import combine
+from singa._core.tensor import combine, empty
 from singa.autograd.engine import BackwardPass
 from singa.device import create_cpu_device
 from singa.errors import ArgumentError
-from singa.opt.schedules import DecayScheduler, Setting, as_schedule
-from singa.tensor import Tensor, float32, from_raw_tensor, int32, to_numpy
+from singa.opt.schedules import Scheduled, Setting, value_at
+from singa.tensor import Tensor, float32, from_numpy, from_raw_tensor, int32, to_numpy
 
 
 class Optimizer:
     """Subclasses override `apply`. `default_config` is read at every update."""
 
-    def __init__(self, lr: Setting | Mapping[str, Any], dtype: int = float32) -> None:
+    lr = Scheduled()
+    state_names: ClassVar[tuple[str, ...]] = ()
+    """The attributes that hold a tensor for each parameter, by its name."""
+
+    def __init__(
+        self,
+        lr: Setting | Mapping[str, Any] | None = None,
+        dtype: int = float32,
+        *,
+        config: Mapping[str, Any] | None = None,
+    ) -> None:
         self.default_config: dict[str, Any] = {}
         self.dtype = dtype
         self.iter = 0
         self._configs: dict[Tensor, dict[str, Any]] = {}
-        if isinstance(lr, Mapping):  # Classic subclasses pass all their settings.
-            self.default_config.update(lr)
+        self._names: dict[Tensor, str] = {}
+        self._taken_names: set[str] = set()
+        self._shown: dict[str, tuple[float, Tensor]] = {}
+        self._lr_until_next_step: float | None = None
+        settings = lr if config is None else config
+        if isinstance(settings, Mapping):  # Classic subclasses pass all their settings.
+            self.default_config.update(settings)
         else:
-            self.lr = lr
+            self.lr = settings
 
-    @property
-    def lr(self) -> DecayScheduler:
-        return as_schedule("lr", self.default_config["lr"])
-
-    @lr.setter
-    def lr(self, lr: Setting) -> None:
-        as_schedule("lr", lr)
-        self.default_config["lr"] = lr
+    # Subclasses compute with these two on their parameters' device, so the tensors persist.
 
     @property
     def step_counter(self) -> Tensor:
-        return Tensor((1,), create_cpu_device()).set_value(self.iter)
+        return self._show("step_counter", self.iter, float32)
+
+    @step_counter.setter
+    def step_counter(self, counter: Tensor) -> None:
+        self.iter = int(to_numpy(counter).item())
 
     @property
     def lr_value(self) -> Tensor:
-        return self.lr(self.step_counter)
+        return self._show("lr_value", self.setting("lr"), self.dtype)
+
+    @lr_value.setter
+    def lr_value(self, value: Tensor) -> None:
+        self._lr_until_next_step = to_numpy(value).item()
+
+    def _show(self, name: str, value: float, dtype: int) -> Tensor:
+        held, tensor = self._shown.get(name) or (None, Tensor((1,), create_cpu_device(), dtype))
+        if held != value:
+            self._shown[name] = value, tensor.set_value(value)
+        return tensor
+
+    def setting(self, name: str, parameter: Tensor | None = None) -> float:
+        """Its value at this step. Schedules run on the host, so a GPU is not waited for."""
+        if parameter is not None and name in self._configs.get(parameter, ()):
+            return value_at(self.iter, name, self._configs[parameter][name])
+        if name == "lr" and self._lr_until_next_step is not None:
+            return self._lr_until_next_step
+        return value_at(self.iter, name, self.default_config[name])
 
     def register(self, param_group: Iterable[Tensor], config: Mapping[str, Any]) -> None:
         """Give these parameters settings of their own."""
         for parameter in param_group:
             self._configs[parameter] = dict(config)
+
+    def device_check(self, *inputs: Tensor) -> None:
+        """Move the others, in place, to the first one's device."""
+        for other in inputs[1:]:
+            other.to_device(inputs[0].device)
+
+    # Training.
 
     def __call__(self, loss: Tensor, retain_graph: bool = False) -> None:
         """Differentiate the loss, update every parameter, and count the step."""
@@ -60,10 +99,11 @@ class Optimizer:
 
     def step(self) -> None:
         self.iter += 1
+        self._lr_until_next_step = None
 
     def update(self, param: Tensor, grad: Tensor) -> None:
         check_pair(param, grad)
-        self.apply(param.name, param, grad)
+        self.apply(self.name_of(param), param, grad)
 
     def apply(self, param_name: str, param_value: Tensor, param_grad: Tensor) -> None:
         raise NotImplementedError(f"{type(self).__name__} has no apply")
@@ -72,13 +112,64 @@ class Optimizer:
         """Update each parameter with its gradient times `grad_scale`; the gradients stay."""
         for parameter, gradient in pairs:
             scaled = gradient if grad_scale == 1 else combine("multiply", gradient, grad_scale)
+            if scaled.dtype != parameter.dtype:
+                scaled = scaled.AsType(parameter.dtype)
             self.update(parameter, from_raw_tensor(scaled))
 
-    def _current(self, name: str, setting: Any) -> float:
-        """A setting's value at this step. Schedules run on the host, so a GPU is not waited for."""
-        if isinstance(setting, int | float):
-            return setting
-        return float(to_numpy(as_schedule(name, setting)(self.step_counter)).item())
+    # State.
+
+    def name_of(self, parameter: Tensor, wanted: str | None = None) -> str:
+        """The parameter's name, made unique: the layers of a plain class all call theirs W."""
+        name = self._names.get(parameter)
+        if name is None:
+            name = first = parameter.name if wanted is None else wanted
+            copies = 1
+            while name in self._taken_names:
+                name = f"{first}#{(copies := copies + 1)}"
+            self._names[parameter] = name
+            self._taken_names.add(name)
+        return name
+
+    def get_states(self) -> dict[str, Any]:
+        return {"step_counter": self.iter} | {
+            name: getattr(self, name) for name in self.state_names
+        }
+
+    def set_states(self, states: Mapping[str, Any]) -> None:
+        """Take copies of what `get_states` gave. Only the counter is required."""
+        counter = states["step_counter"]
+        step = int(np.asarray(to_numpy(counter) if isinstance(counter, Tensor) else counter).item())
+        copies = {
+            kind: {
+                name: each.clone() if isinstance(each, Tensor) else from_numpy(each)
+                for name, each in states[kind].items()
+            }
+            for kind in self.state_names
+            if kind in states
+        }
+        self.iter, self._lr_until_next_step = step, None
+        vars(self).update(copies)
+
+    def _state(self, tensors: dict[str, Tensor], parameter: Tensor, dtype: int) -> Raw:
+        """The parameter's entry, at first zeros, on its device and in its layout."""
+        name, value = self.name_of(parameter), parameter.data
+        state = tensors.get(name)
+        if state is None:
+            state = from_raw_tensor(empty(value.backend, value.dims, dtype, value.strides))
+            tensors[name] = state.set_value(0)
+        elif state.data.dims != value.dims:
+            raise ArgumentError(f"update: {name} is {value.dims}, but its state is {state.shape}")
+        state.data = like(value, state.data, dtype)
+        return state.data
+
+
+def like(value: Raw, other: Raw, dtype: int) -> Raw:
+    """`other` with this type, and the device and layout of `value`."""
+    if other.backend is value.backend and other.dtype == dtype:
+        return other.with_strides(value.strides)
+    converted = empty(value.backend, value.dims, dtype, value.strides)
+    converted.CopyData(other)
+    return converted
 
 
 def check_pair(parameter: Tensor, gradient: Tensor) -> None:

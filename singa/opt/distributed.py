@@ -1,10 +1,11 @@
 """Data-parallel training, as a wrapper around any optimizer."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from functools import partial
 from numbers import Real
+from typing import Any
 
 from singa.autograd import engine
 from singa.dist import launcher, strategies
@@ -148,6 +149,8 @@ class DistOpt:
     ) -> None:
         differentiate = partial(backward.run, None, retain_graph=retain_graph)
         update = self.opt.update_all
+        for parameter in backward.parameters:  # So that names do not depend on the groups.
+            self.opt.name_of(parameter)
         self._scheduler.step(strategy, backward.parameters, differentiate, update, threshold)
         self.step()
 
@@ -167,6 +170,12 @@ class DistOpt:
 
     def step(self) -> None:
         self.opt.step()
+
+    def get_states(self) -> dict[str, Any]:
+        return self.opt.get_states()
+
+    def set_states(self, states: Mapping[str, Any]) -> None:
+        self.opt.set_states(states)
 
     def stats(self) -> dict[str, float]:
         """This rank's `bytes_sent`, `exchanges` and `wait_seconds`, since this object was made."""

@@ -4,6 +4,9 @@ import math
 from numbers import Real
 from typing import Any
 
+import numpy as np
+
+from singa.device import create_cpu_device
 from singa.errors import ArgumentError
 from singa.tensor import Tensor, to_numpy
 
@@ -57,3 +60,54 @@ def as_schedule(name: str, setting: Any) -> DecayScheduler:
     if isinstance(setting, Real):
         return Constant(float(setting))
     raise TypeError(f"{name} must be a number or a DecayScheduler, not {type(setting).__name__}")
+
+
+def value_at(step: int, name: str, setting: Any) -> float:
+    if isinstance(setting, int | float | np.number | np.bool_):
+        return float(setting)
+    counter = Tensor((1,), create_cpu_device()).set_value(step)
+    return float(to_numpy(as_schedule(name, setting)(counter)).item())
+
+
+class _Configured(Constant):
+    """A number in an optimizer's `default_config`, seen as a schedule. Changes write through."""
+
+    def __init__(self, config: dict[str, Any], name: str) -> None:
+        self._config, self._name, self._value = config, name, config[name]
+
+    @property
+    def init_value(self) -> float:
+        return float(self._value)
+
+    @init_value.setter
+    def init_value(self, value: float) -> None:
+        self._config[self._name] = self._value = value
+
+
+class Scheduled:
+    """An optimizer's attribute that takes a number or a schedule, and reads as a schedule."""
+
+    def __init__(self, least: float = -math.inf, below: float = math.inf) -> None:
+        self._least, self._below = least, below
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, optimizer: Any, owner: type | None = None) -> DecayScheduler:
+        if optimizer is None:
+            return self  # type: ignore[return-value]
+        if self._name not in optimizer.default_config:
+            raise AttributeError(f"{type(optimizer).__name__} has no setting {self._name}")
+        setting = optimizer.default_config[self._name]
+        if isinstance(setting, DecayScheduler):
+            return setting
+        return _Configured(optimizer.default_config, self._name)
+
+    def __set__(self, optimizer: Any, setting: Any) -> None:
+        first = getattr(as_schedule(self._name, setting), "init_value", None)
+        if isinstance(first, Real) and not self._least <= float(first) < self._below:
+            rule = f"be below {self._below}" if float(first) >= self._below else "not be negative"
+            raise ArgumentError(
+                f"{type(optimizer).__name__}: {self._name} must {rule}, not {first}"
+            )
+        optimizer.default_config[self._name] = setting

@@ -1,16 +1,14 @@
 """Stochastic gradient descent."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from singa._core.tensor import Tensor as Raw
-from singa._core.tensor import empty
 from singa.backend.array import ArrayBackend
 from singa.backend.settings import SgdSettings, SgdUpdate
 from singa.errors import ArgumentError
-from singa.opt.base import Optimizer, check_float, check_pair
-from singa.opt.schedules import Setting, as_schedule
+from singa.opt.base import Optimizer, check_float, check_pair, like
+from singa.opt.schedules import Scheduled, Setting
 from singa.tensor import Tensor, float32
 
 
@@ -20,6 +18,11 @@ class SGD(Optimizer):
     g += weight_decay * p;  v = momentum * v + (1 - dampening) * g;
     p -= lr * (g + momentum * v if nesterov else v), or lr * g without momentum.
     """
+
+    momentum = Scheduled(least=0)
+    dampening = Scheduled()
+    weight_decay = Scheduled(least=0)
+    state_names = ("moments",)
 
     def __init__(
         self,
@@ -31,19 +34,23 @@ class SGD(Optimizer):
         dtype: int = float32,
     ) -> None:
         super().__init__(lr, dtype)
-        settings = {"momentum": momentum, "dampening": dampening, "weight_decay": weight_decay}
-        first = {name: as_schedule(name, value).init_value for name, value in settings.items()}
-        for name in "momentum", "weight_decay":
-            if not first[name] >= 0:
-                raise ArgumentError(f"SGD: {name} must not be negative, but is {first[name]}")
-        if nesterov and (first["momentum"] == 0 or first["dampening"] != 0):
+        self.momentum, self.dampening, self.weight_decay = momentum, dampening, weight_decay
+        if nesterov and (self.momentum.init_value == 0 or self.dampening.init_value != 0):
             raise ArgumentError("SGD: nesterov needs a momentum and no dampening")
-        self.default_config.update(settings, nesterov=nesterov)
-        # By tensor, not by name: the layers of a plain class all call theirs W and b.
-        self._velocities: dict[Tensor, Raw] = {}
+        self.nesterov = nesterov
+        self.moments: dict[str, Tensor] = {}
+
+    @property
+    def nesterov(self) -> bool:
+        return bool(self.default_config["nesterov"])
+
+    @nesterov.setter
+    def nesterov(self, nesterov: bool) -> None:
+        self.default_config["nesterov"] = nesterov
 
     def apply(self, param_name: str, param_value: Tensor, param_grad: Tensor) -> None:
         check_pair(param_value, param_grad)
+        self.name_of(param_value, param_name)
         self._descend([(param_value, param_grad.data)], 1.0)
 
     def update_all(self, pairs: Sequence[tuple[Tensor, Raw]], grad_scale: float = 1.0) -> None:
@@ -53,38 +60,22 @@ class SGD(Optimizer):
             super().update_all(pairs, grad_scale)
 
     def _descend(self, pairs: Sequence[tuple[Tensor, Raw]], grad_scale: float) -> None:
-        usual = self._settings(self.default_config, grad_scale)
+        usual = self._settings(None, grad_scale)
         passes: dict[tuple[ArrayBackend, SgdSettings], list[SgdUpdate]] = defaultdict(list)
         for parameter, gradient in pairs:
             check_float(parameter)
-            value, own = parameter.data, self._configs.get(parameter)
-            settings = self._settings(self.default_config | own, grad_scale) if own else usual
-            velocity = self._velocity(parameter) if settings.momentum else None
-            update = SgdUpdate(value, _like(value, gradient), velocity)
+            value, own = parameter.data, parameter in self._configs
+            settings = self._settings(parameter, grad_scale) if own else usual
+            moment = (
+                self._state(self.moments, parameter, value.dtype) if settings.momentum else None
+            )
+            update = SgdUpdate(value, like(value, gradient, value.dtype), moment)
             passes[value.backend, settings].append(update)
         for (backend, settings), updates in passes.items():
             backend.sgd(updates, settings)
 
-    def _settings(self, config: Mapping[str, Any], grad_scale: float) -> SgdSettings:
-        lr, momentum, dampening, weight_decay = (
-            self._current(name, config[name]) for name in SgdSettings._fields[:4]
+    def _settings(self, parameter: Tensor | None, grad_scale: float) -> SgdSettings:
+        lr, momentum, dampening, weight_decay, nesterov = (
+            self.setting(name, parameter) for name in SgdSettings._fields[:5]
         )
-        nesterov = bool(config["nesterov"])
-        return SgdSettings(lr, momentum, dampening, weight_decay, nesterov, grad_scale)
-
-    def _velocity(self, parameter: Tensor) -> Raw:
-        value, velocity = parameter.data, self._velocities.get(parameter)
-        if velocity is None or velocity.dims != value.dims:
-            velocity = value.empty_like()
-            velocity.SetFloatValue(0)
-        velocity = self._velocities[parameter] = _like(value, velocity)
-        return velocity
-
-
-def _like(value: Raw, other: Raw) -> Raw:
-    """`other` with the device, type and layout of `value`."""
-    if other.backend is value.backend and other.dtype == value.dtype:
-        return other.with_strides(value.strides)
-    converted = empty(value.backend, value.dims, value.dtype, value.strides)
-    converted.CopyData(other)
-    return converted
+        return SgdSettings(lr, momentum, dampening, weight_decay, bool(nesterov), grad_scale)

@@ -116,6 +116,40 @@ def test_cifar10(run, cifar, command, ranks, last):
     assert loss > 1 and (accuracy * 8).is_integer()
 
 
+@pytest.mark.parametrize(
+    ("command", "ranks", "last"),
+    [
+        ("train_cnn.py mlp mnist -p float16 -g", ALONE, []),
+        ("train_mpi.py cnn mnist -d sparseTopK -s 0.2", PAIR, [traffic("topk")]),
+        ("train_multiprocess.py cnn mnist -w 2 -d partialUpdate", PAIR, [traffic("partial")]),
+    ],
+    ids=["alone", "mpi", "multiprocess"],
+)
+def test_the_model_examples_learn(run, command, ranks, last):
+    flags = "-m 2 -b 32 -l 0.02 --steps 30 --data-path"
+    done = run(f"../cnn/{command} {flags}", SAMPLE_FOLDER, mpi="mpi" in command)
+    lines = first(ranks, "mnist, 5000 training and 1000 test images"), epoch(0), epoch(1)
+    loss, _, _, later_loss, *_ = numbers(done, *lines, *last)
+    assert later_loss < loss
+
+
+@pytest.mark.parametrize("network", ["cnn", "alexnet --image-size 168", "resnet --image-size 16"])
+def test_the_model_example_takes_cifar(run, cifar, network):
+    name, _, flags = network.partition(" ")
+    done = run(f"../cnn/train_cnn.py {name} cifar10 {flags} -m 1 -b 2 --steps 1 --data-path", cifar)
+    assert numbers(done, first(ALONE, "cifar10, 40 .*"), epoch(0))[0] > 0
+
+
+def test_the_model_benchmark_profiles(run):
+    done = run(f"../cnn/benchmark.py {SMALL} --steps 7 --verbosity 1")
+    times = f"Throughput = {FLOAT} per second", f"TotalTime={FLOAT}", f"Total={FLOAT}"
+    phases = [f"{phase} Propagation Time : {FLOAT} sec" for phase in ("Forward", "Backward")]
+    lines = first(ALONE, "one random.*"), *times, "", "Time Profiling:", *phases
+    throughput, _, step, forward, backward = numbers(done, *lines)
+    assert throughput == pytest.approx(4 / step)
+    assert min(forward, backward) > 0
+
+
 def test_a_terminal_gets_a_progress_bar(run):
     screen, terminal = pty.openpty()
     fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))

@@ -156,7 +156,7 @@ def test_current_layers_name_their_states_by_path():
     assert list(net.get_params()) == ["norm.scale", "norm.bias", "dense.W", "dense.b"]
     assert net.get_states().keys() - net.get_params() == {"norm.running_mean", "norm.running_var"}
     live = net.dense.W
-    net.set_params({"dense.W": normal(4, 6), "unknown": None})
+    net.set_params({"dense.W": normal(4, 6), "dense.b": normal(6), "unknown": None})
     assert_equal(live, normal(4, 6))
 
 
@@ -170,7 +170,7 @@ def test_classic_layers_nest_their_parameters():
 def test_nothing_is_set_unless_everything_fits():
     net = network(layer.Layer)
     with pytest.raises(ArgumentError, match=re.escape("dense.W has shape (4, 6), not (6, 4)")):
-        net.set_params({"norm.scale": np.zeros(4), "dense.W": np.zeros((6, 4))})
+        net.set_params(net.get_params() | {"norm.scale": np.zeros(4), "dense.W": np.zeros((6, 4))})
     assert_equal(net.norm.scale, np.ones(4))
 
 
