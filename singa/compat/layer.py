@@ -12,7 +12,7 @@ class Layer(layer.Layer, metaclass=ABCMeta):
     _nests = True
 
     def find_sublayers(self) -> list[tuple[str, layer.Layer]]:
-        return list(self._layers.items())
+        return list(self._child_layers.items())
 
     def set_one_param(self, parameter_name: str, parameter_value: Any) -> None:
         self.set_params(**{parameter_name: parameter_value})

@@ -59,7 +59,7 @@ class Layer:
 
     # Class-level defaults, since subclasses may call `__init__` late or never.
     name: str | None = None
-    _path = ""
+    _layer_path = ""
     _initialized = False
     _nests = False  # Whether it is part of a classic network, whose `get_params` nests.
 
@@ -95,22 +95,22 @@ class Layer:
     # The tree.
 
     @property
-    def _layers(self) -> dict[str, Layer]:
+    def _child_layers(self) -> dict[str, Layer]:
         layers: dict[str, Layer] = vars(self).setdefault("_sublayers", {})
         return layers
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if isinstance(value, Layer):
-            self._register(name, value)
+            self._register_child(name, value)
             return
-        self._layers.pop(name, None)
+        self._child_layers.pop(name, None)
         if isinstance(value, Tensor) and (value.is_dummy() or self._is_fresh(name, value)):
             value.name = self._path_to(name)
 
     def __delattr__(self, name: str) -> None:
         super().__delattr__(name)
-        self._layers.pop(name, None)
+        self._child_layers.pop(name, None)
 
     def register_layers(self, *args: Any) -> None:
         """Make sub-layers of those kept in lists or closures, or of the values of one dict."""
@@ -118,40 +118,40 @@ class Layer:
             named = list(args[0].items())
         else:
             # A later call must not take the names of an earlier one.
-            first = vars(self).get("_registered", 0)
-            self._registered = first + len(args)
+            first = vars(self).get("_listed_layers", 0)
+            self._listed_layers = first + len(args)
             named = [(f"{type(each).__name__}_{i}", each) for i, each in enumerate(args, first)]
         for name, each in named:
             if isinstance(each, Layer):
-                self._register(name, each)
+                self._register_child(name, each)
             elif not callable(each):
                 raise ArgumentError(f"register_layers takes layers, not {type(each).__name__}")
 
-    def _register(self, name: str, child: Layer) -> None:
-        if all(each is not self for each in child._tree()):  # Not a link back to an ancestor.
-            self._layers[name] = child
-            child._move(self._path_to(name), self._nests)
+    def _register_child(self, name: str, child: Layer) -> None:
+        if all(each is not self for each in child._layer_tree()):  # Not a link back to an ancestor.
+            self._child_layers[name] = child
+            child._move_layer(self._path_to(name), self._nests)
 
-    def _move(self, path: str, nests: bool) -> None:
+    def _move_layer(self, path: str, nests: bool) -> None:
         if not self._initialized:  # Tensors made early are named as if made at the first call.
             for attribute, tensor in self._own_tensors(statistics=True):
                 if tensor.name == self._path_to(attribute):
                     tensor.name = f"{path}{self.sep}{attribute}"
-        self.name = self._path = path
+        self.name = self._layer_path = path
         self._nests = nests or type(self)._nests
-        for name, child in self._layers.items():
-            child._move(self._path_to(name), self._nests)
+        for name, child in self._child_layers.items():
+            child._move_layer(self._path_to(name), self._nests)
 
     def _path_to(self, attribute: str) -> str:
-        return f"{self._path}{self.sep}{attribute}" if self._path else attribute
+        return f"{self._layer_path}{self.sep}{attribute}" if self._layer_path else attribute
 
     def _is_fresh(self, attribute: str, tensor: Tensor) -> bool:
         return tensor.name == attribute and attribute in self.parameter_names + self.statistic_names
 
-    def _tree(self) -> Iterator[Layer]:
+    def _layer_tree(self) -> Iterator[Layer]:
         yield self
-        for child in self._layers.values():
-            yield from child._tree()
+        for child in self._child_layers.values():
+            yield from child._layer_tree()
 
     def _own_tensors(self, statistics: bool) -> Iterator[tuple[str, Tensor]]:
         for attribute in self.parameter_names + (self.statistic_names if statistics else ()):
@@ -161,7 +161,7 @@ class Layer:
     def _separate_namesakes(self) -> None:
         """Layers that had their names before they joined this tree may bring equal ones."""
         bearers: dict[str, dict[Tensor, str]] = defaultdict(dict)
-        for each in self._tree():
+        for each in self._layer_tree():
             for attribute, value in vars(each).items():
                 if isinstance(value, Tensor):
                     bearers[value.name].setdefault(value, each._path_to(attribute))
@@ -177,21 +177,21 @@ class Layer:
         if self._nests:
             return _nested_parameters(self)
         self._separate_namesakes()
-        return self._collect(statistics=False)
+        return self._collect_tensors(statistics=False)
 
     def get_states(self) -> dict[str, Tensor]:
         self._separate_namesakes()
         own = self.get_params() if self._overrides("get_params") else {}
-        return own | self._collect(statistics=True)
+        return own | self._collect_tensors(statistics=True)
 
     def set_params(self, parameters: Mapping[str, Any] | None = None, **nested: Any) -> None:
         """Copy tensors or arrays in. Keywords go by attribute, as in classic programs."""
         _copy_all(list(_nested_copies(self, nested)))
         if parameters is not None:
-            self._assign(parameters, statistics=False)
+            self._assign_tensors(parameters, statistics=False)
 
     def set_states(self, states: Mapping[str, Any]) -> None:
-        self._assign(states, statistics=True)
+        self._assign_tensors(states, statistics=True)
         if self._overrides("set_params"):
             self.set_params(states)
 
@@ -202,34 +202,34 @@ class Layer:
     def _awaits_initialize(self) -> bool:
         return not self._initialized and self._overrides("initialize")
 
-    def _collect(self, statistics: bool) -> dict[str, Tensor]:
+    def _collect_tensors(self, statistics: bool) -> dict[str, Tensor]:
         found = {tensor.name: tensor for _, tensor in self._own_tensors(statistics)}
-        for child in self._layers.values():
+        for child in self._child_layers.values():
             if not child._overrides("get_params", "get_states"):
-                found |= child._collect(statistics)
+                found |= child._collect_tensors(statistics)
             elif not child._awaits_initialize():
                 found |= child.get_states() if statistics else child.get_params()
         return found
 
-    def _assign(self, values: Mapping[str, Any], statistics: bool) -> None:
+    def _assign_tensors(self, values: Mapping[str, Any], statistics: bool) -> None:
         if not isinstance(values, Mapping):
             raise ArgumentError(f"expected a dict of tensors by name, not {type(values).__name__}")
         self._separate_namesakes()
         by_attribute = {t.name: values[a] for a, t in self._own_tensors(statistics) if a in values}
         values, delegates = {**by_attribute, **values}, list[Layer]()
-        _copy_all(list(self._copies(values, statistics, delegates)))
+        _copy_all(list(self._tensor_copies(values, statistics, delegates)))
         for each in delegates:
             each.set_states(values) if statistics else each.set_params(values)
 
-    def _copies(
+    def _tensor_copies(
         self, values: Mapping[str, Any], statistics: bool, delegates: list[Layer]
     ) -> Iterator[Copy]:
         own = [tensor for _, tensor in self._own_tensors(statistics)]
         if any(tensor.name in values for tensor in own):
             yield from ((tensor, values[tensor.name]) for tensor in own)
-        for child in self._layers.values():
+        for child in self._child_layers.values():
             if not child._overrides("set_params", "set_states"):
-                yield from child._copies(values, statistics, delegates)
+                yield from child._tensor_copies(values, statistics, delegates)
             elif not child._awaits_initialize():
                 names, prefix = child.get_states(), child._path_to("")
                 if any(name in names or name.startswith(prefix) for name in values):
@@ -257,7 +257,7 @@ class Layer:
 
 
 def _nested_parameters(layer: Layer) -> dict[str, Any]:
-    inner = {name: child.get_params() for name, child in layer._layers.items()}
+    inner = {name: child.get_params() for name, child in layer._child_layers.items()}
     return {**dict(layer._own_tensors(statistics=False)), **inner}
 
 

@@ -61,7 +61,7 @@ def _contents(holder: Any) -> Iterator[tuple[object, Any]]:
     elif isinstance(holder, partial):
         yield from [("func", holder.func), *enumerate(holder.args), *holder.keywords.items()]
     elif isinstance(holder, Layer):
-        yield from holder._layers.items()
+        yield from holder._child_layers.items()
         yield from (item for item in vars(holder).items() if item[0] != "_sublayers")
     elif not _is_opaque(holder):
         yield from getattr(holder, "__dict__", {}).items()

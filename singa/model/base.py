@@ -32,10 +32,10 @@ class Model(Layer):
     training = True
     graph_mode = True
     sequential = False
-    _trained: "weakref.WeakValueDictionary[int, Tensor] | None" = None
+    _trained_parameters: "weakref.WeakValueDictionary[int, Tensor] | None" = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_trained": None}
+        return vars(self) | {"_trained_parameters": None}
 
     def compile(
         self,
@@ -52,7 +52,7 @@ class Model(Layer):
             self.forward(*inputs)
         finally:
             autograd.training = training
-        self._trained = None
+        self._trained_parameters = None
         self.training = autograd.training = bool(is_train)
         self.graph_mode, self.sequential = use_graph, sequential
 
@@ -77,8 +77,10 @@ class Model(Layer):
         if not self.training:
             return self.forward(*input, **kwargs)
         results = self.train_one_batch(*input, **kwargs)
-        if self._trained is None:
-            self._trained = weakref.WeakValueDictionary((id(p), p) for p in _parameters_of(results))
+        if self._trained_parameters is None:
+            self._trained_parameters = weakref.WeakValueDictionary(
+                (id(p), p) for p in _parameters_of(results)
+            )
         return results
 
     def save_states(
@@ -131,10 +133,12 @@ class Model(Layer):
         return auxiliary
 
     def _has_run(self) -> bool:
-        return any(each._initialized for each in self._tree())
+        return any(each._initialized for each in self._layer_tree())
 
     def _parameters_outside(self, states: Mapping[str, Tensor]) -> list[str]:
-        names = {each: f"{each.name} {each.shape}" for each in (self._trained or {}).values()}
+        names = {
+            each: f"{each.name} {each.shape}" for each in (self._trained_parameters or {}).values()
+        }
         names |= {each: path for path, each in held_states(self).items()}
         reached = set(states.values())
         return [name for each, name in names.items() if each.stores_grad and each not in reached]
