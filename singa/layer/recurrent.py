@@ -10,7 +10,8 @@ from singa.autograd.recurrent import _RNN
 from singa.autograd.recurrent_stack import RnnSettings
 from singa.device import get_default_device
 from singa.errors import ArgumentError
-from singa.layer.base import Layer, at_least, new_parameter
+from singa.layer.arguments import at_least
+from singa.layer.base import Layer, new_parameter
 from singa.tensor import Tensor
 
 _GATES = "ifog"

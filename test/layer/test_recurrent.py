@@ -277,9 +277,9 @@ def test_the_lstm_has_the_names_of_both_eras():
     lstm = LSTM(FEATURES, HIDDEN)
     assert [*map(id, lstm.params)] == [*map(id, lstm.Wx + lstm.Wh + lstm.Bx + lstm.Bh)]
     assert [each.name for each in lstm.Wx] == ["Wx_i", "Wx_f", "Wx_o", "Wx_g"]
+    assert list(lstm.get_params()) == [each.name for each in lstm.params]
     x, h = tensor.ones((BATCH, FEATURES)), tensor.ones((BATCH, HIDDEN))
     ys, _, c = lstm([x], (h, tensor.ones((BATCH, 1))))
-    assert list(lstm.get_params()) == [each.name for each in lstm.params]
     classic = lstm.step_forward(x, h, h, lstm.Wx, lstm.Wh, lstm.Bx, lstm.Bh)
     assert_equal(classic[0], tensor.to_numpy(ys[0]))
     assert_equal(classic[1], tensor.to_numpy(c))
