@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import operator
+import os
+import platform
 from collections.abc import Callable, Iterable
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from singa import _host, _settings
 from singa._core import tensor as _raw
+from singa._profiling import Profiler
 from singa.backend import cuda
 from singa.backend.array import ArrayBackend
 from singa.backend.cpu import CpuBackend
@@ -20,11 +23,20 @@ _HOST_ID = -1
 
 
 class Device:
-    """There is one object for each device, so `==` and `is` agree."""
+    """There is one object for each device, so `==` and `is` agree.
 
-    def __init__(self, device_id: int, make_backend: Callable[[Device], ArrayBackend]) -> None:
-        self._id = device_id
-        self.backend = make_backend(self)
+    `device` makes the back end. Classic programs pass a Device to wrap it, and get that one back.
+    """
+
+    def __new__(cls, id: int, device: Device | Callable[[Device], ArrayBackend]) -> Device:
+        return device if isinstance(device, Device) else super().__new__(cls)
+
+    def __init__(self, id: int, device: Device | Callable[[Device], ArrayBackend]) -> None:
+        if not isinstance(device, Device):
+            self._id: int = id
+            self._graph_enabled = False
+            self.backend: ArrayBackend = device(self)
+            self.profiler = Profiler(self.Sync)
 
     def __repr__(self) -> str:
         return "cpu" if self._id == _HOST_ID else f"cuda:{self._id}"
@@ -54,9 +66,48 @@ class Device:
     def SetRandSeed(self, seed: int) -> None:
         self.random = np.random.default_rng(seed)
 
+    def Reset(self) -> None:
+        """Put the graph flag and the profiler back as they started."""
+        self.Sync()
+        self._graph_enabled = False
+        self.profiler.reset()
+
+    # SINGA's devices queue work for replay while this flag is set. Ours run it when it is issued.
+
+    def EnableGraph(self, enable: bool) -> None:
+        self._graph_enabled = bool(enable)
+
+    def graph_enabled(self) -> bool:
+        return self._graph_enabled
+
+    def RunGraph(self, serial: bool = False) -> None:
+        """Nothing is left to run."""
+
+    def ResetGraph(self) -> None:
+        """Nothing is left to forget."""
+
+    # Profiling of the training steps of a Model.
+
+    def SetVerbosity(self, verbosity: int) -> None:
+        """Time nothing (0), forward and backward (1), each operation (2) or communication (3)."""
+        self.profiler.set_verbosity(verbosity)
+
+    def SetSkipIteration(self, skip_iteration: int) -> None:
+        """Leave this many steps of warm-up untimed. The default is 5."""
+        self.profiler.set_skip(skip_iteration)
+
+    def PrintTimeProfiling(self) -> None:
+        print(self.profiler.report(), end="")
+
+    # The classic spellings.
+    get_id, get_host, set_rand_seed, enable_graph = id, host, SetRandSeed, EnableGraph
+
 
 _host_device = Device(_HOST_ID, CpuBackend)
 _raw.use_as_default(_host_device)
+
+default_device = _host_device
+"""The default at the start. `get_default_device` follows `set_default_device`."""
 
 
 def create_cpu_device() -> Device:
@@ -106,6 +157,49 @@ def create_cuda_gpus_on(device_ids: Iterable[int]) -> list[Device]:
 
 def create_cuda_gpus(num: int) -> list[Device]:
     return create_cuda_gpus_on(range(num))
+
+
+def get_gpu_mem_size(id: int) -> tuple[int, int]:
+    """Free and total bytes. What singa's own pool holds for reuse does not count as free."""
+    device = create_cuda_gpu_on(id)
+    if device is _host_device:
+        page, pages = os.sysconf("SC_PAGE_SIZE"), os.sysconf("SC_PHYS_PAGES")
+        free = os.sysconf("SC_AVPHYS_PAGES") if "SC_AVPHYS_PAGES" in os.sysconf_names else pages
+        return free * page, pages * page
+    free, total = device.backend.xp.cuda.runtime.memGetInfo()
+    return free, total
+
+
+def device_query(id: int, verbose: bool = False) -> str:
+    """A description of a GPU, which with `verbose` has every property that CUDA reports."""
+    device = create_cuda_gpu_on(id)
+    if device is _host_device:
+        return f"Device id: {_HOST_ID}\nName: {platform.machine()} CPU (SINGA_DEVICE=cpu)\n"
+    properties = device.backend.xp.cuda.runtime.getDeviceProperties(device.id())
+    facts = {
+        "Device id": device.id(),
+        "Name": properties["name"].decode(),
+        "Compute capability": f"{properties['major']}.{properties['minor']}",
+        "Total global memory": properties["totalGlobalMem"],
+        "Number of multiprocessors": properties["multiProcessorCount"],
+    }
+    if verbose:
+        facts |= {key: value for key, value in properties.items() if not isinstance(value, bytes)}
+    return "".join(f"{key}: {value}\n" for key, value in facts.items())
+
+
+def enable_lazy_alloc(enable: bool) -> None:
+    """Without effect: a tensor gets its memory, from a pool, when it is made."""
+
+
+enbale_lazy_alloc = enable_lazy_alloc  # As the classic era spells it.
+
+
+def create_opencl_device() -> NoReturn:
+    raise DeviceError("singa has no OpenCL back end; use create_cuda_gpu or create_cpu_device")
+
+
+get_num_opencl_platforms = get_num_opencl_devices = create_opencl_device
 
 
 def _usable_id(device_id: int) -> int:

@@ -2,8 +2,10 @@ import os
 import pickle
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
+from support.devices import require_gpu
 
 from singa import _host, device, tensor
 from singa.backend import cuda
@@ -63,6 +65,67 @@ def test_a_gpu_program_can_be_sent_to_the_cpu(monkeypatch):
     monkeypatch.setenv("SINGA_DEVICE", "tpu")
     with pytest.raises(ArgumentError, match="SINGA_DEVICE='tpu' is not one of cuda, cpu"):
         device.create_cuda_gpu()
+
+
+def test_the_graph_flag_is_stored_until_a_reset(dev):
+    assert dev.graph_enabled() is False
+    dev.EnableGraph("True")
+    dev.RunGraph(serial=True)
+    dev.ResetGraph()
+    assert dev.graph_enabled() is True
+    dev.Reset()
+    assert dev.graph_enabled() is False
+
+
+def test_the_classic_wrapper_is_the_device_itself(dev):
+    backend, wrapper = dev.backend, device.Device(dev.id(), dev)
+    assert wrapper is dev
+    assert dev.backend is backend
+    assert (wrapper.get_id(), wrapper.get_host()) == (dev.id(), device.default_device)
+    wrapper.set_rand_seed(3)
+    first = dev.random.random()
+    dev.SetRandSeed(3)
+    assert dev.random.random() == first
+
+
+@pytest.mark.parametrize(
+    "name", ["create_opencl_device", "get_num_opencl_platforms", "get_num_opencl_devices"]
+)
+def test_there_is_no_opencl(name):
+    with pytest.raises(AssertionError, match="no OpenCL back end"):
+        getattr(device, name)()
+
+
+def test_queries_pass_on_what_cuda_says(monkeypatch):
+    properties = {"name": b"H100", "major": 9, "minor": 0, "totalGlobalMem": 80}
+    properties |= {"multiProcessorCount": 132, "warpSize": 32, "uuid": b"\xff"}
+    runtime = SimpleNamespace(memGetInfo=lambda: (70, 80), getDeviceProperties={1: properties}.get)
+    backend = SimpleNamespace(xp=SimpleNamespace(cuda=SimpleNamespace(runtime=runtime)))
+    monkeypatch.setattr(cuda, "count_gpus", lambda: 2)
+    monkeypatch.setattr(device, "_gpu", lambda id: device.Device(id, lambda _: backend))
+    assert device.get_gpu_mem_size(1) == (70, 80)
+    brief, verbose = device.device_query(1), device.device_query(1, verbose=True)
+    assert brief.startswith("Device id: 1\nName: H100\nCompute capability: 9.0\n")
+    assert "warpSize: 32" in verbose.removeprefix(brief)
+    for query in device.get_gpu_mem_size, device.device_query:
+        with pytest.raises(AssertionError, match="there is no GPU 2"):
+            query(2)
+
+
+@pytest.mark.gpu
+@pytest.mark.real_gpu
+def test_a_gpu_describes_itself():
+    require_gpu()
+    free, total = device.get_gpu_mem_size(0)
+    assert 0 < free <= total
+    assert f"Total global memory: {total}\n" in device.device_query(0, verbose=True)
+
+
+def test_queries_describe_the_host_when_a_program_is_sent_there(monkeypatch):
+    monkeypatch.setenv("SINGA_DEVICE", "cpu")
+    free, total = device.get_gpu_mem_size(0)
+    assert 0 < free <= total
+    assert "CPU (SINGA_DEVICE=cpu)" in device.device_query(0)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
