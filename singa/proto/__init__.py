@@ -1,0 +1,1 @@
+"""What SINGA defines in protocol buffers, without that library."""
