@@ -222,6 +222,7 @@ _LAYERS = (
     "AvgPool1d", "AvgPool2d", "BatchNorm2d", "Conv2d", "LSTM", "Linear", "MaxPool1d", "MaxPool2d",
     "Pooling2d", "RNN", "RNN_Base", "SeparableConv2d",
 )  # fmt: skip
+__all__ += _LAYERS
 
 
 def __getattr__(name: str) -> Any:

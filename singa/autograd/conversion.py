@@ -90,7 +90,7 @@ class OneHot(Constant):
         )
         self.values = [float(each) for each in checks.numbers(self.what, "values", values).flat]
         if len(self.values) != 2:
-            raise ArgumentError(f"{self.what}: the values must be (off, on), not {values}")
+            raise ArgumentError(f"{self.what}: the values must be (off, on), not {self.values}")
 
     def forward(self, indices: Raw) -> Raw:
         checks.rank(self.what, "indices", indices)

@@ -79,9 +79,9 @@ class ScatterElements(Builtin):
                 f"{self.what}: the indices {dims} and the updates {self.updates.shape} must have"
                 f" one shape, within {x.dims} on all axes but {self.axis}"
             )
-        coordinates = list(np.indices(dims))
+        coordinates = np.indices(dims)
         coordinates[axis] = checks.indices(self.what, self.indices, x.dims[axis])
-        positions = indexing.index_vector(np.ravel_multi_index(coordinates, x.dims), x)
+        positions = indexing.index_vector(np.ravel_multi_index(tuple(coordinates), x.dims), x)
         self.save(positions)
         return x.backend.put(x, positions, from_array(self.updates.ravel(), x.device(), x.dtype))
 

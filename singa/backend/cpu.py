@@ -26,6 +26,9 @@ from singa.errors import DeviceError
 
 _convolution = lru_cache(maxsize=1024)(dnnl.Convolution)
 
+_SMALL_PRODUCT = 1 << 18
+"""Programs expect NumPy's rounding, and below this its BLAS sums in another order than oneDNN."""
+
 
 @cache
 def has_dnnl() -> bool:
@@ -135,7 +138,12 @@ class CpuBackend(NumpyBackend):
         if not (len(a.dims) == len(b.dims) == 2 and tunable(a, b) and has_dnnl()):
             return super().matmul(a, b, out)
         out = self.result((a.dims[0], b.dims[1]), out=out)
-        dnnl.matmul(a, b, out, _team(out.size * a.dims[1]))
+        multiplications = out.size * a.dims[1]
+        if multiplications < _SMALL_PRODUCT:
+            with np.errstate(all="ignore"):
+                np.matmul(a.read(), b.read(), out=out.write())
+        else:
+            dnnl.matmul(a, b, out, _team(multiplications))
         return out
 
     def add_bias(self, x: Raw, bias: Raw) -> Raw:

@@ -1,12 +1,14 @@
 """Extreme values give the right numbers, and bad arguments an exception that names them."""
 
+import math
 import re
 
 import numpy as np
 import pytest
 from support.arrays import assert_close, assert_equal, gradients, normal, parameter
+from support.operators import given
 
-from singa import autograd, layer, tensor
+from singa import autograd, layer, singa_wrap, tensor
 from singa.errors import ArgumentError
 
 
@@ -32,6 +34,49 @@ def test_large_logits_do_not_overflow(dev):
     assert_close(autograd.softmax(x), [[p, 1 - p]])
     loss = autograd.softmax_cross_entropy(x, tensor.from_numpy(np.array([0]), dev))
     assert_close(loss, [-np.log(p)])
+
+
+@pytest.mark.parametrize(
+    ("function", "x", "y", "dx"),
+    [
+        (autograd.reciprocal, [0], [np.inf], [-np.inf]),
+        (autograd.log, [0], [-np.inf], [np.inf]),
+        (autograd.sigmoid, [-1e4, 1e4], [0, 1], [0, 0]),
+        (autograd.softplus, [-1e4, 1e4], [0, 1e4], [0, 1]),
+        (autograd.elu, [-1e4, 1e4], [-1, 1e4], [0, 1]),
+        (autograd.erf, [-np.inf, 1e30], [-1, 1], [0, 0]),
+        (autograd.leakyrelu, [0], [0], [1]),
+        (given(autograd.clip, -1, 1), [-2, -1, 1, 2], [-1, -1, 1, 1], [0, 1, 1, 0]),
+        (autograd.round, [-2.5, 0.49999997, 0.5, 2**23 + 1], [-3, 0, 1, 2**23 + 1], [0] * 4),
+        (autograd.rounde, [-2.5, 0.5, 1.5, 3], [-2, 0, 2, 3], [0] * 4),
+        (lambda x: autograd.pow(x, x * 0), [0, 2], [1, 1], [0, 0]),
+        (lambda x: autograd.pow(x * 0, x), [0, 2], [1, 0], [0, 0]),
+        (given(autograd.dropout, 1.0), [3], [0], [0]),
+    ],
+)
+def test_values_at_the_edges(dev, function, x, y, dx):
+    x = parameter(np.float32(x), dev)
+    result = function(x)
+    assert_equal(result, y)
+    assert_equal(autograd.gradients(autograd.reduce_sum(result))[x], dx)
+
+
+def test_the_root_and_logarithm_of_a_negative_number_are_nan(dev):
+    x = tensor.ones((1,), dev) * -1
+    assert math.isnan(autograd.sqrt(x)) and math.isnan(autograd.log(x))
+
+
+def test_erf_is_as_exact_as_float32(dev):
+    x = np.float32([*np.linspace(-5, 5, 201), 1e-20, 1e-4])
+    expected = [math.erf(each) for each in x]
+    assert_close(autograd.erf(tensor.from_numpy(x, dev)), expected, rtol=4e-7, atol=0)
+
+
+def test_an_empty_slice_has_a_zero_gradient(dev):
+    x = parameter(normal(2, 3), dev)
+    y = autograd.slice(x, [1000], [1000], [1])
+    assert y.shape == (2, 0)
+    assert_equal(y.creator.backward(y.data).to_array(), np.zeros((2, 3)))
 
 
 def test_a_hopeless_prediction_costs_a_finite_loss(dev):
@@ -80,11 +125,63 @@ def test_a_constant_channel_becomes_the_bias(dev, shape):
         (lambda x: autograd.matmul(x, x.as_type("int")), [(2, 2)], "not float32, int32"),
         (lambda x: autograd.relu(np.ones(3)), [(1,)], "takes Tensors, not ndarray"),
         (lambda x: autograd.softmax_cross_entropy(x, [0]), [(1, 2)], "must be a Tensor, not list"),
+        (autograd.sub, [(2, 3), (2,)], "sub: (2, 3) and (2,) do not broadcast"),
+        (autograd.max, [(3,), (1,), (2,)], "max: (3,) and (1,) and (2,) do not broadcast"),
+        (autograd.less, [(3,), (2,)], "less: (3,) and (2,) do not broadcast"),
+        (autograd.mean, [], "mean: expected one tensor or more"),
+        (autograd.gemm, [(2, 3), (2, 3)], "gemm: (2, 3) has 3 columns but (2, 3) has 2 rows"),
+        (autograd.gemm, [(1, 3), (3, 2), (4, 2)], "addend of shape (4, 2) does not fit in (1, 2)"),
+        (autograd.cossim, [(2, 3), (1, 3)], "cossim: the shapes (2, 3) and (1, 3) must be equal"),
+        (autograd.mse_loss, [(2, 4), (2, 1)], "mse_loss: the shapes (2, 4) and (2, 1) must be"),
+        (autograd.ranking_loss, [(2, 4), (2, 1)], "ranking_loss: the shapes (2, 4) and (2, 1)"),
+        (autograd.binary_cross_entropy, [(2, 2), (2,)], "input is (2, 2) but the target (2,)"),
+        (autograd.softmax_cross_entropy, [(2, 3), (2, 3, 1)], "weights, not (2, 3, 1)"),
+        (autograd.MeanSquareError(), [(2,)], "mse_loss: give the target once"),
+        (given(autograd.elu, "big"), [(2,)], "elu: the alpha must be numeric, not 'big'"),
+        (given(autograd.clip, [0, 1]), [(2,)], "clip: the min must be one number"),
+        (given(autograd.dropout, 1.5), [(2,)], "dropout: the ratio must be from 0 to 1, not 1.5"),
+        (given(autograd.transpose, (0,)), [(2, 3)], "(0,) is not an order of the axes of (2, 3)"),
+        (given(autograd.squeeze, 0), [(2, 1)], "the axes (0,) of (2, 1) must have length 1"),
+        (given(autograd.unsqueeze, [1, 1]), [(2,)], "(2,) cannot take the new axes (1, 1)"),
+        (given(autograd.reshape, (1.5, 4)), [(2, 3)], "reshape: the shape must be whole, not 1.5"),
+        (given(autograd.reduce_sum, [0, -2]), [(2, 3)], "name one axis of (2, 3) twice"),
+        (lambda *xs: autograd.cat(xs), [(2, 3), (2, 4)], "(2, 3), (2, 4) may differ only along"),
+        (lambda: autograd.cat([]), [], "cat: there is no tensor to join"),
+        (autograd.cat, [(2, 3)], "cat: expected a list of Tensors"),
+        (given(autograd.split, 0, [1, 1]), [(3,)], "axis 0 of (3,) does not divide into (1, 1)"),
+        (given(autograd.split, 0, None, 2), [(3,)], "does not divide into 2 equal parts"),
+        (given(autograd.split, 0, None), [(3,)], "split: expected parts or num_output"),
+        (given(autograd.slice, [0], [1], [0], [0]), [(3,)], "and no step 0"),
+        (given(autograd.gather, 0, [0, -4]), [(3,)], "gather: index -4 is not from -3 to 2"),
+        (given(autograd.gather, 0, [0, [1]]), [(3,)], "gather: the indices must be numeric"),
+        (lambda x, w: autograd.embedding(x + 3, w), [(2,), (3, 2)], "index 3 is not from 0 to 2"),
+        (lambda x, w: autograd.embedding(x + 0.5, w), [(2,), (3, 2)], "must be whole, not 0.5"),
+        (given(autograd.scatter_elements, [3], [1]), [(3,)], "index 3 is not from -3 to 2"),
+        (given(autograd.scatter_elements, [0], [1, 2]), [(3,)], "(1,) and the updates (2,)"),
+        (given(autograd.where, [1, 0]), [(3,), (3,)], "where: (3,) and (3,) and (2,) do not"),
+        (given(autograd.tile, -1), [(3,)], "tile: the repeats must be at least 0, not -1"),
+        (given(autograd.expand, (2,)), [(3,)], "expand: (3,) and (2,) do not broadcast"),
+        (given(autograd.upsample, "linear", [2]), [(3,)], "must be 'nearest', not 'linear'"),
+        (given(autograd.upsample, "nearest", [1.5]), [(3,)], "scales must be whole, not 1.5"),
+        (given(autograd.pad, "wrap", [1, 1]), [(3,)], "or 'edge', not 'wrap'"),
+        (given(autograd.pad, "edge", [1, 1]), [(3, 2)], "(3, 2) needs 4 pads, not (1, 1)"),
+        (given(autograd.depth_to_space, 2), [(1, 6, 2, 2)], "4 must divide the channels of"),
+        (given(autograd.space_to_depth, 2), [(1, 1, 2, 3)], "2 must divide the height and width"),
+        (lambda x: autograd.onehot(0, x, 0, [0, 1]), [(2,)], "the depth must be at least 1"),
+        (lambda x: autograd.onehot(2, x, 3, [0, 1]), [(2,)], "result for (2,) has no axis 2"),
+        (lambda x: autograd.constant_of_shape(x - 1), [(2,)], "the lengths must be at least 0"),
+        (lambda x: autograd.pooling_2d(None, x), [(2,)], "expected a PoolingHandle, not NoneType"),
+        (
+            lambda x: singa_wrap.PoolingHandle(x.data, (2, 2), (0, 1), (0, 0)),
+            [(1, 1, 2, 2)],
+            "PoolingHandle: the stride must be at least 1, not (0, 1)",
+        ),
     ],
 )
 def test_bad_arguments(dev, function, shapes, complaint):
     with pytest.raises(ArgumentError, match=re.escape(complaint)):
         function(*(tensor.Tensor(shape, dev) for shape in shapes))
+    assert_equal(autograd.exp(tensor.zeros((1,), dev)), [1])
 
 
 @pytest.mark.parametrize("label", [3, -1, 0.5, np.nan, np.inf])

@@ -119,10 +119,12 @@ def test_per_channel_and_relu(dims, order):
     agree("relu_grad", normal(*dims, seed=1), y, order=order)
 
 
-@given(st.tuples(*[st.integers(1, 70)] * 3), orders, orders)
-def test_matmul(sizes, left, right):
+@given(st.tuples(*[st.integers(1, 70)] * 3), orders, orders, st.sampled_from([0, 1 << 30]))
+def test_matmul(sizes, left, right, small):
     a, b = normal(*sizes[:2]), normal(*sizes[1:], seed=1)
-    product = TUNED.backend.matmul(raw(a, TUNED, left), raw(b, TUNED, right))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cpu, "_SMALL_PRODUCT", small)
+        product = TUNED.backend.matmul(raw(a, TUNED, left), raw(b, TUNED, right))
     assert_close(product.to_array(), a.astype(np.float64) @ b)
 
 
@@ -165,7 +167,7 @@ def test_sgd(sizes, momentum, nesterov):
     assert_close(*results, rtol=1e-6, atol=1e-6)
 
 
-@pytest.mark.parametrize(("side", "teams"), [(8, [1, 1]), (128, [3, 3])])
+@pytest.mark.parametrize(("side", "teams"), [(64, [1, 1]), (128, [3, 3])])
 def test_only_large_products_wake_other_threads(monkeypatch, side, teams):
     seen = []
     monkeypatch.setattr(_host, "_threads", 3)

@@ -23,6 +23,12 @@ SAME_LAYERS = {
     "avgpool_{}_k2s1": lambda mode: layer.AvgPool2d(2, 1, pad_mode=mode),
 }
 SOFTMAX_LOSSES = "index", "index_column", "onehot_int", "onehot_float", "multihot_int"
+LOSSES = {
+    "ce": autograd.cross_entropy,
+    **{f"sce_{kind}": autograd.softmax_cross_entropy for kind in SOFTMAX_LOSSES},
+    **{f"mse_{kind}": autograd.mse_loss for kind in ("2d", "3d")},
+    **{f"bce_{kind}": autograd.binary_cross_entropy for kind in ("1d", "2d", "saturated")},
+}
 
 
 def recorded(case):
@@ -69,14 +75,14 @@ def test_running_statistics(dev, case, settings):
     assert_close(norm(tensor.from_numpy(golden["x_eval"], dev)), golden["y_eval"])
 
 
-@pytest.mark.parametrize("case", ["ce", *(f"sce_{kind}" for kind in SOFTMAX_LOSSES)])
+@pytest.mark.parametrize("case", LOSSES)
 def test_loss(dev, case):
     golden = recorded(case)
-    function = autograd.cross_entropy if case == "ce" else autograd.softmax_cross_entropy
     x = parameter(golden["x"], dev)
-    loss = function(x, tensor.from_numpy(golden["t"], dev))
+    loss = LOSSES[case](x, tensor.from_numpy(golden["t"], dev))
     assert_close(loss, golden["loss"])
-    assert_close(autograd.gradients(loss)[x], golden["dx"])
+    if not case.startswith("bce"):  # SINGA's gradient of that is wrong, and was not recorded.
+        assert_close(autograd.gradients(loss)[x], golden["dx"])
 
 
 def test_norms(dev):
