@@ -268,9 +268,8 @@ def test_bad_arguments(raw, misuse, complaint):
         misuse(raw(np.ones((1, 1, 2, 2))))
 
 
-@pytest.mark.parametrize(
-    "dev", ["numpy", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
-)
+@pytest.mark.gpu
+@pytest.mark.parametrize("dev", ["cuda"], indirect=True)
 def test_no_kernel_gets_the_memory_of_another_device(raw):
     x, w = raw(np.ones((1, 1, 2, 2))), tensor.ones((1, 1, 2, 2)).data
     for misuse in sw.CpuConvForward, lambda x, w, b, h: autograd._Conv2d(h).forward(x, w):

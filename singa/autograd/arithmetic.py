@@ -45,14 +45,14 @@ class Add(Binary):
     what, ufunc, is_linear = "add", "add", True
 
     def partial(self, index: int, dy: Raw) -> Raw:
-        return dy
+        return self.unshared(dy)
 
 
 class Sub(Binary):
     what, ufunc, is_linear = "sub", "subtract", True
 
     def partial(self, index: int, dy: Raw) -> Raw:
-        return combine("multiply", dy, -1) if index else dy
+        return combine("multiply", dy, -1) if index else self.unshared(dy)
 
 
 class Mul(Binary):
@@ -106,7 +106,7 @@ class Sum(_Fold):
 
     def backward(self, dy: Raw) -> Raw | tuple[Raw, ...]:
         dy = self.checked(dy)
-        return one_or_tuple([dy.backend.sum_to(dy, dims) for dims in self.shapes])
+        return one_or_tuple([dy.backend.sum_to(self.unshared(dy), dims) for dims in self.shapes])
 
 
 class Mean(Sum):

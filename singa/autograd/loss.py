@@ -18,8 +18,7 @@ class _Loss(Builtin):
     def scaled(self, dx: Raw, dy: Raw | float) -> Raw:
         if isinstance(dy, Raw):
             return combine("multiply", dx, self.checked(dy))
-        # The engine writes to no gradient that it is handed, but a program that asks by hand may.
-        return dx if self.requests is not None and dy == 1.0 else combine("multiply", dx, dy)
+        return self.unshared(dx) if dy == 1.0 else combine("multiply", dx, dy)
 
 
 class _Supervised(_Loss):

@@ -12,7 +12,7 @@ from singa.backend.array import ArrayBackend
 from singa.backend.settings import Shape
 from singa.errors import ArgumentError, GraphError
 from singa.ops import checks
-from singa.tensor import Tensor, from_raw_tensor
+from singa.tensor import Tensor
 
 
 class Mode:
@@ -155,7 +155,8 @@ class Operator:
         ys = []
         for index, result in enumerate(results):
             # A result gets a handle of its own, so that moving it does not move an input.
-            y = from_raw_tensor(Raw(result) if result in raws else result)
+            y = Tensor.__new__(Tensor)
+            y.data = Raw(result) if result in raws else result
             y.requires_grad = requires_grad
             y.origin = Origin(node, index)
             ys.append(y)
@@ -204,6 +205,10 @@ class Builtin(Operator):
 
     takes_number_at_root = False
     may_overwrite_gradients = False
+
+    def unshared(self, dx: Raw) -> Raw:
+        """The engine writes to no gradient that it is handed, but a program that asks may."""
+        return dx.Clone() if self.requests is None else dx
 
     def checked(self, dy: Raw | float, index: int = 0) -> Raw:
         """The gradient of this output, in its shape. Programs call `backward` by hand too."""

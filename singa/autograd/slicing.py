@@ -95,7 +95,8 @@ class Slice(Builtin):
         region = [builtins.slice(None)] * len(x.dims)
         axes = checks.axes_of(self.what, self.axes, x)
         for axis, *bounds in zip(axes, self.starts, self.ends, self.steps, strict=True):
-            region[axis] = builtins.slice(*bounds)
+            limit = x.dims[axis] + 1  # "To the end" may be a number too large for CuPy.
+            region[axis] = builtins.slice(*(max(-limit, min(each, limit)) for each in bounds))
         self.input_shape, self.region = x.dims, tuple(region)
         return x.backend.cut(x, self.region)
 

@@ -9,7 +9,6 @@ import sys
 import warnings
 from contextlib import suppress
 from functools import cache, lru_cache
-from importlib import metadata
 from typing import Any
 
 import numpy as np
@@ -27,12 +26,15 @@ from singa.errors import DeviceError
 _convolution = lru_cache(maxsize=1024)(dnnl.Convolution)
 
 _SMALL_PRODUCT = 1 << 18
-"""Programs expect NumPy's rounding, and below this its BLAS sums in another order than oneDNN."""
+"""Programs expect NumPy's rounding, and below this its BLAS sums in another order than oneDNN.
+Products with a transposed factor, as in a backward pass, stay with oneDNN, which starts sooner."""
 
 
 @cache
 def has_dnnl() -> bool:
     """Load oneDNN, which exists as a wheel for Linux on x86-64 only."""
+    from importlib import metadata  # Slow to import.
+
     try:
         files = metadata.files("onednn-cpu-gomp") or []
         found = [file.locate() for file in files if file.name == "libdnnl.so.3"]
@@ -139,7 +141,7 @@ class CpuBackend(NumpyBackend):
             return super().matmul(a, b, out)
         out = self.result((a.dims[0], b.dims[1]), out=out)
         multiplications = out.size * a.dims[1]
-        if multiplications < _SMALL_PRODUCT:
+        if multiplications < _SMALL_PRODUCT and a.strides[1] == b.strides[1] == 1:
             with np.errstate(all="ignore"):
                 np.matmul(a.read(), b.read(), out=out.write())
         else:

@@ -30,17 +30,18 @@ def tensors(what: str, *operands: Raw) -> None:
 
 def same_floats(what: str, first: Raw, *others: Raw | None) -> None:
     """Kernels take one floating type, on one device."""
-    for each in first, *others:
-        if each is None:
-            continue
-        if each.dtype != first.dtype or each.dtype == kInt:
-            types = ", ".join(NUMPY_TYPES[x.dtype].name for x in (first, *others) if x is not None)
-            raise ArgumentError(
-                f"{what}: the inputs must be all float32 or all float16, not {types};"
-                " convert with as_type"
-            )
-        if each.storage.backend is not first.storage.backend:
-            tensors(what, first, each)
+    dtype, backend, mixed = first.dtype, first.backend, False
+    for each in others:
+        if each is not None:
+            mixed = mixed or each.dtype != dtype
+            if each.backend is not backend and each.device().id() != first.device().id():
+                tensors(what, first, each)
+    if mixed or dtype == kInt:
+        types = ", ".join(NUMPY_TYPES[x.dtype].name for x in (first, *others) if x is not None)
+        raise ArgumentError(
+            f"{what}: the inputs must be all float32 or all float16, not {types};"
+            " convert with as_type"
+        )
 
 
 def rank(what: str, role: str, x: Raw, *ranks: int) -> None:

@@ -174,6 +174,14 @@ def test_shapes(call, shape, expected):
     assert call(tensor.ones(shape)).shape == expected
 
 
+@pytest.mark.parametrize("function", [autograd.add, autograd.sum])
+def test_the_gradients_of_a_sum_are_apart(dev, function):
+    y = function(tensor.ones((1,), dev), tensor.ones((1,), dev))
+    first, second = y.creator.backward(y.data)
+    first.SetFloatValue(9)
+    assert [float(y), second.to_array().item()] == [2, 2]
+
+
 def test_add_bias_leaves_its_input_alone(dev):
     x = tensor.zeros((2, 3), dev)
     autograd.add_bias(x, tensor.ones((3,), dev))

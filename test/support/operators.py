@@ -371,7 +371,7 @@ OPS = {
     "split": Op(given(autograd.split, 1, [2, 1]), lambda F, x: x.split([2, 1], 1), [SMALL]),
     "split equally": Op(given(autograd.split, -1, None, 2), lambda F, x: x.chunk(2, -1), [(3, 4)]),
     "slice": rearranged(
-        given(autograd.slice, [1, -2], [2**63 - 1, 9]), operator.itemgetter(np.s_[1:, -2:]), SMALL
+        given(autograd.slice, [1, -2], [2.0**63, 9]), operator.itemgetter(np.s_[1:, -2:]), SMALL
     ),
     "slice backwards": rearranged(
         given(autograd.slice, [20, 1], [-99, 3], [-1, 0], [-2, 1]),
