@@ -6,6 +6,8 @@ EXTRAS ?=
 
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
+# Each of the many processes that the tests start would compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 GPUS := $(shell nvidia-smi --list-gpus 2>/dev/null | grep -c '^GPU')
 CUDA = $(if $(shell nvidia-smi 2>/dev/null | grep -E 'CUDA Version: 1[12]\.'),cuda12,cuda13)

@@ -4,8 +4,6 @@ import math
 import os
 from pathlib import Path
 
-import threadpoolctl
-
 local_ranks = 1
 """How many ranks of this job run on this host."""
 
@@ -33,6 +31,8 @@ def share_with(ranks_cores: list[list[int]]) -> None:
     mine = set(cores())
     _threads = _share(sum(not mine.isdisjoint(theirs) for theirs in ranks_cores))
     if local_ranks > 1 and not _threads_asked_for():
+        import threadpoolctl
+
         threadpoolctl.threadpool_limits(_threads, user_api="blas")
 
 

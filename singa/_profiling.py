@@ -141,6 +141,10 @@ def phase(name: str) -> AbstractContextManager[None]:
     return step.phase(name)
 
 
+def times_operations() -> bool:
+    return _step is not None and _step.verbosity != _PHASES
+
+
 def operation(name: str, communication: bool = False) -> AbstractContextManager[None]:
     """Around one operation, on any thread. It must have the same name in every step."""
     step = _step

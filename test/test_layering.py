@@ -10,16 +10,18 @@ import singa
 
 PACKAGE = Path(singa.__file__).parent
 TIERS = [
-    ["errors", "_settings", "_host", "_core"],
+    ["errors", "_settings", "_host", "_core", "_files", "_archives", "_profiling"],
     ["backend"],
     ["device"],
-    ["tensor"],
+    ["ops"],
+    ["tensor", "initializer"],
     ["dist"],
     ["autograd"],
     ["layer"],
     ["opt"],
-    ["datasets"],
-    ["singa_wrap", "compat", "optimizer"],
+    ["model"],
+    ["datasets", "snapshot", "proto", "data", "image_tool", "utils"],
+    ["singa_wrap", "compat", "module", "optimizer"],
 ]
 TIER = {part: tier for tier, parts in enumerate(TIERS) for part in parts}
 

@@ -18,6 +18,7 @@ LEFT_OUT = {
     "model.ModelMeta*": "a metaclass behind graph recording",
     "module.Graph*": "a metaclass behind graph recording",
     "layer.Layer.__getattr__": "sub-layers are ordinary attributes here, so it has nothing to do",
+    "utils.post_order_recursive": "a part of the ONNX exporter",
     "opt.Optimizer.load": "it did nothing; set_states does the job",
     "opt.Optimizer.save": "it did nothing; get_states does the job",
 }

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from singa import _profiling
 from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import combine, empty, kInt
 from singa.autograd.operator import Edge, Node, Origin
@@ -176,7 +177,11 @@ def _differentiate(
         dys.append(dy)
     operator.requests = requests
     try:
-        dxs = operator.backward(*dys)
+        if _profiling.active:
+            with _profiling.operation(f"{type(operator).__name__} backward"):
+                dxs = operator.backward(*dys)
+        else:
+            dxs = operator.backward(*dys)
     finally:
         operator.requests = None
     if not isinstance(dxs, tuple | list):
@@ -207,8 +212,9 @@ def backward(y: Tensor, dy: Tensor | float | None = None) -> Iterator[tuple[Tens
 
     Pairs come lazily, roughly last layer first, and the caller may overwrite both at once.
     """
-    for parameter, gradient in BackwardPass(y).run(dy):
-        yield parameter, from_raw_tensor(gradient)
+    with _profiling.phase("backward"):
+        for parameter, gradient in BackwardPass(y).run(dy):
+            yield parameter, from_raw_tensor(gradient)
 
 
 class _Gradients(dict[Any, Tensor]):

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple, cast
 
+from singa import _profiling
 from singa._core.tensor import Tensor as Raw
 from singa.backend.array import ArrayBackend
 from singa.backend.settings import Shape
@@ -148,7 +149,11 @@ class Operator:
             bring_together(type(self).__name__, *raws)
         self.requires_grad = requires_grad
         self._saved, self._edges = None, ()
-        results = self.forward(*raws)
+        if _profiling.active:
+            with _profiling.operation(type(self).__name__):
+                results = self.forward(*raws)
+        else:
+            results = self.forward(*raws)
         results = (results,) if isinstance(results, Raw) else self._several(results)
         node = Node(self, edges, results, learns and requires_grad and self.differentiable)
         self._last_node, self._edges, self._outputs = weakref.ref(node), edges, node.outputs

@@ -1,10 +1,10 @@
 """The operator behind `layer.CudnnRNN`. Despite that name, it runs on every device."""
 
 from singa._core.tensor import Tensor as Raw
-from singa.autograd import checks
 from singa.autograd.operator import Builtin, Mode
 from singa.autograd.recurrent_stack import RnnSettings, Unrolling
 from singa.errors import ArgumentError
+from singa.ops import checks
 from singa.tensor import Tensor, unwrap
 
 

@@ -11,11 +11,11 @@ import numpy as np
 
 from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import empty, from_array, kFloat32, kInt
-from singa.autograd import checks
 from singa.autograd.recurrent_cells import CELLS
 from singa.backend.array import ArrayBackend
 from singa.backend.settings import Shape
 from singa.errors import ArgumentError
+from singa.ops import checks
 
 
 class Weights(NamedTuple):

@@ -1,9 +1,10 @@
 """Our GPU kernels: their sources, and their compilation by NVRTC, which CuPy caches on disk."""
 
 import re
-from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
+from singa._core import driver
 from singa._core.driver import Context, Kernel
 
 _SCALARS = {"int": "i", "long long": "l", "float": "f"}
@@ -11,7 +12,7 @@ _SCALARS = {"int": "i", "long long": "l", "float": "f"}
 
 def sources() -> dict[str, str]:
     """The whole text of each kernel file, by its name."""
-    folder = files("singa._core") / "kernels"
+    folder = Path(driver.__file__).with_name("kernels")
     common = (folder / "common.cuh").read_text()
     return {
         file.name: common + file.read_text()

@@ -5,9 +5,9 @@ handle carries what each leaves for the next.
 """
 
 from singa._core.tensor import Tensor as Raw
-from singa.autograd import checks
 from singa.autograd.recurrent_stack import RnnSettings, Unrolling
 from singa.errors import ArgumentError, GraphError
+from singa.ops import checks
 
 __all__ = [
     "CudnnRNNHandle",

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate
 
+from singa import _profiling
 from singa._core.tensor import NUMPY_TYPES, empty, kFloat32, kInt
 from singa._core.tensor import Tensor as Raw
 from singa.dist import exchanges
@@ -67,6 +68,9 @@ class Collectives:
     def start(self, exchange: Exchange, vectors: Sequence[Raw], agreement: Round) -> Work:
         transport = self.job.transport(vectors[0].device())
         work = transport.start(exchange, vectors, agreement, self.stats)
+        if _profiling.times_operations():
+            with _profiling.operation(f"exchange of {vectors[0].size} elements", communication=True):
+                work.wait()
         if self.group.size > 1:
             self.stats.exchanges += 1
         return _gate(work, vectors)

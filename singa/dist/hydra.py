@@ -7,7 +7,6 @@ the other's. Whichever comes second finds it.
 
 import os
 import select
-import socket
 import stat
 import struct
 import sys
@@ -51,6 +50,8 @@ class Hydra:
 
     def _is_parent(self) -> bool:
         """Under a wrapper script, a later process may yet be the rank. Slurm has no such notes."""
+        import socket  # Slow to import, and most programs have no launcher.
+
         if sys.platform != "linux" or "MPI_LOCALRANKID" not in os.environ:
             return False
         with suppress(OSError), socket.socket(fileno=os.dup(self._descriptor)) as line:

@@ -10,11 +10,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from singa._core.tensor import channels_last, empty
-from singa.autograd import checks
 from singa.backend.settings import Shape
 from singa.device import Device
 from singa.errors import ArgumentError
-from singa.layer.arguments import at_least, bind  # noqa: F401  TEMP
+from singa.ops import checks
 from singa.tensor import Tensor, float32, from_raw_tensor, int32
 
 Copy = tuple[Tensor, Any]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from singa import autograd
-from singa.device import create_cpu_device
+from singa.device import create_cpu_device, get_default_device
 from singa.errors import ArgumentError, DataError
 from singa.layer.base import Layer, fits
 from singa.layer.discovery import held_states
@@ -76,7 +76,9 @@ class Model(Layer):
     def __call__(self, *input: Any, **kwargs: Any) -> Any:
         if not self.training:
             return self.forward(*input, **kwargs)
-        results = self.train_one_batch(*input, **kwargs)
+        tensors = (each for each in (*input, *kwargs.values()) if isinstance(each, Tensor))
+        with next((each.device for each in tensors), get_default_device()).profiler.step():
+            results = self.train_one_batch(*input, **kwargs)
         if self._trained_parameters is None:
             self._trained_parameters = weakref.WeakValueDictionary(
                 (id(p), p) for p in _parameters_of(results)

@@ -1,10 +1,28 @@
 """Optimizers, their schedules, and the wrapper that makes one data-parallel."""
 
+from typing import TYPE_CHECKING, Any
+
 from singa.opt.adaptive import AdaGrad, Adam, RMSProp
 from singa.opt.base import Optimizer
-from singa.opt.distributed import DistOpt
 from singa.opt.schedules import Constant, DecayScheduler, ExponentialDecay
 from singa.opt.sgd import SGD
+
+if TYPE_CHECKING:
+    from singa.opt.distributed import DistOpt
+else:
+
+    def __getattr__(name: str) -> Any:
+        """`singa.dist` would double the time that importing singa takes."""
+        if name == "DistOpt":
+            from singa.opt.distributed import DistOpt
+
+            return DistOpt
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
 
 __all__ = [
     "SGD",

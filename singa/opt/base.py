@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from singa import _profiling
 from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import combine, empty
 from singa.autograd.engine import BackwardPass
@@ -95,7 +96,10 @@ class Optimizer:
         self(loss, retain_graph=True) if retain_graph else self(loss)
 
     def call(self, loss: Tensor, retain_graph: bool = False) -> None:
-        self.update_all(list(BackwardPass(loss).run(retain_graph=retain_graph)))
+        with _profiling.phase("backward"):
+            pairs = list(BackwardPass(loss).run(retain_graph=retain_graph))
+            with _profiling.operation("update"):
+                self.update_all(pairs)
 
     def step(self) -> None:
         self.iter += 1

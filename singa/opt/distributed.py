@@ -7,6 +7,7 @@ from functools import partial
 from numbers import Real
 from typing import Any
 
+from singa import _profiling
 from singa.autograd import engine
 from singa.dist import launcher, strategies
 from singa.dist.buckets import DEFAULT_THRESHOLD
@@ -151,7 +152,8 @@ class DistOpt:
         update = self.opt.update_all
         for parameter in backward.parameters:  # So that names do not depend on the groups.
             self.opt.name_of(parameter)
-        self._scheduler.step(strategy, backward.parameters, differentiate, update, threshold)
+        with _profiling.phase("backward"):
+            self._scheduler.step(strategy, backward.parameters, differentiate, update, threshold)
         self.step()
 
     def update(self, param: Tensor, grad: Tensor) -> None:

@@ -1,5 +1,8 @@
 """SINGA's low-level names. Here `Tensor` is the raw tensor, `t.data`."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from singa import device as _device
 from singa._core.tensor import Tensor, kFloat16, kFloat32, kInt
 from singa.autograd.handles import BatchNormHandle, ConvHandle, PoolingHandle
@@ -16,8 +19,6 @@ from singa.compat.rnn_calls import (
     GpuRNNForwardTrainingEx,
 )
 from singa.device import Device
-from singa.dist.communicator import Communicator
-from singa.dist.rendezvous import NcclIdHolder
 from singa.singa_wrap.arithmetic import (
     Abs,
     Acos,
@@ -138,6 +139,10 @@ from singa.singa_wrap.neural import (
 )
 from singa.tensor import sizeof as SizeOf
 
+if TYPE_CHECKING:
+    from singa.dist.communicator import Communicator
+    from singa.dist.rendezvous import NcclIdHolder
+
 __all__ = [
     "SINGA_VERSION", "USE_DIST", "USE_OPENCL", "Abs", "Acos", "Acosh", "Add", "AddColumn",
     "AddColumnWithScale", "AddFloat", "AddFloatWithRet", "AddRow", "AddRowWithScale", "Asin",
@@ -171,13 +176,21 @@ USE_DIST = True
 USE_OPENCL = False
 
 
-def __getattr__(name: str) -> bool:
-    """The flags that take a library to answer are answered only when asked."""
+def __getattr__(name: str) -> Any:
+    """What takes a library or a slow import to answer is answered only when asked."""
+    if name == "Communicator":
+        return import_module("singa.dist.communicator").Communicator
+    if name == "NcclIdHolder":
+        return import_module("singa.dist.rendezvous").NcclIdHolder
     if name in ("USE_CUDA", "USE_CUDNN"):
         return _device.get_num_gpus() > 0
     if name == "USE_DNNL":
         return _has_dnnl()
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
 
 
 class Platform:
@@ -192,5 +205,5 @@ class Platform:
     CreateCudaGPUsOn = staticmethod(_device.create_cuda_gpus_on)
 
 
-def synch(t: Tensor, communicator: Communicator) -> None:
+def synch(t: Tensor, communicator: "Communicator") -> None:
     communicator.synch(t)

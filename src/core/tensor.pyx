@@ -110,8 +110,8 @@ cpdef Tensor empty(backend, tuple dims, int dtype, tuple strides=None):
     return result
 
 
-def from_array(array, device, dtype):
-    result = empty(device.backend, np.shape(array) or (1,), checked_dtype(dtype))
+def from_array(array, device, dtype, tuple strides=None):
+    result = empty(device.backend, np.shape(array) or (1,), checked_dtype(dtype), strides)
     result.copy_from_array(array)
     return result
 
@@ -136,7 +136,7 @@ cdef class Tensor:
     def __reduce__(self):
         if not self.dims:
             return Tensor, ((), self.device(), self.dtype)
-        return from_array, (self.to_array(), self.device(), self.dtype)
+        return from_array, (self.to_array(), self.device(), self.dtype, self.strides)
 
     def __repr__(self):
         return f"<raw tensor {self.dims} {NUMPY_TYPES[self.dtype]} on {self.device()}>"

@@ -1,4 +1,5 @@
 from argparse import Namespace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -45,7 +46,8 @@ def test_an_epoch_s_score_counts_every_batch(example, rank):
     logits = np.random.default_rng(0).standard_normal((141, 5), "f")
     labels = np.arange(141) % 5
     batches = datasets.Batches(logits[:, :, None, None], labels, 2)
-    loss, accuracy = example("training").run_epoch(layer.Flatten(), rank, batches, train=False)
+    step = partial(example("training").plain_step, layer.Flatten(), rank)
+    loss, accuracy = example("training").run_epoch(step, rank, batches, training=False)
     losses = np.log(np.exp(logits).sum(1)) - logits[np.arange(141), labels]
     assert loss == pytest.approx(losses[:140].sum() / 2 + losses[140])
     assert accuracy == (logits.argmax(1) == labels).mean()
