@@ -7,6 +7,8 @@ from support.devices import require_gpu
 from singa import autograd, device
 from singa.backend.cpu import NumpyBackend
 
+pytest_plugins = ["support.fixtures"]
+
 os.environ["SINGA_PRECISION"] = "fp32"  # The tolerances are those of float32, not of TF32.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

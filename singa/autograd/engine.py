@@ -12,8 +12,8 @@ from singa.errors import ArgumentError, GraphError
 from singa.ops import checks
 from singa.tensor import Tensor, from_raw_tensor
 
-pass_listeners: list[Callable[[], None]] = []
-"""Called whenever a backward pass begins."""
+pass_listeners: list[Callable[[Sequence[Tensor]], None]] = []
+"""Called with its parameters whenever a backward pass begins."""
 
 
 class BackwardPass:
@@ -40,7 +40,7 @@ class BackwardPass:
         A parameter's gradient is computed in its entry of `slots`, if these are given.
         """
         for listener in pass_listeners:
-            listener()
+            listener(self.parameters)
         if not self._steps:
             return
         flowing: dict[Origin, Any] = {self._y.origin: self._seed(dy)}

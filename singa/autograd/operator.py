@@ -141,10 +141,10 @@ class Operator:
             if not isinstance(x, Tensor):
                 raise ArgumentError(f"{type(self).__name__} takes Tensors, not {type(x).__name__}")
             raws.append(x.data)
-            origin, parameter = x.origin, x if x.stores_grad else None
+            origin, parameter = x.origin, x if x._stores_grad else None
             edges.append(Edge(origin, parameter, x.data.dims, x if origin is None else id(x)))
             requires_grad = requires_grad or x.requires_grad
-            learns = learns or x.stores_grad or (origin is not None and origin.node.learns)
+            learns = learns or x._stores_grad or (origin is not None and origin.node.learns)
         if len(raws) > 1:
             bring_together(type(self).__name__, *raws)
         self.requires_grad = requires_grad

@@ -8,11 +8,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 from singa import _profiling
 from singa._core.tensor import NUMPY_TYPES, empty, kFloat32, kInt
 from singa._core.tensor import Tensor as Raw
-from singa.dist import exchanges
+from singa.device import create_cpu_device
+from singa.dist import exchanges, uneven
 from singa.dist.codec import BLOCK
 from singa.dist.exchanges import Selection
 from singa.dist.group import Round
@@ -36,9 +41,19 @@ def lay_out(tensors: Sequence[Raw], dtype: int, alignment: int) -> tuple[Raw, li
 
 
 class Collectives:
+    newest: ClassVar["Collectives | None"] = None
+    """What a layer uses that needs the other ranks."""
+
     def __init__(self, job: Job) -> None:
         self.job, self.group = job, job.group
         self.stats = Stats()
+        self._active = self.group.size
+        Collectives.newest = self
+
+    @property
+    def contributors(self) -> int:
+        """How many ranks added to the latest sums: all, except within `join()`."""
+        return self._active if self.job.uneven else self.group.size
 
     @contextmanager
     def checking(self, what: str) -> Iterator[None]:
@@ -55,7 +70,9 @@ class Collectives:
         """Propose some exchanges. A rank that starts only part of them is out of step for good."""
         for device in dict.fromkeys(each.device() for each in tensors):
             self.job.transport(device)  # Opening one takes rounds of its own.
-        agreement = self.group.propose(topic)
+        agreement = self.group.propose(topic, optional=True)
+        if self.job.uneven:
+            self._active = len(agreement.active())
         try:
             yield agreement
         except BaseException as error:
@@ -67,6 +84,8 @@ class Collectives:
 
     def start(self, exchange: Exchange, vectors: Sequence[Raw], agreement: Round) -> Work:
         transport = self.job.transport(vectors[0].device())
+        if self.job.uneven:
+            uneven.announce(self.job, exchange, vectors[0])
         work = transport.start(exchange, vectors, agreement, self.stats)
         if _profiling.times_operations():
             with _profiling.operation(f"exchange of {vectors[0].size} elements", communication=True):
@@ -104,6 +123,25 @@ class Collectives:
             packs = [_Packed(each, kFloat32, 1) for each in lists]
             exchange = partial(exchanges.sparse, selection=selection, size=size)
             return [self._start_packed(exchange, packs, agreement)]
+
+    def broadcast(self, tensors: Sequence[Raw], root: int, what: str) -> None:
+        """Overwrite the tensors with those of one rank."""
+        values = [each.Clone() for each in tensors]
+        if self.group.rank != root:
+            for value in values:
+                value.SetFloatValue(-0.0)  # Adding it changes no number, so a sum broadcasts.
+        self.sum(values, what)
+        for own, value in zip(tensors, values, strict=True):
+            own.CopyData(value)
+
+    def broadcast_array(self, array: NDArray[Any], root: int, what: str) -> None:
+        """The same for a row-major host array of any type."""
+        words = Raw((-(-array.nbytes // 4),), create_cpu_device(), kInt)
+        content = array.reshape(-1).view(np.uint8)
+        if self.group.rank == root:
+            words.write().view(np.uint8)[: array.nbytes] = content
+        self.sum([words], what)
+        content[:] = words.read().view(np.uint8)[: array.nbytes]
 
     def _start_packed(self, exchange: Exchange, packs: list["_Packed"], agreement: Round) -> Work:
         work = self.start(exchange, [pack.vector for pack in packs], agreement)

@@ -12,13 +12,21 @@ import time
 import warnings
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable
-from typing import Any, NoReturn
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar, NoReturn
 
 from singa import _settings
+from singa.dist.history import History, naming
 from singa.errors import DistributedError
 
 POLL_SECONDS = 0.02
+
+IDLE = "waiting in join()"
+"""The topic of a rank that goes along with whatever optional round the others begin."""
+
+_UNEVEN = "Do all ranks have the same number of batches? If they cannot, use `with sgd.join():`."
+_STANDING_IN = "Within join(), ranks can stand in only for steps like those they have taken."
 
 
 class Channel(ABC):
@@ -38,6 +46,9 @@ class Channel(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
+    def orphan(self) -> None:  # noqa: B027
+        """Clean up after the process that started the job, which has been killed."""
+
     lingers = False
     """Whether a rank must take all that was sent to it before it exits."""
 
@@ -53,11 +64,6 @@ class Alone(Channel):
 
     def close(self) -> None:
         """There is nobody to part from."""
-
-
-def naming(ranks: Iterable[int]) -> str:
-    numbers = sorted(ranks)
-    return f"rank{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"
 
 
 class Deadline:
@@ -84,93 +90,147 @@ class Deadline:
 class Group:
     """Once anything has failed, the group stays failed, and tells the other ranks why."""
 
+    step: ClassVar[int] = 0
+    """How many backward passes this process has begun."""
+
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
         self.rank, self.size = channel.rank, channel.size
+        self.peers = [peer for peer in range(self.size) if peer != self.rank]
+        self.history = History(self.size)
         self.failure: str | None = None
-        self._peers = [peer for peer in range(self.size) if peer != self.rank]
+        self.noticed = False
+        """Whether the program has met the failure as an exception."""
+        self.has_left = False
+        self.blocked_until: Deadline | None = None
+        """Set while the program is in a call that cannot be interrupted."""
+        self.silent: set[int] = set()
+        """The ranks whose heartbeats the watchdog misses."""
         self._rounds = 0
         self._arrived: dict[int, dict[int, tuple[str, Any]]] = defaultdict(dict)
         self._departed: set[int] = set()
+        self._heard: set[int] = set()
         self._sending, self._receiving = threading.Lock(), threading.Lock()
 
-    def propose(self, topic: str, value: Any = None) -> Round:
+    # Rounds.
+
+    def propose(self, topic: str, value: Any = None, optional: bool = False) -> Round:
         """Start the next round, without waiting for the others."""
         if self.failure:
-            raise DistributedError(self.failure)
+            self.fail(self.failure)
         self._rounds += 1
-        self._arrived[self._rounds][self.rank] = topic, value
-        self._tell("round", self._rounds, topic, value)
-        return Round(self, self._rounds, topic)
+        self._file(self.rank, self._rounds, self.step, topic, value)
+        self._tell(self.peers, "round", self._rounds, self.step, topic, value)
+        return Round(self, self._rounds, topic, optional)
 
     def gather(self, topic: str, value: Any = None) -> list[Any]:
         """Every rank's value, which must suit JSON."""
         return self.propose(topic, value).values()
 
-    def collect(self, number: int, topic: str) -> list[Any]:
+    def collect(self, number: int, topic: str, optional: bool) -> list[tuple[str, Any]]:
         arrived, deadline = self._arrived[number], None
         while len(arrived) < self.size:
             self._listen(POLL_SECONDS)
             # In this order, since a rank's farewell follows its last message.
             departed, failure = set(self._departed), self.failure
-            missing = {peer for peer in self._peers if peer not in arrived}
+            missing = {peer for peer in self.peers if peer not in arrived}
             if missing and failure:
-                raise DistributedError(failure)
+                self.fail(failure)
             if missing & departed:
-                self.fail(
+                self._fail_with_report(
                     f"{naming(missing & departed)} exited while rank {self.rank} was waiting in"
-                    f" {topic}. If it reported no error, do all ranks have the same number of"
-                    " batches?"
+                    f" {topic}. {_UNEVEN}"
                 )
             if missing:
                 deadline = deadline or Deadline(self.rank, topic)
                 self._hold_to(deadline, missing)
         del self._arrived[number]
-        self._require_one_topic({rank: said for rank, (said, _) in arrived.items()})
-        return [arrived[rank][1] for rank in range(self.size)]
+        self._require_one_topic({rank: said for rank, (said, _) in arrived.items()}, optional)
+        return [arrived[rank] for rank in range(self.size)]
+
+    def _require_one_topic(self, topics: dict[int, str], optional: bool) -> None:
+        parties = defaultdict(list)
+        for rank, topic in sorted(topics.items()):
+            parties[topic].append(rank)
+        if len(parties) - (optional and IDLE in parties) <= 1:
+            return
+        doings = "; ".join(f"{naming(ranks)} began {topic}" for topic, ranks in parties.items())
+        hint = _STANDING_IN if IDLE in parties else _UNEVEN
+        self._fail_with_report(f"the ranks disagree: {doings}. {hint}")
+
+    # Failure.
 
     def check(self, deadline: Deadline) -> None:
         """For a transport to call while it waits: raises if the wait is in vain."""
         self._listen(0)
         if self.failure:
-            raise DistributedError(self.failure)
-        self._hold_to(deadline, ())
+            self.fail(self.failure)
+        self._hold_to(deadline, self.silent)
+
+    @contextmanager
+    def blocking(self, topic: str) -> Iterator[None]:
+        """Around a call that waits for other ranks and cannot be interrupted."""
+        self.blocked_until = Deadline(self.rank, topic)
+        try:
+            yield
+        finally:
+            self.blocked_until = None
 
     def abandon(self, reason: str) -> None:
+        if not threading.current_thread().name.startswith("singa-"):
+            self.noticed = True
         if not self.failure:
             self.failure = reason
-            self._tell("failure", reason)
+            self._tell(self.peers, "failure", reason)
 
     def fail(self, reason: str) -> NoReturn:
         self.abandon(reason)
         raise DistributedError(reason) from None
 
-    def leave(self, linger: bool) -> None:
-        """Say that this rank has done its part in every round that it proposed."""
-        self._tell("farewell")
-        while linger and self.channel.lingers and len(self._departed) < len(self._peers):
-            self._listen(POLL_SECONDS)
-        self.channel.close()
+    def _fail_with_report(self, reason: str) -> NoReturn:
+        self.fail(f"{reason}\n{self.history.report()}")
 
     def _hold_to(self, deadline: Deadline, awaited: Iterable[int]) -> None:
         try:
             deadline.check(awaited)
         except DistributedError as error:
-            self.fail(str(error))
+            self._fail_with_report(str(error))
 
-    def _require_one_topic(self, topics: dict[int, str]) -> None:
-        parties = defaultdict(list)
-        for rank, topic in sorted(topics.items()):
-            parties[topic].append(rank)
-        if len(parties) > 1:
-            doings = "; ".join(f"{naming(ranks)} began {topic}" for topic, ranks in parties.items())
-            self.fail(f"the ranks disagree: {doings}")
+    def leave(self, linger: bool) -> None:
+        """Say that this rank has done its part in every round that it proposed."""
+        self._tell(self.peers, "farewell")
+        while linger and self.channel.lingers and self.present():
+            self._listen(POLL_SECONDS)
 
-    def _tell(self, *message: Any) -> None:
+    # For the watchdog.
+
+    def present(self) -> list[int]:
+        return [peer for peer in self.peers if peer not in self._departed]
+
+    def take_heard(self) -> set[int]:
+        """The ranks that have sent anything since the last call."""
+        self._listen(0)
+        heard = self._heard.copy()
+        self._heard -= heard
+        return heard
+
+    def beat(self, peers: set[int]) -> None:
+        """A rank that lingers after its farewell answers nothing, but listens."""
+        self._tell(peers | self._departed if self.channel.lingers else peers, "beat")
+
+    # Messages.
+
+    def _tell(self, peers: Iterable[int], *message: Any) -> None:
         encoded = json.dumps(message).encode()
         with self._sending:
-            for peer in self._peers:
-                self.channel.send(peer, encoded)
+            if not self.has_left:
+                for peer in peers:
+                    self.channel.send(peer, encoded)
+            self.has_left |= message[0] == "farewell"
+
+    def _file(self, rank: int, number: int, step: int, topic: str, value: Any) -> None:
+        self.history.note(rank, step, topic)
+        self._arrived[number][rank] = topic, value
 
     def _listen(self, timeout: float) -> None:
         # If another thread is listening, it files what arrives for this one too.
@@ -178,29 +238,43 @@ class Group:
             return
         try:
             for peer, message in self.channel.receive(timeout):
+                self._heard.add(peer)
                 match None if message is None else json.loads(message):
-                    case ["round", number, topic, value]:
-                        self._arrived[number][peer] = topic, value
+                    case ["round", *content]:
+                        self._file(peer, *content)
                     case ["failure", reason]:
                         self.failure = self.failure or reason
                     case ["farewell"]:
                         self._departed.add(peer)
                     case None if peer not in self._departed:
-                        self.failure = self.failure or f"rank {peer} was killed or has crashed"
+                        death = f"rank {peer} was killed or has crashed\n{self.history.report()}"
+                        self.failure = self.failure or death
                         self._departed.add(peer)
         finally:
             self._receiving.release()
 
 
 class Round:
-    def __init__(self, group: Group, number: int, topic: str) -> None:
-        self._group, self._number, self.topic = group, number, topic
-        self._values: list[Any] | None = None
+    def __init__(self, group: Group, number: int, topic: str, optional: bool) -> None:
+        self._group, self._number, self.topic, self._optional = group, number, topic, optional
+        self._said: list[tuple[str, Any]] | None = None
+        self._attempted = False
         self._lock = threading.Lock()
 
     def values(self) -> list[Any]:
-        """Wait for all ranks, and raise unless they all have this topic."""
+        """Wait for all ranks, and raise unless they all have this topic, or may be idle and are."""
+        return [value for _, value in self._collect()]
+
+    def active(self) -> list[int]:
+        """The ranks that are not idle."""
+        return [rank for rank, (topic, _) in enumerate(self._collect()) if topic != IDLE]
+
+    def _collect(self) -> list[tuple[str, Any]]:
         with self._lock:
-            if self._values is None:
-                self._values = self._group.collect(self._number, self.topic)
-            return self._values
+            if self._said is None:
+                if self._group.failure and self._attempted:  # A round that failed is gone.
+                    self._group.fail(self._group.failure)
+                self._attempted = True
+                self._said = self._group.collect(self._number, self.topic, self._optional)
+                self.topic = next((topic for topic, _ in self._said if topic != IDLE), IDLE)
+            return self._said

@@ -56,12 +56,13 @@ class _HostLink(Link):
 
 
 class _Outcome(Future[None]):
-    def __init__(self, stats: Stats) -> None:
+    def __init__(self, group: Group, stats: Stats) -> None:
         super().__init__()
-        self.stats = stats
+        self._group, self.stats = group, stats
 
     def wait(self) -> None:
         with self.stats.waiting():
+            self._group.noticed |= self.exception() is not None
             self.result()
 
 
@@ -77,7 +78,7 @@ class HostTransport(Transport):
     def start(
         self, exchange: Exchange, tensors: Sequence[Raw], agreement: Round, stats: Stats
     ) -> Work:
-        outcome, vectors = _Outcome(stats), [CODEC.vector(each) for each in tensors]
+        outcome, vectors = _Outcome(self._group, stats), [CODEC.vector(each) for each in tensors]
         self._queue.put(partial(self._run, exchange, vectors, agreement, outcome))
         return outcome
 

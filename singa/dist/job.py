@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from singa import _host, _settings
+from singa._core.process import cancel_alarms, set_alarm
 from singa.backend.cuda import CudaBackend
 from singa.device import Device
 from singa.dist import launcher
@@ -23,18 +24,25 @@ from singa.dist.nccl import NcclTransport
 from singa.dist.rendezvous import NcclIdHolder, SocketChannel
 from singa.dist.shared_memory import SharedMemory
 from singa.dist.transport import NoTransport, Transport
+from singa.dist.watchdog import GRACE_SECONDS, Watchdog
 from singa.errors import ArgumentError, DistributedError
 
 
 class Job:
     def __init__(self, channel: Channel) -> None:
         self.group = Group(channel)
+        self.uneven = False
+        """Whether the program is within `join()`."""
+        self._watchdog = Watchdog(self.group) if channel.size > 1 else None
         self.transports: dict[Device, Transport] = {}
         self._pid: int | None = os.getpid()
         atexit.register(self._leave)
         multiprocessing.util.Finalize(None, self._leave, exitpriority=1)  # Children skip atexit.
+        if isinstance(channel, MpiChannel):
+            channel.before_finalize(self._leave)
         places = self.group.gather("start-up", [_host_identity(), _host.cores()])
         self.hosts = [host for host, _ in places]
+        self.group.history.hosts = [host.split("\n")[0] for host in self.hosts]
         here = self.hosts[channel.rank]
         self.local_rank = self.hosts[: channel.rank].count(here)
         if channel.size > 1:
@@ -76,14 +84,25 @@ class Job:
         self._pid = None
         if error := launcher.fatal_exception():
             self.group.abandon(f"rank {self.group.rank} raised {type(error).__name__}: {error}")
+        if self.group.failure:  # With a rank gone, NCCL's abort and MPI's may hang.
+            self.group.noticed = True
+            set_alarm(2 * GRACE_SECONDS, f"singa: rank {self.group.rank} is stuck at exit\n", 1)
         for transport in self.transports.values():
             transport.close()
+        if error is None:
+            cancel_alarms()
         self.group.leave(linger=error is None)
+        if self._watchdog:
+            self._watchdog.stop()
+        self.group.failure = self.group.failure or "this rank has left the job"
+        self.group.channel.close()
+        if not isinstance(self.group.channel, MpiChannel):
+            cancel_alarms()
 
 
 def _host_identity() -> str:
     """Equal for the processes that can share memory. Containers may share no more than a name."""
-    identity = socket.gethostname()
+    identity = f"{socket.gethostname()}\n"
     with suppress(OSError):
         identity += Path("/proc/sys/kernel/random/boot_id").read_text()
         identity += str(os.stat("/dev/shm").st_dev)
@@ -110,7 +129,7 @@ def join_local(holder: NcclIdHolder, rank: int | None, size: int | None) -> Job:
         )
     key = holder.folder, int(rank), int(size)
     if key not in _jobs:
-        _jobs[key] = Job(SocketChannel(*key))
+        _jobs[key] = Job(SocketChannel(holder, *key[1:]))
     return _jobs[key]
 
 

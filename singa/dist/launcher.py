@@ -10,6 +10,7 @@ from singa.dist.hydra import Hydra
 from singa.errors import DistributedError
 
 _SIZE_VARIABLES = "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"
+_RANK_VARIABLES = "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID"
 
 
 def size() -> int | None:
@@ -53,10 +54,14 @@ def _end_job_if_failed(rank_pid: int, hydra: Hydra | None) -> None:
     if os.getpid() != rank_pid:
         return
     in_mpi = "mpi4py.MPI" in sys.modules
-    if fatal_exception() is None:
-        if in_mpi or not (hydra and hydra.announce_exit()):
-            return
-        print(f"singa: rank {hydra.rank} exited before it had joined the job", file=sys.stderr)
+    if error := fatal_exception():
+        what = f"raised {type(error).__name__}"
+    elif not in_mpi and hydra and hydra.announce_exit():
+        what = "exited before it had joined the job"
+    else:
+        return
+    rank = next(filter(None, map(os.environ.get, _RANK_VARIABLES)), "?")
+    sys.stderr.write(f"singa: ending the job, since rank {rank} {what}\n")
     for stream in sys.stdout, sys.stderr:
         with suppress(OSError, ValueError):
             stream.flush()

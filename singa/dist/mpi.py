@@ -1,12 +1,28 @@
 """Starting MPI, and the control channel under a launcher."""
 
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
+from singa import _settings
+from singa._core.process import cancel_alarms, set_alarm
 from singa.dist import launcher
 from singa.dist.group import POLL_SECONDS, Channel
 from singa.dist.transport import poll
 from singa.errors import DistributedError
+
+
+@contextmanager
+def _start_up_deadline() -> Iterator[None]:
+    limit = _settings.timeout()
+    waiting = "s for MPI to start, which it does only when all ranks have created their DistOpt"
+    set_alarm(limit / 10, f"singa: warning: a rank has waited {limit / 10:g} {waiting}\n")
+    set_alarm(limit, f"singa: ending a rank that has waited {limit:g} {waiting}\n", status=1)
+    try:
+        yield
+    finally:
+        cancel_alarms()
 
 
 def _start() -> Any:
@@ -35,19 +51,22 @@ class MpiChannel(Channel):
     lingers = True
 
     def __init__(self) -> None:
-        self.mpi = _start()
-        self.world = self.mpi.COMM_WORLD.Dup()  # The program may use MPI itself.
+        with _start_up_deadline():
+            self.mpi = _start()
+            self.world = self.mpi.COMM_WORLD.Dup()  # The program may use MPI itself.
         self.rank, self.size = self.world.rank, self.world.size
         self._sends: list[Any] = []
 
+    def before_finalize(self, leave: Callable[[], None]) -> None:
+        """If the program finalizes MPI itself, our threads must have stopped using it."""
+        key = self.mpi.Comm.Create_keyval(delete_fn=lambda *_: leave())
+        self.mpi.COMM_SELF.Set_attr(key, True)
+
     def send(self, peer: int, message: bytes) -> None:
-        if not self.mpi.Is_finalized():
-            self._sends = [request for request in self._sends if not request.Test()]
-            self._sends.append(self.world.Isend(message, peer))
+        self._sends = [request for request in self._sends if not request.Test()]
+        self._sends.append(self.world.Isend(message, peer))
 
     def receive(self, timeout: float) -> list[tuple[int, bytes | None]]:
-        if self.mpi.Is_finalized():  # By the program, which all ranks do together.
-            return [(peer, None) for peer in range(self.size) if peer != self.rank]
         arrived: list[tuple[int, bytes | None]] = []
         status, give_up = self.mpi.Status(), time.monotonic() + timeout
 
@@ -63,5 +82,4 @@ class MpiChannel(Channel):
 
     def close(self) -> None:
         give_up = time.monotonic() + 10 * POLL_SECONDS
-        if not self.mpi.Is_finalized():
-            poll(lambda: self.mpi.Request.Testall(self._sends) or time.monotonic() > give_up)
+        poll(lambda: self.mpi.Request.Testall(self._sends) or time.monotonic() > give_up)

@@ -24,7 +24,8 @@ class Mpi(Wire):
     def __init__(self, group: Group, channel: MpiChannel, takes_part: bool = True) -> None:
         group.gather("opening the MPI transport")
         self._mpi = channel.mpi
-        self._ranks = channel.world.Split(int(takes_part), group.rank)
+        with group.blocking("opening the MPI transport"):
+            self._ranks = channel.world.Split(int(takes_part), group.rank)
         self._unfinished: Any = None
 
     def sum(self, values: Array, check: Check) -> None:

@@ -12,7 +12,8 @@ from singa._core.tensor import Tensor as Raw
 from singa.backend.cuda import CudaBackend, library_path
 from singa.backend.kernels import Kernels
 from singa.dist.gpu_codec import GpuCodec
-from singa.dist.group import Deadline, Group, Round, naming
+from singa.dist.group import Deadline, Group, Round
+from singa.dist.history import naming
 from singa.dist.transport import Exchange, Link, Stats, Transport, Work, poll
 from singa.errors import DeviceError, DistributedError
 
@@ -64,9 +65,10 @@ class NcclTransport(Transport):
             nccl.load(library_path("nccl"))
             unique_id = nccl.unique_id().hex() if group.rank == 0 else None
             unique_id = group.gather("sharing NCCL's id", unique_id)[0]
-            self._communicator = nccl.Communicator(
-                self._context, bytes.fromhex(unique_id), group.rank, group.size
-            )
+            with group.blocking("starting NCCL"):
+                self._communicator = nccl.Communicator(
+                    self._context, bytes.fromhex(unique_id), group.rank, group.size
+                )
         except DeviceError as error:
             group.fail(f"rank {group.rank} cannot start NCCL: {error}")
         backend.wait_for = self._wait_for
@@ -82,7 +84,8 @@ class NcclTransport(Transport):
         vectors = [codec.vector(each) for each in tensors]
         driver.Event(compute, compute.stream).hold(own.stream)
         if tensors[0].size:
-            exchange(_NcclLink(self._group.size, codec, self._communicator, stats), *vectors)
+            with self._group.blocking(agreement.topic):  # NCCL connects on first use.
+                exchange(_NcclLink(self._group.size, codec, self._communicator, stats), *vectors)
         self._running.append(_StreamWork(compute, driver.Event(own, own.stream), codec.memory))
         return self._running[-1]
 

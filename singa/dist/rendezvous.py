@@ -1,13 +1,14 @@
 """How processes that one parent started find each other, with no MPI.
 
 They meet in a folder that only their user can read. It holds a socket for each rank that is
-waiting for others, and the markers `started-PID` and `joined-PID`.
+waiting for others, and the markers `started-PID`, `came-RANK` and `joined-PID`.
 """
 
 import os
-import select
 import selectors
+import shutil
 import socket
+import struct
 import tempfile
 import time
 from contextlib import ExitStack, suppress
@@ -16,9 +17,14 @@ from pathlib import Path
 from singa import _settings
 from singa.dist import supervisor
 from singa.dist.group import POLL_SECONDS, Channel, Deadline
+from singa.dist.history import naming
+from singa.dist.watchdog import has_ended, parent_has_ended
 from singa.errors import DistributedError
 
 _LONGEST_PARENT = 64  # A socket's whole path may have little more than 100 bytes.
+_PLACE = struct.Struct("2q")
+_SPARE_CONNECTIONS = 64
+_LATECOMER_SECONDS = 3
 
 
 class NcclIdHolder:
@@ -31,15 +37,16 @@ class NcclIdHolder:
         parent = tempfile.gettempdir()
         short = len(os.fsencode(parent)) <= _LONGEST_PARENT
         self.folder = Path(tempfile.mkdtemp(prefix="singa-", dir=parent if short else "/tmp"))
+        self.token = os.urandom(16)
         supervisor.watch(self, self.folder)
 
 
 class SocketChannel(Channel):
     """A connection between every two ranks. One that closes tells of a rank's end at once."""
 
-    def __init__(self, folder: Path, rank: int, size: int) -> None:
-        self.rank, self.size = rank, size
-        self._sockets = _Meeting(folder, rank, size).hold()
+    def __init__(self, holder: NcclIdHolder, rank: int, size: int) -> None:
+        self.rank, self.size, self._folder = rank, size, holder.folder
+        self._sockets = _Meeting(holder, rank, size).hold()
         self._unread = dict.fromkeys(self._sockets, b"")
         self._selector = selectors.PollSelector()
         for peer, connection in self._sockets.items():
@@ -66,13 +73,21 @@ class SocketChannel(Channel):
         for connection in self._sockets.values():
             connection.close()
 
+    def orphan(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)
+
 
 class _Meeting:
-    """Each rank connects to those below it and accepts those above."""
+    """Each rank connects to those below it and accepts those above.
 
-    def __init__(self, folder: Path, rank: int, size: int) -> None:
-        self._folder, self._rank, self._size = folder, rank, size
+    A greeting is the holder's token, a rank and a size. Whoever sends another is ignored.
+    """
+
+    def __init__(self, holder: NcclIdHolder, rank: int, size: int) -> None:
+        self._folder, self._token, self._rank, self._size = holder.folder, holder.token, rank, size
+        self._greeting = self._token + _PLACE.pack(rank, size)
         self._deadline = Deadline(rank, "start-up")
+        self._give_up: float | None = None
         self._met: dict[int, socket.socket] = {}
 
     def hold(self) -> dict[int, socket.socket]:
@@ -89,67 +104,83 @@ class _Meeting:
                     f"cannot be rank {self._rank}: {error.strerror}. Was it given to two processes?"
                 ) from None
             cleanup.callback(address.unlink, missing_ok=True)
-            listener.listen(self._size)
+            (self._folder / f"came-{self._rank}").touch()
+            listener.listen(self._size + _SPARE_CONNECTIONS)
             # Having greeted all below it, a rank answers those above, so rank 0 answers first.
             for peer in range(self._rank):
-                self._greet(self._connect(peer))
-            while len(self._met) < self._size - 1:
-                self._await(listener)
-                self._greet(listener.accept()[0])
+                self._call(peer)
+            self._answer(listener)
         (self._folder / f"joined-{os.getpid()}").touch()
         return self._met
 
-    def _connect(self, peer: int) -> socket.socket:
-        while True:
-            connection = socket.socket(socket.AF_UNIX)
-            if connection.connect_ex(str(self._folder / f"rank-{peer}")) == 0:
-                return connection
-            connection.close()
+    def _call(self, peer: int) -> None:
+        while (line := socket.socket(socket.AF_UNIX)).connect_ex(f"{self._folder}/rank-{peer}"):
+            line.close()
             self._check()
             time.sleep(POLL_SECONDS / 4)
-
-    def _greet(self, connection: socket.socket) -> None:
         answer = b""
         with suppress(ConnectionError):
-            connection.sendall(f"{self._rank:8} {self._size:8}".encode())
-            self._await(connection)
-            answer = connection.recv(17, socket.MSG_WAITALL)
+            line.sendall(self._greeting)
+            self._readable([line])
+            answer = line.recv(len(self._greeting), socket.MSG_WAITALL)
         if not answer:
-            raise DistributedError(f"another rank ended while rank {self._rank} was meeting it")
-        peer, size = map(int, answer.split())
+            raise DistributedError(f"rank {peer} ended while rank {self._rank} was meeting it")
+        self._admit(line, answer)
+
+    def _answer(self, listener: socket.socket) -> None:
+        callers: list[socket.socket] = []
+        try:
+            while len(self._met) < self._size - 1:
+                line = self._readable([*callers, listener])
+                if line is listener:
+                    callers.append(listener.accept()[0])
+                    continue
+                callers.remove(line)
+                with suppress(ConnectionError):
+                    greeting = line.recv(len(self._greeting))
+                    if len(greeting) == len(self._greeting) and greeting.startswith(self._token):
+                        line.sendall(self._greeting)
+                        self._admit(line, greeting)
+                        continue
+                line.close()
+        finally:
+            for line in callers:
+                line.close()
+
+    def _admit(self, line: socket.socket, greeting: bytes) -> None:
+        peer, size = _PLACE.unpack_from(greeting, len(self._token))
         if size != self._size:
             raise DistributedError(
                 f"rank {self._rank} was given a world of {self._size}, but rank {peer} of {size}"
             )
         if peer in self._met:
             raise DistributedError(f"two processes were given rank {peer}")
-        connection.settimeout(min(_settings.timeout(), 1e6))
-        self._met[peer] = connection
+        line.settimeout(min(_settings.timeout(), 1e6))
+        self._met[peer] = line
 
-    def _await(self, connection: socket.socket) -> None:
-        poller = select.poll()
-        poller.register(connection, select.POLLIN)
-        while not poller.poll(1000 * POLL_SECONDS):
-            self._check()
+    def _readable(self, lines: list[socket.socket]) -> socket.socket:
+        with selectors.PollSelector() as selector:
+            for line in lines:
+                selector.register(line, selectors.EVENT_READ, line)
+            while not (ready := selector.select(POLL_SECONDS)):
+                self._check()
+        first: socket.socket = ready[0][0].data
+        return first
 
     def _check(self) -> None:
+        if parent_has_ended():
+            shutil.rmtree(self._folder, ignore_errors=True)
+            raise DistributedError("the process that started the job has ended")
         missing = set(range(self._size)) - {self._rank, *self._met}
-        for marker in self._folder.glob("started-*"):
-            pid = int(marker.name.removeprefix("started-"))
-            if _has_ended(pid) and not (self._folder / f"joined-{pid}").exists():
+        absent = {peer for peer in missing if not (self._folder / f"came-{peer}").exists()}
+        pids = (int(each.name.removeprefix("started-")) for each in self._folder.glob("started-*"))
+        lost = [pid for pid in pids if has_ended(pid) and not (self._folder / f"joined-{pid}").exists()]
+        if lost:
+            # It never said which rank it was. That shows once the others have come.
+            self._give_up = self._give_up or time.monotonic() + _LATECOMER_SECONDS
+            if len(absent) <= len(lost) or time.monotonic() > self._give_up:
                 raise DistributedError(
-                    f"process {pid} ended before it had joined the job, so rank {self._rank}"
-                    " stops waiting"
+                    f"process {lost[0]} ended before it had joined the job, so rank {self._rank}"
+                    f" stops waiting for {naming(absent or missing)}"
                 )
-        absent = {peer for peer in missing if not (self._folder / f"rank-{peer}").exists()}
         self._deadline.check(absent or missing)
-
-
-def _has_ended(pid: int) -> bool:
-    try:
-        os.kill(pid, 0)
-    except OSError:
-        return True
-    with suppress(OSError, IndexError):  # It lingers as a zombie until its parent waits for it.
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] == b"Z"
-    return False

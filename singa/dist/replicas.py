@@ -4,48 +4,72 @@ import hashlib
 import warnings
 from collections.abc import Iterable
 
-from singa.dist.collectives import Collectives
+from singa import _births
+from singa.dist.collectives import Collectives, fingerprint
+from singa.dist.history import naming
 from singa.tensor import Tensor, to_numpy
 
 
 class Replicas:
     def __init__(self, collectives: Collectives, sync: bool) -> None:
-        self._collectives = collectives
-        self._sync = sync and collectives.group.size > 1
+        self._collectives, self._sync = collectives, sync
         self._numbers: dict[Tensor, int] = {}
-        self._adopted: set[Tensor] = set()
+        self._trusted: set[Tensor] = set()
+        self._adopted: dict[Tensor, None] = {}
+        self._births_before = _births.count
         self._warned = False
 
     def number(self, parameter: Tensor) -> int:
         """What the ranks know a parameter by: the order in which they first met it."""
         return self._numbers.setdefault(parameter, len(self._numbers))
 
+    def trained(self) -> list[Tensor]:
+        """In an order that all ranks share."""
+        return list(self._adopted)
+
+    def trust(self, parameters: Iterable[Tensor]) -> None:
+        """These keep their own values."""
+        self._trusted.update(parameters)
+
     def adopt(self, parameters: Iterable[Tensor]) -> None:
-        """Give rank 0's value to those of these parameters that have not had it yet."""
-        new = [each for each in parameters if each not in self._adopted] if self._sync else []
+        """Before their first update, check that all ranks mean these, and take rank 0's values."""
+        group = self._collectives.group
+        new = [each for each in parameters if each not in self._adopted] if group.size > 1 else []
         if not new:
             return
+        to_sync = [each for each in new if self._sync and each not in self._trusted]
         digest = hashlib.sha256()
-        for each in new:
+        for each in to_sync:
             digest.update(to_numpy(each).data)
-        digests = self._collectives.group.gather("comparing new parameters", digest.hexdigest())
+        said = group.gather("meeting new parameters", [digest.hexdigest(), *self._identities(new)])
+        digests, *identities = zip(*said, strict=True)
+        if all(len(set(each)) > 1 for each in identities):
+            others = [rank for rank, each in enumerate(identities[0]) if each != identities[0][0]]
+            group.fail(
+                f"{naming(others)} and rank 0 are about to train different parameters of equal"
+                " shapes. In each step all ranks must use the same layers, created in one order."
+            )
         if len(set(digests)) > 1:  # Usually they are equal, and a slow link is spared the copy.
-            self._copy_from_first_rank(new)
-        self._adopted.update(new)
+            self._collectives.broadcast([each.data for each in to_sync], 0, "the first copy")
+            self._warn_once()
+        self._adopted |= dict.fromkeys(new)
 
-    def _copy_from_first_rank(self, parameters: list[Tensor]) -> None:
-        first = self._collectives.group.rank == 0
-        values = [each.data.Clone() for each in parameters]
-        if not first:
-            for value in values:
-                value.SetFloatValue(-0.0)  # Adding it changes no number, so a sum broadcasts.
-        self._collectives.sum(values, "the first copy")
-        for own, value in zip(parameters, values, strict=True):
-            own.data.CopyData(value)
-        if first and not self._warned:
+    def _warn_once(self) -> None:
+        if self._collectives.group.rank == 0 and not self._warned:
             self._warned = True
             warnings.warn(
                 "the ranks began with different parameters; all have adopted rank 0's",
                 RuntimeWarning,
                 stacklevel=1,
             )
+
+    def _identities(self, parameters: list[Tensor]) -> list[str]:
+        """Their births, counted from the start, from this object's creation, and from now.
+
+        Any may agree, since one rank may have built models of its own in between.
+        """
+        births = [each.birth for each in parameters]
+        return [
+            fingerprint([birth and (birth[0] - origin, birth[1]) for birth in births])
+            for origin in (0, self._births_before, _births.count)
+        ]

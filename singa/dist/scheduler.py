@@ -28,7 +28,7 @@ class Step(NamedTuple):
 
     @property
     def ranks(self) -> int:
-        return self.collectives.group.size
+        return self.collectives.contributors
 
     def send(self, exchange: Exchange, *vectors: Raw) -> None:
         """Start an exchange. Using one of its vectors waits for it, and for no later one."""

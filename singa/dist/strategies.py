@@ -1,5 +1,6 @@
 """The exchange modes of a training step."""
 
+from collections.abc import Mapping
 from functools import partial
 
 from singa._core.tensor import Tensor as Raw
@@ -7,7 +8,7 @@ from singa.dist import exchanges
 from singa.dist.buckets import Bucket, Plan
 from singa.dist.exchanges import Selection
 from singa.dist.scheduler import Step, Strategy
-from singa.tensor import Tensor
+from singa.tensor import Tensor, from_raw_tensor
 
 
 class Dense(Strategy):
@@ -33,15 +34,20 @@ class Residuals:
     """What sparse steps have not sent yet. It follows the parameters when their groups change."""
 
     def __init__(self) -> None:
-        self._homes: dict[Tensor, tuple[Bucket, Raw]] = {}
+        self._homes: dict[Tensor, tuple[Bucket | None, Raw]] = {}
+
+    def by_parameter(self) -> dict[Tensor, Tensor]:
+        return {owner: from_raw_tensor(raw) for owner, (_, raw) in self._homes.items()}
+
+    def replace(self, residuals: Mapping[Tensor, Tensor]) -> None:
+        self._homes = {owner: (None, each.data) for owner, each in residuals.items()}
 
     def beside(self, bucket: Bucket) -> Raw:
         """The residuals of a bucket's parameters, laid out as that bucket is."""
         homes = [self._homes.get(parameter) for parameter in bucket.parameters]
-        if homes[0] and all(home and home[0] is homes[0][0] for home in homes):
-            twin = homes[0][0]
-            if _layout(twin) == _layout(bucket):
-                return twin.buffer
+        twin = homes[0][0] if homes[0] else None
+        if twin and all(home and home[0] is twin for home in homes) and _layout(twin) == _layout(bucket):
+            return twin.buffer
         twin = Bucket(bucket.parameters, bucket.group)
         for (parameter, slot), home in zip(twin.slots, homes, strict=True):
             if home and home[1].dims == slot.dims:

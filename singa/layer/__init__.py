@@ -2,7 +2,7 @@
 
 from singa.layer.base import Layer
 from singa.layer.dense import Embedding, Gemm, Linear
-from singa.layer.normalization import BatchNorm2d
+from singa.layer.normalization import BatchNorm2d, SyncBatchNorm2d
 from singa.layer.recurrent import LSTM, RNN, CudnnRNN, RNN_Base
 from singa.layer.spatial import (
     AvgPool1d,
@@ -57,4 +57,5 @@ __all__ = [
     "Sigmoid",
     "SoftMax",
     "SoftMaxCrossEntropy",
+    "SyncBatchNorm2d",
 ]

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from singa import _births
 from singa._core.tensor import channels_last, empty
 from singa.backend.settings import Shape
 from singa.device import Device
@@ -59,6 +60,7 @@ class Layer:
     # Class-level defaults, since subclasses may call `__init__` late or never.
     name: str | None = None
     _layer_path = ""
+    _birth_number: int | None = None
     _initialized = False
     _nests = False  # Whether it is part of a classic network, whose `get_params` nests.
 
@@ -68,6 +70,16 @@ class Layer:
         for method, wrap in wrappers.items():
             if method in vars(cls):
                 setattr(cls, method, wrap(vars(cls)[method]))
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        layer = super().__new__(cls)
+        if cls.parameter_names or cls.initialize is not Layer.initialize:
+            # Lazy parameters are made in the order of their use, which may differ between ranks.
+            layer._birth_number = _births.take_number()
+        return layer
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_birth_number"}
 
     def __init__(self) -> None:
         """There is nothing to set up, so attributes may be assigned before this call."""
@@ -106,6 +118,8 @@ class Layer:
         self._child_layers.pop(name, None)
         if isinstance(value, Tensor) and (value.is_dummy() or self._is_fresh(name, value)):
             value.name = self._path_to(name)
+            if self._birth_number is not None:
+                value.birth = self._birth_number, name
 
     def __delattr__(self, name: str) -> None:
         super().__delattr__(name)

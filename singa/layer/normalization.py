@@ -1,6 +1,9 @@
-"""The batch normalization layer."""
+"""The batch normalization layers."""
 
+from singa._core.tensor import Tensor as Raw
 from singa.autograd.normalization import BatchNorm
+from singa.autograd.operator import Mode
+from singa.autograd.synchronized import SyncBatchNorm
 from singa.device import Device, get_default_device
 from singa.errors import ArgumentError
 from singa.layer.arguments import at_least
@@ -37,5 +40,20 @@ class BatchNorm2d(Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         self._follow(x, self.scale, self.bias, self.running_mean, self.running_var)
-        normalise = BatchNorm(self.running_mean.data, self.running_var.data, self.momentum)
+        normalise = self._operator(self.running_mean.data, self.running_var.data)
         return normalise(x, self.scale, self.bias)[0]
+
+    def _operator(self, mean: Raw, variance: Raw) -> BatchNorm:
+        return BatchNorm(mean, variance, self.momentum)
+
+
+class SyncBatchNorm2d(BatchNorm2d):
+    """In training it takes its statistics over the batches of all ranks of the newest `DistOpt`."""
+
+    def _operator(self, mean: Raw, variance: Raw) -> BatchNorm:
+        from singa.dist.collectives import Collectives  # Slow to import.
+
+        collectives = Collectives.newest
+        if Mode.training and collectives and collectives.group.size > 1:
+            return SyncBatchNorm(mean, variance, self.momentum, collectives)
+        return super()._operator(mean, variance)

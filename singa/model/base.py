@@ -35,7 +35,7 @@ class Model(Layer):
     _trained_parameters: "weakref.WeakValueDictionary[int, Tensor] | None" = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_trained_parameters": None}
+        return super().__getstate__() | {"_trained_parameters": None}
 
     def compile(
         self,

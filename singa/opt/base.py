@@ -33,7 +33,8 @@ class Optimizer:
         self.dtype = dtype
         self.iter = 0
         self._configs: dict[Tensor, dict[str, Any]] = {}
-        self._names: dict[Tensor, str] = {}
+        self.names: dict[Tensor, str] = {}
+        self.last_updated: dict[Tensor, int] = {}
         self._taken_names: set[str] = set()
         self._shown: dict[str, tuple[float, Tensor]] = {}
         self._lr_until_next_step: float | None = None
@@ -124,15 +125,19 @@ class Optimizer:
 
     def name_of(self, parameter: Tensor, wanted: str | None = None) -> str:
         """The parameter's name, made unique: the layers of a plain class all call theirs W."""
-        name = self._names.get(parameter)
+        name, self.last_updated[parameter] = self.names.get(parameter), self.iter
         if name is None:
             name = first = parameter.name if wanted is None else wanted
             copies = 1
             while name in self._taken_names:
                 name = f"{first}#{(copies := copies + 1)}"
-            self._names[parameter] = name
+            self.names[parameter] = name
             self._taken_names.add(name)
         return name
+
+    def rename(self, names: Mapping[Tensor, str]) -> None:
+        """Give the parameters the names under which an earlier run kept their states."""
+        self.names, self._taken_names = dict(names), set(names.values())
 
     def get_states(self) -> dict[str, Any]:
         return {"step_counter": self.iter} | {

@@ -1,7 +1,8 @@
 """Data-parallel training, as a wrapper around any optimizer."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
 from numbers import Real
@@ -9,17 +10,20 @@ from typing import Any
 
 from singa import _profiling
 from singa.autograd import engine
-from singa.dist import launcher, strategies
+from singa.dist import launcher, strategies, uneven
 from singa.dist.buckets import DEFAULT_THRESHOLD
+from singa.dist.collectives import fingerprint
 from singa.dist.communicator import AnyTensor, Communicator
 from singa.dist.exchanges import Selection
+from singa.dist.group import Group
 from singa.dist.rendezvous import NcclIdHolder
 from singa.dist.replicas import Replicas
 from singa.dist.scheduler import Scheduler, Strategy
 from singa.errors import ArgumentError
+from singa.layer.discovery import held_states
 from singa.opt.base import Optimizer, check_pair
 from singa.opt.sgd import SGD
-from singa.tensor import Tensor, float16, float32
+from singa.tensor import Tensor, float16, float32, int32
 
 
 class _WhoSums:
@@ -30,9 +34,11 @@ class _WhoSums:
     """
 
     def __init__(self) -> None:
-        self.begin_pass()
+        self.begin_pass([])
 
-    def begin_pass(self) -> None:
+    def begin_pass(self, parameters: Sequence[Tensor]) -> None:
+        self.unchecked = parameters
+        """The pass's parameters, until the ranks have compared them."""
         self._calls_before = Communicator.calls
         self._decision: bool | None = None
 
@@ -43,7 +49,14 @@ class _WhoSums:
 
 
 _who_sums = _WhoSums()
-engine.pass_listeners.append(_who_sums.begin_pass)
+
+
+def _begin_pass(parameters: Sequence[Tensor]) -> None:
+    Group.step += 1
+    _who_sums.begin_pass(parameters)
+
+
+engine.pass_listeners.append(_begin_pass)
 
 
 class DistOpt:
@@ -81,10 +94,10 @@ class DistOpt:
         self.global_rank = self.rank_in_global = self.communicator.global_rank
         self.local_rank = self.rank_in_local = self.communicator.local_rank
         self._collectives = self.communicator.collectives
-        self._replicas = Replicas(self._collectives, sync_params)
-        self._scheduler = Scheduler(self._collectives, self._replicas)
-        self._residuals = strategies.Residuals()
-        self._partial = strategies.Partial()
+        self.replicas = Replicas(self._collectives, sync_params)
+        self._scheduler = Scheduler(self._collectives, self.replicas)
+        self.residuals = strategies.Residuals()
+        self.partial = strategies.Partial()
 
     # Training steps. In backward order, a gradient of more than `threshold` elements is a group by
     # itself, and smaller ones collect until they exceed it. A group travels while backward goes on.
@@ -120,7 +133,7 @@ class DistOpt:
         """Apply this rank's own gradients, then average one group of parameters, each in turn."""
         with self._collectives.checking("backward_and_partial_update"):
             backward = _checked_pass(loss, threshold)
-        self._train(self._partial, backward, threshold)
+        self._train(self.partial, backward, threshold)
 
     def backward_and_sparse_update(
         self,
@@ -136,7 +149,7 @@ class DistOpt:
         """
         with self._collectives.checking("backward_and_sparse_update"):
             backward, selection = _checked_pass(loss, threshold), Selection.checked(spars, topK)
-        residuals = self._residuals if corr else None
+        residuals = self.residuals if corr else None
         self._train(strategies.Sparse(selection, residuals), backward, threshold)
 
     backward_and_spars_update = backward_and_sparse_update
@@ -159,19 +172,73 @@ class DistOpt:
     def update(self, param: Tensor, grad: Tensor) -> None:
         """Update with the mean gradient, summing `grad` first unless the program has."""
         check_pair(param, grad)
-        gradient, scale = grad.data, 1 / self.world_size
-        if _who_sums.update_sums():
+        gradient, summing = grad.data, _who_sums.update_sums()
+        if summing:
             gradient, narrow = gradient.AsType(float32), grad.dtype == float16
-            what = f"update, for parameter {self._replicas.number(param)},"
+            what = f"update, for parameter {self.replicas.number(param)},"
             self._collectives.sum([gradient], what, half=narrow)
-            if param.dtype == float16:  # It may hold the mean and not the sum.
-                gradient *= scale
-                scale = 1
-        self._replicas.adopt([param])
+        elif _who_sums.unchecked:  # The program's own sums could tell only the shapes.
+            numbers, _who_sums.unchecked = list(map(self.replicas.number, _who_sums.unchecked)), []
+            topic = f"updates of {len(numbers)} parameters, #{fingerprint(numbers)}"
+            self._collectives.group.propose(topic, optional=True).values()
+        scale = 1 / self._collectives.contributors
+        if summing and param.dtype == float16:  # It may hold the mean and not the sum.
+            gradient *= scale
+            scale = 1
+        self.replicas.adopt([param])
         self.opt.update_all([(param, gradient)], scale)
 
     def step(self) -> None:
         self.opt.step()
+
+    @contextmanager
+    def join(self) -> Iterator[None]:
+        """Around a training loop in which the ranks have different numbers of batches.
+
+        A step applies the mean of the ranks that still have one. At the end, all take the
+        parameters and the optimizer's state of the rank that went on longest.
+        """
+        job = self.communicator.job
+        if job.uneven:
+            raise ArgumentError("join() cannot be nested")
+        job.uneven = True
+        try:
+            yield
+            waited = uneven.stand_in(job, self._collectives.stats)
+        finally:
+            job.uneven = False
+        stood_in = job.group.gather("the end of join()", waited)
+        if any(stood_in):
+            self._follow(stood_in.index(False))
+
+    def _follow(self, leader: int) -> None:
+        group, states = self._collectives.group, self.opt.get_states()
+        held = [each for each in states.values() if isinstance(each, Mapping)]
+        tensors = self.replicas.trained() + [
+            entries[name]
+            for entries in held
+            for name in sorted(entries)
+            if isinstance(entries[name], Tensor)
+        ]
+        self._collectives.broadcast([each.data for each in tensors], leader, "catching up")
+        counters = group.gather("catching up", [self.opt.iter, self.partial.calls, Group.step])
+        steps, self.partial.calls, Group.step = counters[leader]
+        while self.opt.iter < steps:  # A subclass refreshes its schedules there.
+            before = self.opt.iter
+            self.opt.step()
+            self.opt.iter = max(self.opt.iter, before + 1)
+
+    def average(self, model: object) -> None:
+        """Give every rank the mean of the model's parameters and running statistics."""
+        with self._collectives.checking("average"):
+            tensors = [each.data for each in held_states(model).values() if each.dtype != int32]
+            if not tensors:
+                raise ArgumentError(f"the {type(model).__name__} holds no parameters")
+        sums = [each.AsType(float32) for each in tensors]
+        self._collectives.sum(sums, "average")
+        for own, total in zip(tensors, sums, strict=True):
+            total /= self._collectives.contributors
+            own.CopyData(total)
 
     def get_states(self) -> dict[str, Any]:
         return self.opt.get_states()

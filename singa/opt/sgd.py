@@ -64,6 +64,7 @@ class SGD(Optimizer):
         passes: dict[tuple[ArrayBackend, SgdSettings], list[SgdUpdate]] = defaultdict(list)
         for parameter, gradient in pairs:
             check_float(parameter)
+            self.name_of(parameter)
             value, own = parameter.data, parameter in self._configs
             settings = self._settings(parameter, grad_scale) if own else usual
             moment = (

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from singa import _births
 from singa._core import tensor as _raw
 from singa._core.tensor import Tensor as CTensor
 from singa.device import Device, get_default_device
@@ -53,12 +54,14 @@ class Tensor:
 
     data: CTensor
     requires_grad: bool = True
-    stores_grad: bool = False
+    birth: tuple[int, str] | None = None
+    """Of a parameter: its number or its layer's, from `singa._births`, and its role there."""
 
     # singa.autograd sets these two: what computed this tensor, and how a leaf gets its creator.
     origin: Any = None
     leaf_creator: ClassVar[Callable[[Tensor], Any]]
 
+    _stores_grad = False
     _creator: Any = None
     _name: str | None = None
 
@@ -93,7 +96,21 @@ class Tensor:
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickled or copied tensor is a leaf."""
-        return vars(self) | {"origin": None, "_creator": None}
+        return vars(self) | {"origin": None, "_creator": None, "birth": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.stores_grad = self._stores_grad
+
+    @property
+    def stores_grad(self) -> bool:
+        return self._stores_grad
+
+    @stores_grad.setter
+    def stores_grad(self, stores_grad: bool) -> None:
+        self._stores_grad = stores_grad
+        if stores_grad and self.birth is None:
+            self.birth = _births.take_number(), ""
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:

@@ -31,7 +31,7 @@ cdef int[3] DATA_TYPES = [ncclFloat32, ncclFloat16, ncclInt32]  # By a tensor's 
 
 cdef str describe(int status):
     detail = ncclGetLastError(NULL).decode(errors="replace")
-    return f"{ncclGetErrorString(status).decode()} {detail}".strip()
+    return f"{ncclGetErrorString(status).decode()} (status {status}) {detail}".strip()
 
 
 cdef int check(int status, str call) except -1:

@@ -8,7 +8,7 @@ import time
 
 import numpy as np
 
-from singa import autograd, opt, singa_wrap, tensor
+from singa import autograd, device, opt, singa_wrap, tensor
 
 RANKS = 3
 
@@ -23,6 +23,7 @@ MISHAPS = {
     "exit1": lambda: sys.exit(1),
     "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "stall": lambda: time.sleep(1000),
+    "stop": lambda: os.kill(os.getpid(), signal.SIGSTOP),
     "dawdle": lambda: time.sleep(2),
 }
 
@@ -30,6 +31,7 @@ MISHAPS = {
 def main(rank, holder, sgd, mishap=None, when=None):
     def reach(moment):
         if rank == 1 and moment == when:
+            os.write(1, f"mishap at {time.time()}\n".encode())
             MISHAPS[mishap]()
 
     class Midway(autograd.Operator):
@@ -42,6 +44,13 @@ def main(rank, holder, sgd, mishap=None, when=None):
 
     reach("start")
     sgd = opt.DistOpt(sgd, holder, rank, RANKS) if holder else opt.DistOpt(sgd)
+    os.write(1, f"pid {os.getpid()}\n".encode())
+    if when == "exchange":  # The ranks have agreed, and the others are inside the transport.
+        wire = sgd.communicator.job.transport(device.create_cpu_device()).wire
+        wire.sum = lambda *arguments, run=wire.sum: (reach("exchange"), run(*arguments))
+    if when == "busy":  # The others are far from any collective.
+        reach("busy")
+        time.sleep(1000)
     first, second = autograd.Linear(2, 2), autograd.Linear(2, 2)
     x, y = tensor.from_numpy(np.full((1, 2), rank, "f")), tensor.from_numpy(np.int32([1]))
     autograd.training = True
@@ -63,3 +72,6 @@ if __name__ == "__main__":
         context, holder = multiprocessing.get_context(start), singa_wrap.NcclIdHolder()
         for rank in range(RANKS):
             context.Process(target=main, args=(rank, holder, opt.SGD(), *trouble)).start()
+        if trouble[1:] == ["busy"]:  # A parent that waits for them in turn is no help.
+            for child in sorted(multiprocessing.active_children(), key=lambda each: each.name):
+                child.join()

@@ -1,20 +1,37 @@
 """Jobs start in every way, and end when a rank goes wrong."""
 
+import os
 import re
+import signal
+import socket
+import stat
 import sys
+import time
 from pathlib import Path
 
 import pytest
 from support import jobs
 
 from singa import opt, singa_wrap
+from singa.dist.watchdog import has_ended
 from singa.errors import ArgumentError
 
 
-def scenario(start, *trouble, **variables):
+def command(start, *trouble):
     launcher = jobs.mpiexec(3) if start == "mpiexec" else []
-    script = Path(__file__).with_name("scenario.py")
-    return jobs.run([*launcher, sys.executable, script, start, *trouble], **variables)
+    return [*launcher, sys.executable, Path(__file__).with_name("scenario.py"), start, *trouble]
+
+
+def scenario(start, *trouble, **variables):
+    return jobs.run(command(start, *trouble), **variables)
+
+
+def failure(start, *trouble, deadline=10, **variables):
+    """The output of a job that must have failed and ended by the deadline after its mishap."""
+    status, output = scenario(start, *trouble, **variables)
+    assert status != 0, output
+    assert time.time() - float(re.search(r"mishap at ([\d.]+)", output)[1]) < deadline, output
+    return output
 
 
 def python(code, *launcher, **variables):
@@ -26,16 +43,19 @@ def test_start(start):
     status, output = scenario(start, "dawdle", "end")
     ranks, biases = zip(*re.findall(r"rank (\d) has (.*)", output), strict=True)
     assert (status, sorted(ranks), len(set(biases))) == (0, ["0", "1", "2"], 1), output
-    assert len(output.splitlines()) == 3, output
+    assert len(output.splitlines()) == 7, output
 
 
-@pytest.mark.parametrize(
+WAYS = pytest.mark.parametrize(
     ("start", "transport"), [("mpiexec", "shm"), ("mpiexec", "mpi"), ("fork", "shm")]
 )
-@pytest.mark.parametrize("when", ["start", "between", "backward", "end"])
+
+
+@WAYS
+@pytest.mark.parametrize("when", ["start", "backward", "end"])
 def test_an_exception_ends_the_job_with_its_traceback(start, transport, when):
-    status, output = scenario(start, "raise", when, SINGA_TRANSPORT=transport)
-    assert status != 0, output
+    output = failure(start, "raise", when, SINGA_TRANSPORT=transport)
+    assert re.search(r"rank 1\b", output) or when == "end", output
     assert re.search(r"Traceback.*in fail.*ZeroDivisionError: the mishap", output, re.DOTALL)
 
 
@@ -48,12 +68,11 @@ def test_a_parent_that_never_joins_fails_with_its_child(start):
 
 @pytest.mark.parametrize("start", ["mpiexec", "fork"])
 @pytest.mark.parametrize("mishap", ["exit0", "exit1", "kill"])
-@pytest.mark.parametrize("when", ["start", "between", "backward"])
+@pytest.mark.parametrize("when", ["start", "backward"])
 def test_a_rank_that_leaves_early_ends_the_job(start, mishap, when):
-    status, output = scenario(start, mishap, when)
-    assert status != 0, output
+    output = failure(start, mishap, when)
     if (start, mishap) != ("mpiexec", "kill"):  # That is mpiexec's to report.
-        assert re.search(r"rank 1 (exited|was killed|raised SystemExit)|process \d+ ended", output)
+        assert re.search(r"rank 1 (exited|was killed|raised SystemExit)|waiting for rank 1", output), output
 
 
 @pytest.mark.parametrize("late", [0, 1])
@@ -84,12 +103,138 @@ def test_a_wrapper_may_run_other_programs_before_the_rank():
     assert jobs.run([*jobs.mpiexec(2), "sh", "-c", both, sys.executable]) == (0, "")
 
 
+@pytest.mark.parametrize("mishap", ["raise", "kill"])
+def test_ranks_that_are_busy_elsewhere_are_ended_too(mishap):
+    assert re.search(r"ending rank 0: rank 1 (raised|was killed)", failure("fork", mishap, "busy"))
+
+
+@pytest.mark.parametrize(
+    ("start", "transport", "mishap", "when"),
+    [
+        ("mpiexec", "shm", "stall", "between"),
+        ("mpiexec", "mpi", "stop", "exchange"),
+        ("fork", "shm", "stop", "exchange"),
+        ("fork", "shm", "stall", "start"),
+    ],
+)
+def test_a_stalled_rank_is_named_in_a_warning_and_then_an_error(start, transport, mishap, when):
+    variables = {"SINGA_TIMEOUT": "4", "SINGA_TRANSPORT": transport}
+    output = failure(start, mishap, when, deadline=4 + 10, **variables)
+    waited = r"rank [02] has waited [\d.]+ s for rank 1 in "
+    error = f"DistributedError: ({waited}|rank 1 has not responded)"
+    assert re.search(f"RuntimeWarning: {waited}.*{error}", output, re.DOTALL), output
+    assert when == "start" or f"rank 1 on {socket.gethostname()}, at step" in output.replace(
+        "ranks 0, 1, 2 on", "rank 1 on"
+    )
+
+
+def test_a_rank_that_never_starts_mpi_ends_the_wait_for_it():
+    output = failure("mpiexec", "stall", "start", deadline=3 + 10, SINGA_TIMEOUT="3")
+    assert re.search("warning: a rank has waited 0.3 s for MPI.*has waited 3 s", output, re.DOTALL)
+
+
 @pytest.mark.parametrize("start", ["mpiexec", "fork"])
-def test_a_stalled_rank_is_named_in_a_warning_and_then_an_error(start):
-    status, output = scenario(start, "stall", "between", SINGA_TIMEOUT="4")
-    assert status != 0, output
-    waited = r"rank [02] has waited [\d.]+ s for rank 1 in backward_and_update"
-    assert re.search(f"RuntimeWarning: {waited}.*DistributedError: {waited}", output, re.DOTALL)
+def test_a_rank_may_take_its_time_within_the_timeout(start):
+    status, output = scenario(start, "dawdle", "between", SINGA_TIMEOUT="15")
+    assert (status, output.count(" has [")) == (0, 3), output
+
+
+def test_a_rank_may_outlast_the_others_by_more_than_the_timeout():
+    code = """if True:
+        import time, singa
+        from mpi4py import MPI
+        time.sleep(4 * singa.opt.DistOpt().global_rank)
+    """
+    status, output = python(code, *jobs.mpiexec(2), SINGA_TIMEOUT="2")
+    assert status == 0, output
+
+
+def test_a_program_may_finalize_mpi_itself():
+    code = """if True:
+        import time, singa
+        from mpi4py import MPI
+        singa.opt.DistOpt().all_reduce(singa.tensor.ones((1,)))
+        MPI.Finalize()
+        time.sleep(0.6)
+    """
+    assert python(code, *jobs.mpiexec(2), SINGA_TRANSPORT="mpi") == (0, "")
+
+
+@pytest.mark.parametrize("start", ["mpiexec", "fork"])
+@pytest.mark.parametrize("how", ["SIGINT", "SIGTERM", "SIGKILL"])
+def test_nothing_is_left_when_the_launcher_is_stopped_during_a_collective(start, how):
+    process, pids = jobs.start(command(start, "stall", "exchange")), []
+    try:
+        for line in process.stdout:
+            pids += map(int, re.findall(r"pid (\d+)", line))
+            if "mishap" in line:
+                break
+        shared = re.findall(r"/dev/shm/singa-\S+", Path(f"/proc/{pids[0]}/maps").read_text())
+        # A terminal sends Ctrl-C to the whole group.
+        (os.killpg if how == "SIGINT" else os.kill)(process.pid, getattr(signal, how))
+        give_up = time.monotonic() + 5
+        while not all(map(has_ended, [process.pid, *pids])) and time.monotonic() < give_up:
+            time.sleep(0.1)
+        assert [has_ended(pid) for pid in (process.pid, *pids)] == [True] * 4
+        assert shared
+        assert not any(map(os.path.exists, shared))
+    finally:
+        jobs.stop(process)
+
+
+def test_without_an_mpi_library_the_error_says_how_to_get_one(tmp_path):
+    absent = str(tmp_path / "libmpi.so")
+    status, output = python("import singa; singa.opt.DistOpt()", PMI_SIZE="2", MPI4PY_LIBMPI=absent)
+    assert status != 0
+    assert "install singa's `mpi` extra" in output
+
+
+def test_strangers_at_the_rendezvous_are_ignored():
+    code = """if True:
+        import multiprocessing, os, pickle, socket, time, singa
+
+        def rank(holder, index):
+            singa.opt.DistOpt(None, holder, index, 2).all_reduce(t := singa.tensor.ones((1,)))
+            os.write(1, f"{float(t)} ".encode())
+
+        holder, fork = singa.singa_wrap.NcclIdHolder(), multiprocessing.get_context("fork")
+        fork.Process(target=rank, args=(holder, 0)).start()
+        strangers = []
+        for greeting in b"", b"x", bytes(16) + (1).to_bytes(8, "little") + (2).to_bytes(8, "little"):
+            while (line := socket.socket(socket.AF_UNIX)).connect_ex(f"{holder.folder}/rank-0"):
+                time.sleep(0.01)
+            line.send(greeting)
+            strangers.append(line)
+        assert strangers[-1].recv(99) == b""
+        fork.Process(target=rank, args=(holder, 1)).start()
+    """
+    assert python(code) == (0, "2.0 2.0 ")
+    assert stat.S_IMODE(singa_wrap.NcclIdHolder().folder.stat().st_mode) == 0o700
+
+
+def test_two_jobs_at_once_with_random_delays_end_bit_identical():
+    code = """if True:
+        import hashlib, multiprocessing, os, random, time, singa
+        from support.resumable import MODES, fresh, train
+
+        def rank(holder, index):
+            singa.autograd.training, host = True, singa.device.create_cpu_device()
+            sgd = singa.opt.DistOpt(singa.opt.SGD(0.1, 0.9), holder, index, 3)
+            model, chance = fresh(host, 0, index), random.SystemRandom()
+            wire = sgd.communicator.job.transport(host).wire
+            wire.sum = lambda *a, run=wire.sum: (time.sleep(chance.random() / 200), run(*a))
+            for mode in [*MODES] * 3:
+                time.sleep(chance.random() / 50)
+                result = train(model, sgd, host, 1, mode)
+            os.write(1, f"{index}:{hashlib.sha256(result).hexdigest()}\\n".encode())
+
+        fork = multiprocessing.get_context("fork")
+        for holder in singa.singa_wrap.NcclIdHolder(), singa.singa_wrap.NcclIdHolder():
+            for index in range(3):
+                fork.Process(target=rank, args=(holder, index)).start()
+    """
+    status, output = python(code)
+    assert (status, len(output.split()), len(set(output.split()))) == (0, 6, 3), output
 
 
 def test_without_a_launcher_there_is_one_rank_and_no_mpi():

@@ -11,18 +11,40 @@ import pytest
 from support import jobs
 
 
-@pytest.mark.parametrize("ranks_per_host", [1, 2])
-def test_bytes_on_the_link(ranks_per_host):
+def on_two_hosts(*arguments, **variables):
     launcher = jobs.mpiexec(2)[0]
     if os.geteuid() or not shutil.which("ip") or jobs.run(["unshare", "--net", "true"])[0]:
         pytest.skip("making network namespaces takes root and iproute2")
     if "HYDRA" not in jobs.run([launcher, "--version"])[1]:
         pytest.skip("two_hosts.sh needs MPICH")
     script = jobs.TESTS.parent / "benchmarks/two_hosts.sh"
-    command = [script, sys.executable, Path(__file__).with_name("two_hosts_job.py")]
-    status, output = jobs.run(command, MPIEXEC=launcher, SLOTS=str(ranks_per_host))
+    return jobs.run([script, sys.executable, *arguments], MPIEXEC=launcher, **variables)
+
+
+@pytest.mark.parametrize("ranks_per_host", [1, 2])
+def test_bytes_on_the_link(ranks_per_host):
+    job = Path(__file__).with_name("two_hosts_job.py")
+    status, output = on_two_hosts(job, SLOTS=str(ranks_per_host))
     assert status == 0, output
     sent = json.loads(re.search("report (.*)", output)[1])
     assert 1 <= sent["dense"] / sent["payload"] < 1.1  # One copy for a host, not for a rank.
     assert sent["half"] <= 0.55 * sent["dense"]
     assert sent["top"] <= 0.05 * sent["dense"]
+
+
+def test_a_link_that_goes_down_is_an_error(tmp_path):
+    (tmp_path / "job.py").write_text("""if True:
+        import os, socket, subprocess, sys, singa
+        sgd, t = singa.opt.DistOpt(), singa.tensor.zeros((1000,))
+        # A launcher that has lost a host passes on no more output from it, and may wait for it.
+        os.dup2(os.open(f"{sys.argv[1]}/{sgd.global_rank}", os.O_WRONLY | os.O_CREAT), 2)
+        for step in range(1000):
+            if (step, socket.gethostname()) == (5, "node2"):  # Our own namespace's interface.
+                subprocess.run("ip link set eth0 down".split(), check=True)
+            sgd.all_reduce(t)
+            sgd.wait()
+    """)
+    status, _ = on_two_hosts(tmp_path / "job.py", tmp_path, SINGA_TIMEOUT="3", LIMIT="20")
+    assert status != 0
+    assert re.search(r"DistributedError: .*rank 1", (tmp_path / "0").read_text())
+    assert re.search(r"DistributedError|rank 1 is stuck", (tmp_path / "1").read_text())

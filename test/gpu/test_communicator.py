@@ -1,14 +1,18 @@
 """The NCCL communicator's streams, events and calls, on ranks with simulated GPUs."""
 
 import os
+import re
+import sys
 
 import numpy as np
 import pytest
 from gpu.simulation import host_waits, launches, named, recording, run_function
+from gpu.simulator.run import environment
 from gpu.training import Trainer
+from support import jobs
 
 from singa import device, tensor
-from singa.dist import exchanges
+from singa.dist import exchanges, nccl
 from singa.errors import DeviceError, DistributedError
 
 COMPUTE = 0
@@ -203,3 +207,33 @@ def test_compression_runs_beside_the_computation_and_only_a_threshold_makes_the_
             assert COMPUTE not in streams
             assert bool(host_waits(calls)) == (mode == "threshold")
             assert all(call.stream != COMPUTE for call in host_waits(calls))
+
+
+def sum_without_nccl_on_rank_1(sgd):
+    def absent(name):
+        raise DeviceError("cannot find NVIDIA's nccl library")
+
+    if sgd.global_rank == 1:
+        nccl.library_path = absent
+    return sum_on_own_gpu(sgd)
+
+
+def test_every_rank_reports_that_one_cannot_load_nccl(tmp_path):
+    cause = "rank 1 cannot start NCCL: cannot find NVIDIA's nccl library"
+    assert run_function(tmp_path, sum_without_nccl_on_rank_1, ranks=3) == [cause] * 3
+
+
+def test_an_unknown_status_reaches_the_ranks_that_are_stuck_in_nccl(tmp_path):
+    code = """if True:
+        import singa
+        sgd = singa.opt.DistOpt()
+        try:
+            sgd.all_reduce(singa.tensor.ones((1,), singa.device.create_cuda_gpu_on(sgd.local_rank)))
+        except singa.errors.DistributedError as error:
+            print(f"rank {sgd.global_rank}: {error}", flush=True)
+    """
+    command = *jobs.mpiexec(2), sys.executable, "-c", code
+    status, output = jobs.run(command, **environment(tmp_path), SIMULATOR_FAILING_RANK="1")
+    assert status != 0
+    for rank in 0, 1:
+        assert re.search(f"rank {rank}: rank 1 cannot start NCCL: .*status 99", output), output

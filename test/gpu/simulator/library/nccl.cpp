@@ -123,6 +123,9 @@ int ncclGetUniqueId(singa_nccl_id* id) {
 
 int ncclCommInitRank(void** handle, int size, singa_nccl_id id, int rank) {
   ENTER;
+  // A test's way to have one rank get a status that no NCCL has yet.
+  if (const char* failing = getenv("SIMULATOR_FAILING_RANK"); failing && atoi(failing) == rank)
+    return 99;
   std::string name = "/nccl-" + std::string(id.bytes + sizeof id.bytes - 6, 6);
   auto self = new Communicator{getenv("SIMULATOR_SCRATCH") + name, rank, size, current_gpu};
   self->presence = open(self->presence_path(rank).c_str(), O_CREAT | O_EXCL | O_CLOEXEC, 0600);

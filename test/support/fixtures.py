@@ -1,4 +1,7 @@
+"""The `ranks` fixture. See `support.ranks.worlds`."""
+
 import pytest
+
 from support.ranks import Ranks
 
 
