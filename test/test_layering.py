@@ -10,7 +10,7 @@ import singa
 
 PACKAGE = Path(singa.__file__).parent
 TIERS = [
-    ["errors", "_settings", "_host", "_core", "_files", "_archives", "_profiling"],
+    ["errors", "_settings", "_host", "_core", "_files", "_archives", "_profiling", "_births"],
     ["backend"],
     ["device"],
     ["ops"],
@@ -19,7 +19,7 @@ TIERS = [
     ["autograd"],
     ["layer"],
     ["opt"],
-    ["model"],
+    ["model", "checkpoint"],
     ["datasets", "snapshot", "proto", "data", "image_tool", "utils"],
     ["singa_wrap", "compat", "module", "optimizer"],
 ]

@@ -1,0 +1,110 @@
+"""A rank's state as JSON, with its arrays set apart under the hashes of their contents."""
+
+import hashlib
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from singa._archives import is_shape
+from singa.device import create_cpu_device
+from singa.errors import ArgumentError, DataError
+from singa.tensor import Tensor, from_numpy, to_numpy
+
+Arrays = dict[str, NDArray[Any]]
+
+_DEEPEST = 64
+_GENERATORS = "MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64"
+
+
+def encode(value: Any, arrays: Arrays, where: str = "", depth: int = 0) -> Any:
+    """A JSON object is always one tag with its content, so no user's dict can pass for one."""
+
+    def inner(each: Any, step: object) -> Any:
+        return encode(each, arrays, f"{where}[{step!r}]", depth + 1)
+
+    if depth > _DEEPEST:
+        raise ArgumentError(f"checkpoint: {where[:60]}... is nested too deeply")
+    if isinstance(value, Tensor):
+        return {"tensor": _set_apart(to_numpy(value), arrays)}
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
+        tag = "array" if isinstance(value, np.ndarray) else "scalar"
+        return {tag: _set_apart(np.array(value, value.dtype.newbyteorder("="), order="C"), arrays)}
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": repr(value)}
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, np.random.Generator):
+        if (kind := type(value.bit_generator).__name__) not in _GENERATORS:
+            raise ArgumentError(f"checkpoint: {where} is a {kind}, not one of NumPy's generators")
+        return {"generator": inner(value.bit_generator.state, "state")}
+    if isinstance(value, Mapping) and all(isinstance(key, str | int) for key in value):
+        return {"dict": [[key, inner(each, key)] for key, each in value.items()]}
+    if isinstance(value, list | tuple):
+        items = [inner(each, index) for index, each in enumerate(value)]
+        return items if isinstance(value, list) else {"tuple": items}
+    raise ArgumentError(f"checkpoint: {where} is a {type(value).__name__}, which cannot be saved")
+
+
+def _set_apart(array: NDArray[Any], arrays: Arrays) -> list[Any]:
+    key = key_of(array)
+    arrays[key] = array
+    return [key, array.dtype.name, list(array.shape)]
+
+
+def key_of(array: NDArray[Any]) -> str:
+    digest = hashlib.sha256(f"{array.dtype.name}{array.shape}".encode())
+    digest.update(array.tobytes())
+    return digest.hexdigest()[:32]
+
+
+def arrays_in(tree: Any, depth: int = 0) -> Iterator[tuple[str, str, tuple[int, ...]]]:
+    """The key, type and shape of each."""
+    if depth > 4 * _DEEPEST:
+        raise DataError("its manifest is nested too deeply")
+    match tree:
+        case {"tensor": entry} | {"array": entry} | {"scalar": entry}:
+            match entry:
+                case [str(key), str(dtype), [*shape]] if is_shape(shape):
+                    yield key, dtype, tuple(shape)
+                case _:
+                    raise DataError(f"its manifest has the malformed array {entry!r:.80}")
+        case dict() | list():
+            for each in tree.values() if isinstance(tree, dict) else tree:
+                yield from arrays_in(each, depth + 1)
+
+
+def decode(tree: Any, read: Callable[[Any], NDArray[Any]]) -> Any:
+    match tree:
+        case {"tensor": entry}:
+            return from_numpy(read(entry), create_cpu_device())
+        case {"array": entry}:
+            return read(entry)
+        case {"scalar": entry}:
+            return read(entry)[()]
+        case {"float": "nan" | "inf" | "-inf" as text}:
+            return float(text)
+        case {"generator": state}:
+            return generator_from(decode(state, read))
+        case {"dict": list(pairs)}:
+            return {key: decode(each, read) for key, each in pairs}
+        case {"tuple": list(items)}:
+            return tuple(decode(each, read) for each in items)
+        case list():
+            return [decode(each, read) for each in tree]
+        case dict():
+            raise DataError(f"its manifest has the malformed entry {tree!r:.80}")
+    return tree
+
+
+def generator_from(state: Any) -> np.random.Generator:
+    if state["bit_generator"] not in _GENERATORS:
+        raise DataError(f"it has the unknown generator {state['bit_generator']!r:.80}")
+    # NumPy takes these positions on trust, and indexes with them.
+    if not (0 <= state["state"].get("pos", 0) <= 624 and 0 <= state.get("buffer_pos", 0) <= 4):
+        raise DataError("it has a generator whose position is out of range")
+    bits = getattr(np.random, state["bit_generator"])()
+    bits.state = state
+    return np.random.Generator(bits)
