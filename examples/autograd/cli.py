@@ -68,6 +68,10 @@ class Parser(argparse.ArgumentParser):
         self.add_count("--steps", None, "end each epoch and evaluation after this many batches")
         self.add_argument("--data", metavar="PATH", help=f"None: {default_data}")
 
+    def add_checkpoint(self) -> None:
+        meaning = "resume from this file, and save to it after each epoch and on SIGTERM"
+        self.add_argument("--checkpoint", metavar="PATH", help=meaning)
+
     def add_exchange(self, default: str = "dense") -> None:
         add = self.add_argument
         add("--exchange", choices=EXCHANGES, default=default, help="what the ranks send")

@@ -5,6 +5,7 @@ import argparse
 import numpy as np
 from cli import brief_errors, flags
 from ranks import Rank
+from resuming import Progress
 
 from singa import autograd, opt, tensor
 from singa.tensor import Tensor
@@ -26,7 +27,9 @@ def train_mlp(args: argparse.Namespace) -> None:
     w0, w1 = (Tensor(shape, stores_grad=True).gaussian(0, 0.1) for shape in ((2, 3), (3, 2)))
     b0, b1 = (Tensor(shape, stores_grad=True) for shape in ((3,), (2,)))
     autograd.training = True
-    for epoch in range(args.epochs):
+    place = Progress([w0, b0, w1, b1], rank)
+    for epoch in range(place.epoch, args.epochs):
+        place.before_step()
         for start in range(0, POINTS, args.batch_size):
             rows = slice(start, start + args.batch_size)
             inputs, target = (tensor.from_numpy(each[rows], rank.device) for each in (data, label))
@@ -36,9 +39,11 @@ def train_mlp(args: argparse.Namespace) -> None:
             sgd.backward_and_update(loss)
         if epoch % 100 == 0:
             print("training loss = ", tensor.to_numpy(loss)[0])
+        place.end_epoch(save=epoch % 100 == 0 or epoch == args.epochs - 1)
 
 
 if __name__ == "__main__":
     parser = flags(__doc__, lr=0.05, batch_size=POINTS)
     parser.add_count("--epochs", 1001, "passes over the data")
+    parser.add_checkpoint()
     train_mlp(parser.parse_args())

@@ -29,6 +29,7 @@ class CNN(layer.Layer):
 def mnist_flags(description: str | None, lr: float) -> Parser:
     parser = flags(description, lr, batch_size=64)
     parser.add_epochs(10, default_data="the download in /tmp, or else a packaged sample")
+    parser.add_checkpoint()
     return parser
 
 

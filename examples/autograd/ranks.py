@@ -2,6 +2,7 @@
 
 import argparse
 import multiprocessing
+import signal
 from collections.abc import Callable
 
 import numpy as np
@@ -21,6 +22,13 @@ def start_ranks(program: Program, args: argparse.Namespace) -> None:
     nccl_id = singa_wrap.NcclIdHolder()
     for index in range(args.ranks):  # At exit this process waits for them, and fails if one does.
         multiprocessing.Process(target=_run, args=(program, args, nccl_id, index)).start()
+    if args.checkpoint:
+        signal.signal(signal.SIGTERM, _pass_on)
+
+
+def _pass_on(*_: object) -> None:
+    for child in multiprocessing.active_children():
+        child.terminate()
 
 
 def _run(
@@ -63,10 +71,7 @@ class Rank:
         """Average the parameters, if partial updates have let the ranks drift apart."""
         if self.dist and self.args.exchange == "partial":
             parameters = list(model.get_params().values())
-            self.dist.fused_all_reduce(parameters)
-            self.dist.wait()
-            for parameter in parameters:
-                parameter /= self.count
+            self.dist.average(parameters)
 
     def total(self, *values: float) -> list[float]:
         """Each value summed over the ranks."""

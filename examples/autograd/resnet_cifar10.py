@@ -15,6 +15,7 @@ MEAN, STD = (0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.2010)
 def cifar10_flags(description: str | None, epochs: int, exchange: str) -> Parser:
     parser = resnet_flags(description, lr=0.005)
     parser.add_epochs(epochs, default_data="the download in this folder, or else in /tmp")
+    parser.add_checkpoint()
     parser.add_exchange(exchange)
     return parser
 

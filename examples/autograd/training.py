@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from ranks import Rank
+from resuming import Progress
 from tqdm import tqdm
 
 from singa import autograd, datasets, layer, tensor
@@ -35,7 +36,7 @@ class Score:
         """The sum of all ranks' batch losses, and their accuracy."""
         self._read()
         loss, hits, seen = rank.total(self._loss, self._hits, self._seen)
-        return loss, hits / seen
+        return loss, hits / max(seen, 1)
 
     def _read(self) -> None:
         for results in self._unread:
@@ -81,11 +82,16 @@ def plain_step(
 
 
 def run_epoch(
-    step: Step, rank: Rank, batches: datasets.Batches, training: bool
+    step: Step, rank: Rank, batches: datasets.Batches, training: Progress | None
 ) -> tuple[float, float]:
+    """It evaluates unless it is given the progress of a training run."""
     score, steps = Score(), min(len(batches), rank.args.steps or len(batches))
-    for images, labels in progress(batches, steps, rank):
-        logits, loss = step(images, labels, training)
+    done = training.step if training else 0
+    for images, labels in islice(progress(batches, steps, rank), done, None):
+        if training:
+            training.before_step()
+            training.step += 1
+        logits, loss = step(images, labels, training is not None)
         score.add(logits, labels, loss)
     return score.over_all(rank)
 
@@ -98,13 +104,16 @@ def fit(
     step: Step | None = None,
 ) -> None:
     step = step or partial(plain_step, model, rank)
-    for epoch in range(rank.args.epochs):
-        rank.print(f"Starting Epoch {epoch}:")
+    place = Progress(model, rank)
+    while place.epoch < rank.args.epochs:
+        rank.print(f"Starting Epoch {place.epoch}:")
+        place.begin_epoch()
         start = time.perf_counter()
-        loss, accuracy = run_epoch(step, rank, train, training=True)
+        loss, accuracy = run_epoch(step, rank, train, training=place)
         rank.print(f"Training loss = {loss:f}, training accuracy = {accuracy:f}")
         rank.reunite(model)
-        _, accuracy = run_epoch(step, rank, test, training=False)
+        _, accuracy = run_epoch(step, rank, test, training=None)
         elapsed = time.perf_counter() - start
         rank.print(f"Evaluation accuracy = {accuracy:f}, Elapsed Time = {elapsed:f}s")
+        place.end_epoch()
     rank.report_traffic()

@@ -43,6 +43,7 @@ def flags(description: str | None, epochs: int, distributed: bool) -> Parser:
         add("-i", "--device-id", type=int, default=0, help="the GPU")
         parser.set_defaults(dist_option="plain", spars=None)
     parser.add_device_and_seed()
+    parser.add_checkpoint()
     add("--data-path", metavar="PATH", help="None: where the download scripts put the data")
     parser.add_count("--image-size", None, "the side of the input; None: the network's usual one")
     parser.add_count("--steps", None, "end each epoch and evaluation after this many batches")

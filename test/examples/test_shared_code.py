@@ -47,7 +47,7 @@ def test_an_epoch_s_score_counts_every_batch(example, rank):
     labels = np.arange(141) % 5
     batches = datasets.Batches(logits[:, :, None, None], labels, 2)
     step = partial(example("training").plain_step, layer.Flatten(), rank)
-    loss, accuracy = example("training").run_epoch(step, rank, batches, training=False)
+    loss, accuracy = example("training").run_epoch(step, rank, batches, training=None)
     losses = np.log(np.exp(logits).sum(1)) - logits[np.arange(141), labels]
     assert loss == pytest.approx(losses[:140].sum() / 2 + losses[140])
     assert accuracy == (logits.argmax(1) == labels).mean()
