@@ -88,7 +88,9 @@ class Collectives:
             uneven.announce(self.job, exchange, vectors[0])
         work = transport.start(exchange, vectors, agreement, self.stats)
         if _profiling.times_operations():
-            with _profiling.operation(f"exchange of {vectors[0].size} elements", communication=True):
+            with _profiling.operation(
+                f"exchange of {vectors[0].size} elements", communication=True
+            ):
                 work.wait()
         if self.group.size > 1:
             self.stats.exchanges += 1

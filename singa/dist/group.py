@@ -21,6 +21,7 @@ from singa.dist.history import History, naming
 from singa.errors import DistributedError
 
 POLL_SECONDS = 0.02
+_LONGEST_GAP_SECONDS = 1
 
 IDLE = "waiting in join()"
 """The topic of a rank that goes along with whatever optional round the others begin."""
@@ -37,7 +38,7 @@ class Channel(ABC):
 
     @abstractmethod
     def send(self, peer: int, message: bytes) -> None:
-        """A message has no newline. One to a peer that has gone is dropped."""
+        """It never blocks. A message has no newline. One to a peer that has gone is dropped."""
 
     @abstractmethod
     def receive(self, timeout: float) -> list[tuple[int, bytes | None]]:
@@ -45,6 +46,10 @@ class Channel(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+    def backlog(self) -> set[int]:
+        """The peers whose messages have not all left. They go on only in `send` and `receive`."""
+        return set()
 
     def orphan(self) -> None:  # noqa: B027
         """Clean up after the process that started the job, which has been killed."""
@@ -71,12 +76,14 @@ class Deadline:
 
     def __init__(self, rank: int, topic: str) -> None:
         self._rank, self._topic = rank, topic
-        self._start = time.monotonic()
+        self._checked, self._waited = time.monotonic(), 0.0
         self._limit = _settings.timeout()
         self._warned = False
 
     def check(self, awaited: Iterable[int] = ()) -> None:
-        waited = time.monotonic() - self._start
+        # Checks are frequent, so in a long gap this process was suspended, and not waiting.
+        before, self._checked = self._checked, time.monotonic()
+        waited = self._waited = self._waited + min(self._checked - before, _LONGEST_GAP_SECONDS)
         if waited < self._limit / 10 or (self._warned and waited < self._limit):
             return
         others = naming(awaited) if awaited else "the other ranks"
@@ -129,7 +136,7 @@ class Group:
 
     def collect(self, number: int, topic: str, optional: bool) -> list[tuple[str, Any]]:
         arrived, deadline = self._arrived[number], None
-        while len(arrived) < self.size:
+        while len(arrived) < self.size or (self.channel.backlog() and not self.failure):
             self._listen(POLL_SECONDS)
             # In this order, since a rank's farewell follows its last message.
             departed, failure = set(self._departed), self.failure
@@ -141,9 +148,9 @@ class Group:
                     f"{naming(missing & departed)} exited while rank {self.rank} was waiting in"
                     f" {topic}. {_UNEVEN}"
                 )
-            if missing:
+            if awaited := missing or self.channel.backlog():
                 deadline = deadline or Deadline(self.rank, topic)
-                self._hold_to(deadline, missing)
+                self._hold_to(deadline, awaited)
         del self._arrived[number]
         self._require_one_topic({rank: said for rank, (said, _) in arrived.items()}, optional)
         return [arrived[rank] for rank in range(self.size)]
@@ -199,7 +206,7 @@ class Group:
     def leave(self, linger: bool) -> None:
         """Say that this rank has done its part in every round that it proposed."""
         self._tell(self.peers, "farewell")
-        while linger and self.channel.lingers and self.present():
+        while linger and self.present() and (self.channel.lingers or self.channel.backlog()):
             self._listen(POLL_SECONDS)
 
     # For the watchdog.

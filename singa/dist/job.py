@@ -36,6 +36,7 @@ class Job:
         self._watchdog = Watchdog(self.group) if channel.size > 1 else None
         self.transports: dict[Device, Transport] = {}
         self._pid: int | None = os.getpid()
+        launcher.forget_earlier_exception()
         atexit.register(self._leave)
         multiprocessing.util.Finalize(None, self._leave, exitpriority=1)  # Children skip atexit.
         if isinstance(channel, MpiChannel):

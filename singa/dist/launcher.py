@@ -12,6 +12,8 @@ from singa.errors import DistributedError
 _SIZE_VARIABLES = "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"
 _RANK_VARIABLES = "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID"
 
+_survived: BaseException | None = None
+
 
 def size() -> int | None:
     """How many ranks the launcher says it started."""
@@ -24,9 +26,16 @@ def started_several() -> bool:
     return "PMIX_RANK" in os.environ if ranks is None else ranks > 1
 
 
+def forget_earlier_exception() -> None:
+    """Python keeps the last one that it showed, such as that of an earlier cell of a notebook."""
+    global _survived
+    _survived = getattr(sys, "last_value", None)
+
+
 def fatal_exception() -> BaseException | None:
     """In an exit hook: the exception that is ending this process, where Python tells."""
-    error = getattr(sys, "last_value", None) or sys.exc_info()[1]
+    shown = getattr(sys, "last_value", None)
+    error = sys.exc_info()[1] if shown is None or shown is _survived else shown
     return None if isinstance(error, SystemExit) else error
 
 

@@ -10,11 +10,11 @@ import shutil
 import socket
 import struct
 import tempfile
+import threading
 import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from singa import _settings
 from singa.dist import supervisor
 from singa.dist.group import POLL_SECONDS, Channel, Deadline
 from singa.dist.history import naming
@@ -25,6 +25,7 @@ _LONGEST_PARENT = 64  # A socket's whole path may have little more than 100 byte
 _PLACE = struct.Struct("2q")
 _SPARE_CONNECTIONS = 64
 _LATECOMER_SECONDS = 3
+_RETRY_SECONDS = 0.001
 
 
 class NcclIdHolder:
@@ -42,28 +43,55 @@ class NcclIdHolder:
 
 
 class SocketChannel(Channel):
-    """A connection between every two ranks. One that closes tells of a rank's end at once."""
+    """A connection between every two ranks. One that closes tells of a rank's end at once.
+
+    What a socket cannot take is kept for later. If two ranks waited to send, neither would read.
+    """
 
     def __init__(self, holder: NcclIdHolder, rank: int, size: int) -> None:
         self.rank, self.size, self._folder = rank, size, holder.folder
         self._sockets = _Meeting(holder, rank, size).hold()
-        self._unread = dict.fromkeys(self._sockets, b"")
+        self._unread = {peer: bytearray() for peer in self._sockets}
+        self._unsent: dict[int, bytearray] = {}
+        self._writing = threading.Lock()
         self._selector = selectors.PollSelector()
         for peer, connection in self._sockets.items():
             self._selector.register(connection, selectors.EVENT_READ, peer)
 
     def send(self, peer: int, message: bytes) -> None:
-        with suppress(OSError):  # What became of the peer shows on the receiving side.
-            self._sockets[peer].sendall(message + b"\n")
+        with self._writing:
+            self._unsent.setdefault(peer, bytearray()).extend(message + b"\n")
+            self._write(peer)
+
+    def backlog(self) -> set[int]:
+        with self._writing:
+            return set(self._unsent)
+
+    def _write(self, peer: int) -> None:
+        unsent = self._unsent[peer]
+        try:
+            del unsent[: self._sockets[peer].send(unsent)]
+        except BlockingIOError:
+            pass
+        except OSError:  # What became of the peer shows on the receiving side.
+            unsent.clear()
+        if not unsent:
+            del self._unsent[peer]
 
     def receive(self, timeout: float) -> list[tuple[int, bytes | None]]:
+        with self._writing:
+            for peer in list(self._unsent):
+                self._write(peer)
+                timeout = min(timeout, _RETRY_SECONDS)
         arrived: list[tuple[int, bytes | None]] = []
         for key, _ in self._selector.select(timeout):
             peer, data = key.data, b""
             with suppress(ConnectionError):
                 data = self._sockets[peer].recv(1 << 16)
-            *messages, self._unread[peer] = (self._unread[peer] + data).split(b"\n")
-            arrived += [(peer, message) for message in messages]
+            self._unread[peer] += data
+            if b"\n" in data:
+                *messages, self._unread[peer] = self._unread[peer].split(b"\n")
+                arrived += [(peer, bytes(message)) for message in messages]
             if not data:
                 self._selector.unregister(key.fileobj)
                 arrived.append((peer, None))
@@ -155,7 +183,7 @@ class _Meeting:
             )
         if peer in self._met:
             raise DistributedError(f"two processes were given rank {peer}")
-        line.settimeout(min(_settings.timeout(), 1e6))
+        line.setblocking(False)
         self._met[peer] = line
 
     def _readable(self, lines: list[socket.socket]) -> socket.socket:
@@ -174,7 +202,9 @@ class _Meeting:
         missing = set(range(self._size)) - {self._rank, *self._met}
         absent = {peer for peer in missing if not (self._folder / f"came-{peer}").exists()}
         pids = (int(each.name.removeprefix("started-")) for each in self._folder.glob("started-*"))
-        lost = [pid for pid in pids if has_ended(pid) and not (self._folder / f"joined-{pid}").exists()]
+        lost = [
+            pid for pid in pids if has_ended(pid) and not (self._folder / f"joined-{pid}").exists()
+        ]
         if lost:
             # It never said which rank it was. That shows once the others have come.
             self._give_up = self._give_up or time.monotonic() + _LATECOMER_SECONDS

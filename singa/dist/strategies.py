@@ -46,7 +46,11 @@ class Residuals:
         """The residuals of a bucket's parameters, laid out as that bucket is."""
         homes = [self._homes.get(parameter) for parameter in bucket.parameters]
         twin = homes[0][0] if homes[0] else None
-        if twin and all(home and home[0] is twin for home in homes) and _layout(twin) == _layout(bucket):
+        if (
+            twin
+            and all(home and home[0] is twin for home in homes)
+            and _layout(twin) == _layout(bucket)
+        ):
             return twin.buffer
         twin = Bucket(bucket.parameters, bucket.group)
         for (parameter, slot), home in zip(twin.slots, homes, strict=True):

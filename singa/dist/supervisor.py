@@ -22,7 +22,7 @@ from singa._core.process import override_exit_status
 _GRACE_SECONDS = 3  # For the other ranks to notice a failure and report it themselves.
 
 _holders: list[tuple[object, Path]] = []
-_ranks: list[BaseProcess] = []
+_ranks: dict[Path, list[BaseProcess]] = {}
 _other_children: list[BaseProcess] = []
 
 
@@ -45,9 +45,8 @@ def _note_starts() -> None:
         start(process)
         for folder in carried:
             (folder / f"started-{process.pid}").touch()
-        if carried:
-            _ranks.append(process)
-        elif _holders and not process.daemon:  # It may have the holder in a global.
+            _ranks.setdefault(folder, []).append(process)
+        if _holders and not carried and not process.daemon:  # It may have the holder in a global.
             _other_children[:] = [each for each in _other_children if _status(each) != 0]
             _other_children.append(process)
 
@@ -77,44 +76,47 @@ def _status(process: BaseProcess) -> int | None:
 
 def _finish() -> None:
     try:
-        failed = _wait_for_ranks()
+        _wait_for_jobs([folder for _, folder in _holders])
     except KeyboardInterrupt:
         override_exit_status(128 + signal.SIGINT)
-        _stop(_all_ranks())
-    else:
-        if failed is not None:
-            status = failed.exitcode or 1
-            how = f"exited with status {status}" if status > 0 else f"got signal {-status}"
-            print(f"singa: the job failed: {failed.name} (pid {failed.pid}) {how}", file=sys.stderr)
-            override_exit_status(status if status > 0 else 128 - status)
-            _stop(_all_ranks())
+        _stop([rank for _, folder in _holders for rank in _ranks_of(folder)])
     finally:
         for _, folder in _holders:
             shutil.rmtree(folder, ignore_errors=True)
         _forget()
 
 
-def _all_ranks() -> list[BaseProcess]:
-    return _ranks + [
+def _ranks_of(folder: Path) -> list[BaseProcess]:
+    return _ranks.get(folder, []) + [
         child
         for child in _other_children
-        if _status(child) != 0
-        and any((folder / f"joined-{child.pid}").exists() for _, folder in _holders)
+        if _status(child) != 0 and (folder / f"joined-{child.pid}").exists()
     ]
 
 
-def _wait_for_ranks() -> BaseProcess | None:
-    """The first rank seen to fail. Daemons are not waited for: `multiprocessing` ends them."""
-    while True:
-        ranks = _all_ranks()
-        running = [each for each in ranks if _status(each) is None and not each.daemon]
-        if failed := next(filter(_status, ranks), None):
-            return failed
+def _wait_for_jobs(folders: list[Path]) -> None:
+    """A failure ends only its own job. Daemons are not waited for: `multiprocessing` ends them."""
+    while folders:
         # A child that has the holder in a global shows itself only when it joins.
-        unknown = [each for each in _other_children if _may_yet_join(each)]
-        if not running + unknown:
-            return None
-        multiprocessing.connection.wait([each.sentinel for each in running + unknown], 0.2)
+        running = [each for each in _other_children if _may_yet_join(each)]
+        for folder in folders.copy():
+            ranks = _ranks_of(folder)
+            running += [each for each in ranks if _status(each) is None and not each.daemon]
+            if failed := next(filter(_status, ranks), None):
+                _pass_on(failed)
+                _stop(ranks)
+                shutil.rmtree(folder, ignore_errors=True)
+                folders.remove(folder)
+        if not running:
+            return
+        multiprocessing.connection.wait([each.sentinel for each in running], 0.2)
+
+
+def _pass_on(failed: BaseProcess) -> None:
+    status = failed.exitcode or 1
+    how = f"exited with status {status}" if status > 0 else f"got signal {-status}"
+    print(f"singa: the job failed: {failed.name} (pid {failed.pid}) {how}", file=sys.stderr)
+    override_exit_status(status if status > 0 else 128 - status)
 
 
 def _may_yet_join(child: BaseProcess) -> bool:

@@ -59,7 +59,11 @@ class Watchdog:
                 with suppress(DistributedError):  # The group has the reason.
                     group.check(deadline)
             helpless = not group.noticed or group.blocked_until or (lost and group.has_left)
-            if group.failure and helpless and (ignored := ignored + 1) > GRACE_SECONDS / TICK_SECONDS:
+            if (
+                group.failure
+                and helpless
+                and (ignored := ignored + 1) > GRACE_SECONDS / TICK_SECONDS
+            ):
                 self._end(group.failure)
 
     def _listen(self) -> list[int]:
@@ -74,11 +78,12 @@ class Watchdog:
     def _end(self, reason: str) -> NoReturn:
         with suppress(OSError):
             os.write(2, f"singa: ending rank {self._group.rank}: {reason}\n".encode())
-        # The program may hold the stream's lock, or be stuck writing to it.
-        flushing = threading.Thread(target=sys.stdout.flush, daemon=True)
-        flushing.start()
-        flushing.join(1)
-        os._exit(1)
+        try:  # The program may hold the stream's lock, or be stuck writing to it.
+            flushing = threading.Thread(target=sys.stdout.flush, daemon=True)
+            flushing.start()  # Python 3.12 may refuse this during exit.
+            flushing.join(1)
+        finally:
+            os._exit(1)
 
 
 def parent_has_ended() -> bool:

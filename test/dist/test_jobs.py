@@ -72,7 +72,9 @@ def test_a_parent_that_never_joins_fails_with_its_child(start):
 def test_a_rank_that_leaves_early_ends_the_job(start, mishap, when):
     output = failure(start, mishap, when)
     if (start, mishap) != ("mpiexec", "kill"):  # That is mpiexec's to report.
-        assert re.search(r"rank 1 (exited|was killed|raised SystemExit)|waiting for rank 1", output), output
+        assert re.search(
+            r"rank 1 (exited|was killed|raised SystemExit)|waiting for rank 1", output
+        ), output
 
 
 @pytest.mark.parametrize("late", [0, 1])
@@ -200,7 +202,8 @@ def test_strangers_at_the_rendezvous_are_ignored():
         holder, fork = singa.singa_wrap.NcclIdHolder(), multiprocessing.get_context("fork")
         fork.Process(target=rank, args=(holder, 0)).start()
         strangers = []
-        for greeting in b"", b"x", bytes(16) + (1).to_bytes(8, "little") + (2).to_bytes(8, "little"):
+        place = (1).to_bytes(8, "little") + (2).to_bytes(8, "little")
+        for greeting in b"", b"x", bytes(16) + place:
             while (line := socket.socket(socket.AF_UNIX)).connect_ex(f"{holder.folder}/rank-0"):
                 time.sleep(0.01)
             line.send(greeting)
@@ -283,3 +286,68 @@ def test_a_rank_outside_the_world_is_refused(place):
 def test_several_ranks_need_a_way_to_meet():
     with pytest.raises(ArgumentError, match="needs an nccl_id, or mpiexec"):
         opt.DistOpt(opt.SGD(), local_rank=0, world_size=2)
+
+
+def test_long_messages_may_cross(tmp_path):
+    code = f"""if True:
+        import multiprocessing, singa
+
+        def rank(holder, index):
+            sgd, model = singa.opt.DistOpt(None, holder, index, 2), singa.layer.Linear(2, 2)
+            singa.checkpoint.save({str(tmp_path / "saved")!r}, model, sgd, log="x" * 4_000_000)
+
+        holder, fork = singa.singa_wrap.NcclIdHolder(), multiprocessing.get_context("fork")
+        for index in range(2):
+            fork.Process(target=rank, args=(holder, index)).start()
+    """
+    status, output = python(code, SINGA_TIMEOUT="10")
+    assert status == 0, output
+
+
+def test_a_job_that_was_suspended_as_a_whole_goes_on():
+    process = jobs.start(command("fork", "dawdle", "between"), SINGA_TIMEOUT="4")
+    try:
+        next(line for line in process.stdout if "mishap" in line)
+        time.sleep(0.3)
+        os.killpg(process.pid, signal.SIGSTOP)
+        time.sleep(4.5)
+        os.killpg(process.pid, signal.SIGCONT)
+        output = process.communicate(timeout=jobs.DEADLINE)[0]
+    finally:
+        jobs.stop(process)
+    assert process.returncode == 0, output
+
+
+def test_an_exception_that_the_parent_once_showed_is_not_a_ranks():
+    code = """if True:
+        import code, multiprocessing, time, singa
+
+        def rank(holder, index):
+            sgd = singa.opt.DistOpt(None, holder, index, 2)
+            time.sleep(index)
+            assert not sgd.communicator.job.group.failure
+
+        code.InteractiveInterpreter().runsource("1 / 0")  # As in an earlier cell of a notebook.
+        holder, fork = singa.singa_wrap.NcclIdHolder(), multiprocessing.get_context("fork")
+        for index in range(2):
+            fork.Process(target=rank, args=(holder, index)).start()
+    """
+    status, output = python(code)
+    assert status == 0, output
+
+
+def test_a_failed_job_does_not_end_another_of_the_same_parent():
+    code = """if True:
+        import multiprocessing, os, time, singa
+
+        def rank(holder, seconds):
+            singa.opt.DistOpt(None, holder, 0, 1)
+            time.sleep(seconds)
+            os.write(1, b"finished")
+
+        for seconds in -1, 4:
+            arguments = singa.singa_wrap.NcclIdHolder(), seconds
+            multiprocessing.get_context("fork").Process(target=rank, args=arguments).start()
+    """
+    status, output = python(code)
+    assert (status, "finished" in output) == (1, True), output
