@@ -48,30 +48,46 @@ class Optimizer:
 
     @property
     def step_counter(self) -> Tensor:
-        return self._show("step_counter", self.iter, float32)
+        return self._show("step_counter", self.iter)
 
     @step_counter.setter
     def step_counter(self, counter: Tensor) -> None:
+        self._take_writes()
         self.iter = int(to_numpy(counter).item())
 
     @property
     def lr_value(self) -> Tensor:
-        return self._show("lr_value", self.setting("lr"), self.dtype)
+        return self._show("lr_value", self._common_setting("lr"))
 
     @lr_value.setter
     def lr_value(self, value: Tensor) -> None:
+        self._take_writes()
         self._lr_until_next_step = to_numpy(value).item()
 
-    def _show(self, name: str, value: float, dtype: int) -> Tensor:
-        held, tensor = self._shown.get(name) or (None, Tensor((1,), create_cpu_device(), dtype))
+    def _show(self, name: str, value: float) -> Tensor:
+        held, tensor = self._shown.get(name) or (None, Tensor((1,), create_cpu_device()))
         if held != value:
             self._shown[name] = value, tensor.set_value(value)
         return tensor
 
+    def _take_writes(self) -> None:
+        """Programs write into them too. Getting one does not look, which would wait for a GPU."""
+        for name, (held, tensor) in self._shown.items():
+            if (value := to_numpy(tensor).item()) != np.float32(held):
+                self._shown[name] = value, tensor
+                if name == "step_counter":
+                    self.iter = int(value)
+                else:
+                    self._lr_until_next_step = value
+
     def setting(self, name: str, parameter: Tensor | None = None) -> float:
         """Its value at this step. Schedules run on the host, so a GPU is not waited for."""
+        self._take_writes()
         if parameter is not None and name in self._configs.get(parameter, ()):
             return value_at(self.iter, name, self._configs[parameter][name])
+        return self._common_setting(name)
+
+    def _common_setting(self, name: str) -> float:
         if name == "lr" and self._lr_until_next_step is not None:
             return self._lr_until_next_step
         return value_at(self.iter, name, self.default_config[name])
@@ -103,8 +119,13 @@ class Optimizer:
                 self.update_all(pairs)
 
     def step(self) -> None:
-        self.iter += 1
-        self._lr_until_next_step = None
+        self._take_writes()
+        self._go_to(self.iter + 1)
+
+    def _go_to(self, step: int) -> None:
+        self.iter, self._lr_until_next_step = step, None
+        for name in self._shown:  # The program may have kept the tensor.
+            getattr(self, name)
 
     def update(self, param: Tensor, grad: Tensor) -> None:
         check_pair(param, grad)
@@ -140,6 +161,7 @@ class Optimizer:
         self.names, self._taken_names = dict(names), set(names.values())
 
     def get_states(self) -> dict[str, Any]:
+        self._take_writes()
         return {"step_counter": self.iter} | {
             name: getattr(self, name) for name in self.state_names
         }
@@ -156,7 +178,8 @@ class Optimizer:
             for kind in self.state_names
             if kind in states
         }
-        self.iter, self._lr_until_next_step = step, None
+        self._take_writes()
+        self._go_to(step)
         vars(self).update(copies)
 
     def _state(self, tensors: dict[str, Tensor], parameter: Tensor, dtype: int) -> Raw:

@@ -8,6 +8,7 @@ import numpy as np
 
 from singa.device import create_cpu_device
 from singa.errors import ArgumentError
+from singa.ops import checks
 from singa.tensor import Tensor, to_numpy
 
 
@@ -35,7 +36,9 @@ class ExponentialDecay(DecayScheduler):
     def __init__(
         self, init_value: float, decay_steps: float, decay_rate: float, staircase: bool = False
     ) -> None:
-        if not (decay_steps > 0 and decay_rate >= 0):
+        given = {"init_value": init_value, "decay_steps": decay_steps, "decay_rate": decay_rate}
+        _, steps, rate = (checks.number("ExponentialDecay", *each) for each in given.items())
+        if not (steps > 0 and rate >= 0):
             raise ArgumentError(
                 f"ExponentialDecay: decay_steps={decay_steps!r} must be positive"
                 f" and decay_rate={decay_rate!r} not negative"
@@ -110,4 +113,5 @@ class Scheduled:
             raise ArgumentError(
                 f"{type(optimizer).__name__}: {self._name} must {rule}, not {first}"
             )
-        optimizer.default_config[self._name] = setting
+        # A subclass may assign it before it calls the base's `__init__`.
+        vars(optimizer).setdefault("default_config", {})[self._name] = setting

@@ -85,6 +85,7 @@ def test_the_counter_and_rate_as_tensors():
         (lambda sgd: setattr(sgd.lr, "init_value", 3), 6),
         (lambda sgd: sgd.default_config.update(lr=3), 6),
         (lambda sgd: setattr(sgd, "lr_value", tensor.ones((1,)) * 3), 4),
+        (lambda sgd: sgd.lr_value.set_value(3), 4),
         (lambda sgd: setattr(sgd, "momentum", opt.Constant(0.5)), 2.5),
     ],
 )
@@ -94,6 +95,31 @@ def test_every_way_to_change_a_setting(change, total):
     for _ in range(2):
         sgd(loss_with([p], [np.float32([1])]))
     assert_close(p, [-total])
+
+
+def test_those_tensors_are_float32_and_stay_current():
+    optimizer = opt.SGD(opt.ExponentialDecay(1e-8, 1, 0.5), dtype=tensor.float16)
+    counter, rate = optimizer.step_counter, optimizer.lr_value
+    counter.set_value(2)
+    optimizer.step()
+    assert (counter.l1(), rate.l1()) == (3, np.float32(1e-8 / 8))
+
+
+def test_a_subclass_may_count_its_steps_in_place(dev):
+    class Counting(opt.SGD):
+        def __init__(self):
+            self.lr = opt.ExponentialDecay(1, 1, 0.5)
+            super().__init__(self.lr)
+
+        def step(self):
+            self.step_counter.data += 1
+            self.lr_value.copy_from(self.lr(self.step_counter))
+
+    sgd, p = Counting(), parameter(np.zeros(1), dev)
+    for _ in range(3):
+        sgd(loss_with([p], [np.float32([1])]))
+    assert_close(p, [-1.75])
+    assert sgd.get_states()["step_counter"] == 3
 
 
 class Momentum(opt.Optimizer):
@@ -133,6 +159,7 @@ def test_a_users_subclass_equals_the_built_in(dev, wrap):
         (lambda: opt.Adam(beta_1=1), ArgumentError),
         (lambda: opt.RMSProp(weight_decay=-1), ArgumentError),
         (lambda: opt.AdaGrad(epsilon="small"), TypeError),
+        (lambda: opt.ExponentialDecay("fast", 1, 0.5), ArgumentError),
         (lambda: opt.Optimizer("fast"), TypeError),
         (lambda: opt.Adam().apply("p", tensor.ones((2,)), tensor.ones((3,))), ArgumentError),
     ],
