@@ -137,6 +137,8 @@ class Layer:
         for name, each in named:
             if isinstance(each, Layer):
                 self._register_child(name, each)
+                if not hasattr(self, name):
+                    vars(self)[name] = each
             elif not callable(each):
                 raise ArgumentError(f"register_layers takes layers, not {type(each).__name__}")
 
@@ -285,10 +287,9 @@ def _nested_copies(layer: Layer, nested: Mapping[str, Any]) -> Iterator[Copy]:
             raise ArgumentError(f"{type(layer).__name__} has no parameter {attribute!r}")
 
 
-def fits(tensor: Tensor, shape: Shape) -> bool:
+def _fits(tensor: Tensor, shape: Shape) -> bool:
     """Whether values of this shape are the tensor's: alike but for unit axes, or flattened."""
-    lengths = [n for n in shape if n != 1]
-    return lengths == [n for n in tensor.shape if n != 1] or shape == (tensor.size(),)
+    return checks.alike(shape or (1,), tensor.shape) or shape == (tensor.size(),)
 
 
 def _copy_all(copies: list[Copy]) -> None:
@@ -299,7 +300,7 @@ def _copy_all(copies: list[Copy]) -> None:
         ):
             kind = type(value).__name__
             raise ArgumentError(f"{tensor.name}: expected a Tensor or numeric array, not {kind}")
-        if not fits(tensor, value.shape):
+        if not _fits(tensor, value.shape):
             raise ArgumentError(f"{tensor.name} has shape {tensor.shape}, not {value.shape}")
     for tensor, value in copies:
         tensor.copy_from(value)

@@ -5,9 +5,9 @@ from singa.autograd.normalization import BatchNorm
 from singa.autograd.operator import Mode
 from singa.autograd.synchronized import SyncBatchNorm
 from singa.device import Device, get_default_device
-from singa.errors import ArgumentError
 from singa.layer.arguments import at_least
 from singa.layer.base import Layer, new_parameter
+from singa.ops import sampling
 from singa.tensor import Tensor
 
 
@@ -18,9 +18,7 @@ class BatchNorm2d(Layer):
     statistic_names = "running_mean", "running_var"
 
     def __init__(self, num_features: int | None = None, momentum: float = 0.9) -> None:
-        if not 0 <= momentum <= 1:
-            raise ArgumentError(f"BatchNorm2d: momentum must be from 0 to 1, not {momentum!r}")
-        self.momentum = momentum
+        self.momentum = sampling.probability("BatchNorm2d", "momentum", momentum)
         self.channels = num_features
         if num_features is not None:
             channels = at_least(1, "BatchNorm2d: num_features", num_features)

@@ -12,6 +12,7 @@ from singa.device import get_default_device
 from singa.errors import ArgumentError
 from singa.layer.arguments import at_least
 from singa.layer.base import Layer, new_parameter
+from singa.ops import checks
 from singa.tensor import Tensor
 
 _GATES = "ifog"
@@ -196,7 +197,7 @@ class CudnnRNN(Layer):
             raise ArgumentError(
                 f"CudnnRNN: rnn_mode must be one of {', '.join(_MODES)}, not {rnn_mode!r}"
             )
-        if not 0 <= dropout < 1:
+        if not 0 <= checks.number("CudnnRNN", "dropout", dropout) < 1:
             raise ArgumentError(f"CudnnRNN: dropout must be from 0 to below 1, not {dropout!r}")
         self.hidden_size = at_least(1, "CudnnRNN: hidden_size", hidden_size)
         self.num_layers = at_least(1, "CudnnRNN: num_layers", num_layers)

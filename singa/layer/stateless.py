@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from singa import autograd
-from singa.errors import ArgumentError
 from singa.layer.base import Layer
+from singa.ops import sampling
 from singa.tensor import Tensor
 
 
@@ -51,9 +51,7 @@ class Cat(Layer):
 
 class Dropout(Layer):
     def __init__(self, ratio: float = 0.5) -> None:
-        if not 0 <= ratio <= 1:
-            raise ArgumentError(f"Dropout: the ratio must be from 0 to 1, not {ratio!r}")
-        self.ratio = ratio
+        self.ratio = sampling.probability("Dropout", "ratio", ratio)
 
     def forward(self, x: Tensor) -> Tensor:
         return autograd.dropout(x, ratio=self.ratio)

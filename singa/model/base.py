@@ -3,7 +3,8 @@
 import os
 import warnings
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,10 @@ import numpy as np
 from singa import autograd
 from singa.device import create_cpu_device, get_default_device
 from singa.errors import ArgumentError, DataError
-from singa.layer.base import Layer, fits
+from singa.layer.base import Layer
 from singa.layer.discovery import held_states
 from singa.model import states_file
+from singa.ops import checks
 from singa.tensor import Tensor, from_numpy, to_numpy
 
 _NAMES_SHOWN = 5
@@ -120,13 +122,14 @@ class Model(Layer):
         if unused and not self._has_run():
             raise DataError(f"{problem}: the model has no {unused[0]} yet; compile it first")
         for name, state in states.items():
-            if name in saved and not fits(state, saved[name].shape):
+            if name in saved and not checks.alike(saved[name].shape or (1,), state.shape):
                 shape = saved[name].shape
                 raise DataError(f"{problem}: its {name} is {shape}, the model's {state.shape}")
             if name not in saved and strict:
                 raise DataError(f"{problem}: it has no {name}; strict=False loads the other layers")
         try:
-            self.set_states(saved)
+            with _undone_on_error(states.values()):  # A layer's own `set_params` may fail late.
+                self.set_states(saved)
         except KeyError as missing:
             raise DataError(f"{problem}: it has part of a layer, but not {missing}") from None
         if unused and strict:
@@ -144,6 +147,17 @@ class Model(Layer):
         names |= {each: path for path, each in held_states(self).items()}
         reached = set(states.values())
         return [name for each, name in names.items() if each.stores_grad and each not in reached]
+
+
+@contextmanager
+def _undone_on_error(tensors: Iterable[Tensor]) -> Iterator[None]:
+    before = {each: to_numpy(each) for each in tensors}
+    try:
+        yield
+    except BaseException:
+        for each, values in before.items():
+            each.copy_from_numpy(values)
+        raise
 
 
 def _parameters_of(results: Any) -> Iterator[Tensor]:

@@ -104,8 +104,19 @@ def test_registering_replacing_and_deleting():
     del net.gone
     net.replaced = None
     assert list(net.get_params()) == ["Linear_1.W", "Linear_2.W", "last.W"]
+    assert (net.Linear_1, net.last) == (net.hidden[0], net.hidden[2])
     with pytest.raises(ArgumentError, match="takes layers, not list"):
         net.register_layers(net.hidden)
+
+
+@pytest.mark.parametrize(
+    ("kind", "setting"),
+    [(layer.Dropout, "ratio"), (layer.BatchNorm2d, "momentum"), (layer.CudnnRNN, "dropout")],
+)
+def test_a_fraction_that_is_no_number_is_named(kind, setting):
+    sizes = (2,) if kind is layer.CudnnRNN else ()
+    with pytest.raises(ArgumentError, match=f"{kind.__name__}.*{setting}.*'half'"):
+        kind(*sizes, **{setting: "half"})
 
 
 def test_layers_that_have_not_run_are_passed_over():

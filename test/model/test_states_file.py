@@ -127,6 +127,22 @@ def test_another_model(path):
         compiled(Net(3)).load_states(path)
 
 
+def test_a_flat_entry_is_not_a_matrix(path):
+    repack(path, {"l0.W": np.ones(12)}, {"l0.W": {"state_type": 0, "shape": [12]}})
+    assert_refused(path, r"its l0.W is \(12,\), the model's \(4, 3\)")
+
+
+def test_a_layer_that_fails_late_leaves_the_model_as_it_was(path):
+    class Demanding(layer.Linear):
+        def set_params(self, parameters):
+            super().set_params(parameters)
+            self.b.copy_from(parameters["extra"])
+
+    net = Net()
+    net.l1 = Demanding(2)
+    assert_refused(path, "part of a layer, but not 'extra'", compiled(net))
+
+
 OUTSIDE = layer.Linear(2, 2)
 
 
