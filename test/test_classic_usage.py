@@ -165,8 +165,9 @@ def test_the_training_flag_is_read_at_each_call(dev):
     assert (to_numpy(net.norm.running_var) != 1).all()
 
 
-def test_a_plain_optimizer_has_no_communicator():
+def test_only_a_distributed_optimizer_has_a_communicator():
     assert not hasattr(opt.SGD(), "communicator")
+    assert hasattr(opt.DistOpt(opt.SGD()), "communicator")
 
 
 def test_tensors_made_without_a_device_join_the_others(dev):

@@ -17,10 +17,10 @@ LEFT_OUT = {
     "layer.LayerMeta*": "a metaclass behind lazy initialisation, which __init_subclass__ does here",
     "model.ModelMeta*": "a metaclass behind graph recording",
     "module.Graph*": "a metaclass behind graph recording",
-    "layer.Layer.__getattr__": "sub-layers are ordinary attributes here, so it has nothing to do",
-    "utils.post_order_recursive": "a part of the ONNX exporter",
-    "opt.Optimizer.load": "it did nothing; set_states does the job",
-    "opt.Optimizer.save": "it did nothing; get_states does the job",
+    "layer.Layer.__getattr__": "all sub-layers are ordinary attributes here",
+    "utils.post_order_recursive": "a walk over the graph, which no known program calls",
+    "opt.Optimizer.load": "current SINGA dropped it; set_states does the job",
+    "opt.Optimizer.save": "current SINGA dropped it; get_states does the job",
 }
 
 DIFFERENT = {
@@ -28,8 +28,21 @@ DIFFERENT = {
     ("classic", "device.create_cuda_gpu_on"): "the default device changes only on request",
 }
 
+# Where the eras put different parameters at one position: the classic name, and ours.
+SHARED_POSITIONS = {("odd_padding", "pad_mode"), ("ratio", "seed"), ("config", "lr"), ("y", "x")}
+
+# Defaults that we spell as None: an empty dict, padding without effect, and a hint about speed.
+NONE_FOR = {"aux_states", "odd_padding", "threshold"}
+
 # Python and the engine call these, always by position.
 POSITIONAL = re.compile(r"tensor\.Tensor\.__(?!init)\w+__|autograd\.\w+\.forward")
+
+BOUND_BY_HAND = ".Linear.__init__", ".Conv2d.__init__", ".SeparableConv2d.__init__"
+UNUSUAL = {
+    "in_features": 4, "out_features": 6, "in_channels": 4, "out_channels": 6, "nb_kernels": 6,
+    "kernel_size": 3, "stride": 5, "padding": 7, "dilation": 8, "group": 2, "bias": False,
+    "pad_mode": "SAME_UPPER", "activation": "RELU",
+}  # fmt: skip
 
 ENTRIES = [
     (era, f"{module}.{name}", declared)
@@ -77,14 +90,49 @@ def mismatch(ours, declared, by_keyword=True):
         except TypeError as error:
             return f"{error} in {signature}"
         for name, value in arguments.items():
-            if isinstance(value, str) and name != value and name in names and value in arguments:
+            misplaced = isinstance(value, str) and name != value and value in signature.parameters
+            if misplaced and (value, name) not in SHARED_POSITIONS:
                 return f"{value} is out of place in {signature}"
     defaults = zip(names[required:] + keywords, theirs.defaults + theirs.kw_defaults, strict=True)
     for name, node in defaults:
-        mine = signature.parameters.get(name)
-        stated = mine and mine.default is not None and literal(node) is not inspect.Parameter.empty
-        if stated and literal(node) not in (mine.default, [], {}) and literal(node) is not None:
+        mine, due = signature.parameters.get(name), literal(node)
+        if not mine or due is inspect.Parameter.empty or (name in NONE_FOR and not mine.default):
+            continue
+        if mine.default != due and (mine.default, due) != ((), []):
             return f"{name} defaults to {mine.default!r}"
+    return None
+
+
+def holds(name, ours, expression):
+    """Whether a constant has its value, and an alias is what it stands for."""
+    due = literal(ast.parse(expression, mode="eval").body)
+    if due is not inspect.Parameter.empty:
+        return name.endswith(("_count", ".training")) or ours == due  # Those change as tests run.
+    if re.fullmatch(r"(layer\.)?\w+", expression):
+        return ours is find(
+            expression if "." in expression else f"{name.split('.')[0]}.{expression}"
+        )
+    return True
+
+
+def unhonoured(kind, declared):
+    """These constructors take `*args`, so only calling them shows what they accept."""
+    theirs = ast.parse(f"def f{declared}: pass").body[0].args
+    names = [each.arg for each in theirs.args[1:]]
+    keywords = [each.arg for each in theirs.kwonlyargs]
+    optional = names[len(names) - len(theirs.defaults) :] + keywords
+    defaults = dict(zip(optional, map(literal, theirs.defaults + theirs.kw_defaults), strict=True))
+    given = {name: UNUSUAL[name] for name in names + keywords}
+    required = {name: value for name, value in given.items() if name not in defaults}
+    for made, due in (
+        (kind(**given), given),
+        (kind(*(given[name] for name in names), **{name: given[name] for name in keywords}), given),
+        (kind(**required), required | defaults),
+    ):
+        for name, value in due.items():
+            held = getattr(made, name if hasattr(made, name) else "nb_kernels")
+            if held not in (value, (value,) * 2, (value,) * 4):
+                return f"{name} became {held!r}"
     return None
 
 
@@ -94,7 +142,20 @@ def problem(era, name, declared):
     except (AttributeError, ImportError):
         return "it is missing"
     if declared.startswith("class("):
-        return None if inspect.isclass(ours) else "it is not a class"
+        if not inspect.isclass(ours):
+            return "it is not a class"
+        module, bases = name.split(".")[0], re.findall(r"[(,] ?([\w.]+)(?=[,)])", declared)
+        paths = [base if "." in base else f"{module}.{base}" for base in bases if base != "object"]
+        return next(
+            (f"it is no {path}" for path in paths if not issubclass(ours, find(path))), None
+        )
+    if declared.startswith("= "):
+        return None if holds(name, ours, declared[2:]) else f"it is {ours!r}"
+    method = name.split(".")[-1]
+    if method != "__init__" and ours is getattr(object, method, None):
+        return "only object has it"
+    if name.endswith(BOUND_BY_HAND):
+        return unhonoured(find(name.removesuffix(".__init__")), declared)
     declared = re.sub("^(class|static)method", "", declared)
     if declared.startswith("(") and (era, name) not in DIFFERENT:
         return mismatch(ours, declared, not POSITIONAL.fullmatch(name))
@@ -121,8 +182,31 @@ def test_what_is_listed_as_left_out_is():
 
 
 @pytest.mark.parametrize(
-    "ours", [lambda a: 0, lambda a, c=1: 0, lambda b, a=1: 0, lambda a, b: 0, lambda a, b=2: 0]
+    "ours",
+    [
+        lambda a: 0,
+        lambda a, c=1: 0,
+        lambda b, a=1: 0,
+        lambda a, b: 0,
+        lambda a, b=2: 0,
+        lambda a, b=None: 0,
+        lambda a, c=1, b=1: 0,
+    ],
 )
 def test_the_comparison_can_fail(ours):
     assert mismatch(ours, "(a, b=1)")
     assert not mismatch(lambda a, b=1, extra=None: 0, "(a, b=1)")
+
+
+@pytest.mark.parametrize(
+    ("name", "declared"),
+    [
+        ("layer.ReLU", "class(Pooling2d)"),
+        ("tensor.int32", "= 1"),
+        ("autograd.Linear", "= layer.Gemm"),
+        ("layer.ReLU.__lt__", "(self, value)"),
+        ("layer.Linear.__init__", "(self, out_features, in_features)"),
+    ],
+)
+def test_a_wrong_declaration_is_noticed(name, declared):
+    assert problem("current", name, declared)
