@@ -45,6 +45,8 @@ class Linear(Layer):
         features = self._channels(x, 2)
         if not hasattr(self, "W") or self.W.shape[0] != features:
             self._create(features, x.device)
+        elif not hasattr(self, "b"):  # The program has assigned a W of its own.
+            self.b = new_parameter("b", (self.out_features,), x.device) if self.bias else None
 
     def forward(self, x: Tensor) -> Tensor:
         self._follow(x, self.W, self.b)

@@ -129,6 +129,8 @@ class Conv2d(_Sliding):
         channels = self._channels(x, 4)
         if not hasattr(self, "W") or self.W.shape[1] * self.group != channels:
             self._create(channels, x.device)
+        elif not hasattr(self, "b"):  # The program has assigned a W of its own.
+            self.b = new_parameter("b", (self.out_channels,), x.device) if self.bias else None
 
     def forward(self, x: Tensor) -> Tensor:
         self._follow(x, self.W, self.b)

@@ -212,3 +212,13 @@ def test_bad_arguments(misuse, complaint):
 def test_an_unknown_keyword_is_blamed_on_the_layer(kind):
     with pytest.raises(TypeError, match=f"{kind.__name__}.*'colour'"):
         kind(4, 6, 3, colour="red")
+
+
+@pytest.mark.parametrize(
+    ("make", "w", "x"),
+    [(lambda: Linear(1), (4, 1), ROWS), (lambda: Conv2d(1, 1), (1, 4, 1, 1), IMAGE)],
+)
+def test_weights_assigned_before_the_first_call_are_kept(make, w, x):
+    subject = make()
+    subject.W = tensor.ones(w)
+    assert set(tensor.to_numpy(subject(tensor.ones(x))).flat) == {4}
