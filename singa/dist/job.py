@@ -13,7 +13,7 @@ from singa import _host, _settings
 from singa._core.process import cancel_alarms, set_alarm
 from singa.backend.cuda import CudaBackend
 from singa.device import Device
-from singa.dist import launcher
+from singa.dist import launcher, supervisor
 from singa.dist.codec import HostCodec
 from singa.dist.gpu_codec import GpuCodec
 from singa.dist.group import Alone, Channel, Group
@@ -37,6 +37,7 @@ class Job:
         self.transports: dict[Device, Transport] = {}
         self._pid: int | None = os.getpid()
         launcher.forget_earlier_exception()
+        self._exit_status = supervisor.exit_status_reader()
         atexit.register(self._leave)
         multiprocessing.util.Finalize(None, self._leave, exitpriority=1)  # Children skip atexit.
         if isinstance(channel, MpiChannel):
@@ -83,16 +84,20 @@ class Job:
         if self._pid != os.getpid():
             return
         self._pid = None
-        if error := launcher.fatal_exception():
+        error, status = launcher.fatal_exception(), self._exit_status()
+        if error is not None:
             self.group.abandon(f"rank {self.group.rank} raised {type(error).__name__}: {error}")
+        elif status:
+            self.group.abandon(f"rank {self.group.rank} exited with status {status}")
+        orderly = error is None and not status
         if self.group.failure:  # With a rank gone, NCCL's abort and MPI's may hang.
             self.group.noticed = True
             set_alarm(2 * GRACE_SECONDS, f"singa: rank {self.group.rank} is stuck at exit\n", 1)
         for transport in self.transports.values():
             transport.close()
-        if error is None:
+        if orderly:
             cancel_alarms()
-        self.group.leave(linger=error is None)
+        self.group.leave(linger=orderly)
         if self._watchdog:
             self._watchdog.stop()
         self.group.failure = self.group.failure or "this rank has left the job"

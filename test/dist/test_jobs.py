@@ -107,7 +107,8 @@ def test_a_wrapper_may_run_other_programs_before_the_rank():
 
 @pytest.mark.parametrize("mishap", ["raise", "kill"])
 def test_ranks_that_are_busy_elsewhere_are_ended_too(mishap):
-    assert re.search(r"ending rank 0: rank 1 (raised|was killed)", failure("fork", mishap, "busy"))
+    output = failure("fork", mishap, "busy")
+    assert re.search(r"ending rank 0: rank 1 (raised|exited with status 1|was killed)", output)
 
 
 @pytest.mark.parametrize(
@@ -351,3 +352,21 @@ def test_a_failed_job_does_not_end_another_of_the_same_parent():
     """
     status, output = python(code)
     assert (status, "finished" in output) == (1, True), output
+
+
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_an_exit_hook_learns_of_a_childs_exception_on_any_python(tmp_path, start):
+    (script := tmp_path / "script.py").write_text(f"""if True:
+        import multiprocessing.util
+        from singa.dist import launcher, supervisor
+
+        def child():
+            status = supervisor.exit_status_reader()
+            report = lambda: print(bool(launcher.fatal_exception() or status()), flush=True)
+            multiprocessing.util.Finalize(None, report, exitpriority=1)
+            1 / 0
+
+        if __name__ == "__main__":
+            multiprocessing.get_context({start!r}).Process(target=child).start()
+    """)
+    assert "True" in jobs.run([sys.executable, script])[1].splitlines()

@@ -91,7 +91,10 @@ def test_without_join_the_error_suggests_it_and_says_who_did_what(doomed_ranks):
     for message in doomed_ranks(error_of(train)):
         assert "same number of batches? If they cannot, use `with sgd.join():`" in message
         report = message[message.index("  rank 1 on ") :].splitlines()
-        assert [line.split()[0] for line in report[1:]] == [*["backward_and_update"] * 2, "all_reduce"]
+        assert [line.split()[0] for line in report[1:]] == [
+            *["backward_and_update"] * 2,
+            "all_reduce",
+        ]
 
 
 @worlds(2, transports=["shm"])
