@@ -63,11 +63,11 @@ def _capture_optimizer(optimizer: Optimizer, paths: Mapping[Tensor, str]) -> dic
                 " the model does not hold. Pass an object or a list that holds all parameters."
             )
     states = optimizer.get_states()
-    # A program's own optimizer may keep tensors that its `get_states` does not mention.
+    # A program's own optimizer may keep state that its `get_states` does not mention.
     others = {
         name: value
         for name, value in vars(optimizer).items()
-        if name not in states and _is_tensors(value)
+        if name not in states and _is_state(name, value)
     }
     settings = {
         name: _plain_attributes(each) if isinstance(each, DecayScheduler) else each
@@ -85,6 +85,15 @@ def _capture_optimizer(optimizer: Optimizer, paths: Mapping[Tensor, str]) -> dic
 def _is_in_use(parameter: Tensor, optimizer: Optimizer) -> bool:
     """Not a layer that the program has since replaced."""
     return optimizer.last_updated.get(parameter, -2) >= optimizer.iter - 1
+
+
+def _is_state(attribute: str, value: Any) -> bool:
+    """Tensors, a number or a dict of numbers, in an attribute that is not the base class's."""
+    entries = value.items() if isinstance(value, dict) else [(attribute, value)]
+    numbers = [isinstance(k, str) and isinstance(v, int | float | np.number) for k, v in entries]
+    return attribute not in vars(Optimizer(0)) and (
+        _is_tensors(value) or (any(numbers) and all(numbers))
+    )
 
 
 def _is_tensors(value: Any) -> bool:
@@ -180,7 +189,7 @@ class Target:
             partial(optimizer.set_states, states),
         ]
         for name, value in attributes.items():
-            if not _is_tensors(value) or callable(getattr(optimizer, name, None)):
+            if not _is_state(name, value) or callable(getattr(optimizer, name, None)):
                 raise DataError(f"its optimizer's {name} is not what the optimizer keeps there")
             changes.append(partial(setattr, optimizer, name, value))
         for name, value in saved["settings"].items():

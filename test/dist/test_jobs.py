@@ -16,6 +16,8 @@ from singa import opt, singa_wrap
 from singa.dist.watchdog import has_ended
 from singa.errors import ArgumentError
 
+EARLY_EXITS = "under Open MPI, an exit before MPI has started shows only at SINGA_TIMEOUT"
+
 
 def command(start, *trouble):
     launcher = jobs.mpiexec(3) if start == "mpiexec" else []
@@ -70,6 +72,8 @@ def test_a_parent_that_never_joins_fails_with_its_child(start):
 @pytest.mark.parametrize("mishap", ["exit0", "exit1", "kill"])
 @pytest.mark.parametrize("when", ["start", "backward"])
 def test_a_rank_that_leaves_early_ends_the_job(start, mishap, when):
+    if (start, when) == ("mpiexec", "start"):
+        jobs.require_mpich(EARLY_EXITS)
     output = failure(start, mishap, when)
     if (start, mishap) != ("mpiexec", "kill"):  # That is mpiexec's to report.
         assert re.search(
@@ -79,6 +83,7 @@ def test_a_rank_that_leaves_early_ends_the_job(start, mishap, when):
 
 @pytest.mark.parametrize("late", [0, 1])
 def test_an_exit_before_mpi_is_noticed_whoever_comes_first(late):
+    jobs.require_mpich(EARLY_EXITS)
     code = f"""if True:
         import os, time, singa
         rank = int(os.environ.get("PMI_RANK") or os.environ["OMPI_COMM_WORLD_RANK"])

@@ -15,8 +15,7 @@ def on_two_hosts(*arguments, **variables):
     launcher = jobs.mpiexec(2)[0]
     if os.geteuid() or not shutil.which("ip") or jobs.run(["unshare", "--net", "true"])[0]:
         pytest.skip("making network namespaces takes root and iproute2")
-    if "HYDRA" not in jobs.run([launcher, "--version"])[1]:
-        pytest.skip("two_hosts.sh needs MPICH")
+    jobs.require_mpich("two_hosts.sh needs MPICH")
     script = jobs.TESTS.parent / "benchmarks/two_hosts.sh"
     return jobs.run([script, sys.executable, *arguments], MPIEXEC=launcher, **variables)
 

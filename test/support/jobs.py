@@ -22,9 +22,16 @@ def mpiexec(ranks):
     return [launcher, "-n", str(ranks)]
 
 
+def require_mpich(why):
+    if "HYDRA" not in run([mpiexec(1)[0], "--version"])[1]:
+        pytest.skip(why)
+
+
 def start(command, **variables):
     """In a process group of its own, so that `stop` reaches the ranks too."""
     path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(TESTS)]))
+    # A job that is stuck then says where, before the deadline.
+    ours = {"PYTHONPATH": path, "SINGA_TIMEOUT": str(0.75 * DEADLINE)}
     open_mpi = {
         "OMPI_ALLOW_RUN_AS_ROOT": "1",
         "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
@@ -33,7 +40,7 @@ def start(command, **variables):
     }
     return subprocess.Popen(
         list(map(str, command)),
-        env=os.environ | open_mpi | {"PYTHONPATH": path} | variables,
+        env=os.environ | open_mpi | ours | variables,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

@@ -27,12 +27,13 @@ class Own(opt.Optimizer):
 
     def __init__(self):
         super().__init__(0.05)
-        self.sums = {}
+        self.sums, self.updates = {}, 0
 
     def apply(self, param_name, param_value, param_grad):
         total = self.sums.setdefault(param_name, tensor.zeros_like(param_value))
         total += param_grad
-        param_value -= total * self.setting("lr")
+        self.updates += 1
+        param_value -= total * self.setting("lr") / self.updates
 
 
 OPTIMIZERS = {
