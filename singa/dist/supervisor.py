@@ -123,7 +123,7 @@ def _wait_for_jobs(folders: list[Path]) -> None:
                 folders.remove(folder)
         if not running:
             return
-        multiprocessing.connection.wait([each.sentinel for each in running], 0.2)
+        multiprocessing.connection.wait({each.sentinel for each in running}, 0.2)
 
 
 def _pass_on(failed: BaseProcess) -> None:

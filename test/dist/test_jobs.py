@@ -81,6 +81,24 @@ def test_a_rank_that_leaves_early_ends_the_job(start, mishap, when):
         ), output
 
 
+@pytest.mark.parametrize("status", [0, 3])
+def test_children_that_have_the_holder_in_a_global_are_supervised_too(status):
+    code = f"""if True:
+        import multiprocessing, sys, time, singa
+        holder = singa.singa_wrap.NcclIdHolder()
+
+        def rank(index):
+            singa.opt.DistOpt(None, holder, index, 2)
+            time.sleep(0.5)
+            sys.exit({status} * index)
+
+        for index in range(2):
+            multiprocessing.get_context("fork").Process(target=rank, args=(index,)).start()
+    """
+    found, output = python(code)
+    assert (found, "Traceback" in output) == (status, False), output
+
+
 @pytest.mark.parametrize("late", [0, 1])
 def test_an_exit_before_mpi_is_noticed_whoever_comes_first(late):
     jobs.require_mpich(EARLY_EXITS)

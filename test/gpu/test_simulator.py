@@ -8,6 +8,8 @@ from singa import device, tensor
 from singa._core.driver import Kernel
 from singa._core.tensor import empty, kInt
 from singa.backend import kernels
+from singa.dist import exchanges
+from singa.dist.transport import Stats
 
 
 def failure_of(action):
@@ -57,7 +59,7 @@ def test_a_misused_kernel_is_reported(tmp_path, misuse, report):
 def use_a_buffer_in_flight(sgd):
     dev, job = device.create_cuda_gpu_on(sgd.local_rank), sgd.communicator.job
     x, transport = tensor.ones((3,), dev), job.transport(dev)
-    work = transport.all_reduce(x.data, job.group.propose("a sum"))
+    work = transport.start(exchanges.dense, [x.data], job.group.propose("a sum"), Stats())
     early = tensor.to_numpy(x)
     x.set_value(5)
     return early, failure_of(work.wait)
