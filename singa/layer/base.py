@@ -16,6 +16,7 @@ from singa.device import Device
 from singa.errors import ArgumentError
 from singa.ops import checks
 from singa.tensor import Tensor, float32, from_raw_tensor, int32
+from singa.tensor.base import follow_first
 
 Copy = tuple[Tensor, Any]
 
@@ -96,8 +97,7 @@ class Layer:
 
     def device_check(self, *inputs: Tensor) -> None:
         """Move the others, in place, to the first one's device."""
-        for other in inputs[1:]:
-            other.to_device(inputs[0].device)
+        follow_first(inputs)
 
     def dtype_check(self, *inputs: Tensor) -> None:
         for other in inputs[1:]:

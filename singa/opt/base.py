@@ -13,6 +13,7 @@ from singa.device import create_cpu_device
 from singa.errors import ArgumentError
 from singa.opt.schedules import Scheduled, Setting, value_at
 from singa.tensor import Tensor, float32, from_numpy, from_raw_tensor, int32, to_numpy
+from singa.tensor.base import follow_first
 
 
 class Optimizer:
@@ -99,8 +100,7 @@ class Optimizer:
 
     def device_check(self, *inputs: Tensor) -> None:
         """Move the others, in place, to the first one's device."""
-        for other in inputs[1:]:
-            other.to_device(inputs[0].device)
+        follow_first(inputs)
 
     # Training.
 

@@ -366,3 +366,9 @@ def from_raw_tensor(t: CTensor) -> Tensor:
     result = Tensor.__new__(Tensor)
     result.data = t
     return result
+
+
+def follow_first(tensors: Sequence[Tensor]) -> None:
+    """Move the others, in place, to the first one's device."""
+    for other in tensors[1:]:
+        other.to_device(tensors[0].device)
