@@ -10,7 +10,7 @@ import singa
 
 PACKAGE = Path(singa.__file__).parent
 TIERS = [
-    ["errors", "_settings", "_host", "_core", "_files", "_archives", "_profiling", "_births"],
+    ["errors", "_core", *(path.stem for path in PACKAGE.glob("_[!_]*.py"))],
     ["backend"],
     ["device"],
     ["ops"],
@@ -21,7 +21,8 @@ TIERS = [
     ["opt"],
     ["model", "checkpoint"],
     ["datasets", "snapshot", "proto", "data", "image_tool", "utils"],
-    ["singa_wrap", "compat", "module", "optimizer"],
+    ["sonnx", "zoo", "doctor"],
+    ["singa_wrap", "compat", "module", "optimizer", "__main__"],
 ]
 TIER = {part: tier for tier, parts in enumerate(TIERS) for part in parts}
 
