@@ -1,7 +1,7 @@
 """What one rank's state consists of: taking it from a job, and giving it back."""
 
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -104,9 +104,27 @@ def _is_tensors(value: Any) -> bool:
     return isinstance(value, Tensor)
 
 
-def _plain_attributes(schedule: DecayScheduler) -> dict[str, Any]:
+def _plain_attributes(schedule: DecayScheduler, *outer: DecayScheduler) -> dict[str, Any]:
+    """Its numbers, text and lists of numbers, and those of the schedules that it is made of."""
     plain = bool | int | float | str | np.number
-    return {name: value for name, value in vars(schedule).items() if isinstance(value, plain)}
+    return {
+        name: _plain_attributes(value, schedule, *outer)
+        if isinstance(value, DecayScheduler)
+        else value
+        for name, value in vars(schedule).items()
+        if isinstance(value, plain)
+        or (isinstance(value, DecayScheduler) and value not in (schedule, *outer))
+        or (isinstance(value, list | tuple) and all(isinstance(each, plain) for each in value))
+    }
+
+
+def _schedule_changes(schedule: DecayScheduler, saved: Mapping[str, Any]) -> Iterator[Change]:
+    for name in _plain_attributes(schedule).keys() & saved.keys():
+        own, value = vars(schedule)[name], saved[name]
+        if isinstance(own, DecayScheduler) and isinstance(value, dict):
+            yield from _schedule_changes(own, value)
+        elif not isinstance(own, DecayScheduler) and not isinstance(value, dict):
+            yield partial(vars(schedule).__setitem__, name, value)
 
 
 class Target:
@@ -195,8 +213,7 @@ class Target:
         for name, value in saved["settings"].items():
             own = optimizer.default_config.get(name)
             if isinstance(own, DecayScheduler) and isinstance(value, dict):
-                known = {key: value[key] for key in _plain_attributes(own) if key in value}
-                changes.append(partial(vars(own).update, known))
+                changes += _schedule_changes(own, value)
             elif not isinstance(own, DecayScheduler | None) and not isinstance(value, dict):
                 changes.append(partial(optimizer.default_config.__setitem__, name, value))
         return changes

@@ -4,7 +4,14 @@ from typing import TYPE_CHECKING, Any
 
 from singa.opt.adaptive import AdaGrad, Adam, RMSProp
 from singa.opt.base import Optimizer
-from singa.opt.schedules import Constant, DecayScheduler, ExponentialDecay
+from singa.opt.schedules import (
+    Constant,
+    CosineDecay,
+    DecayScheduler,
+    ExponentialDecay,
+    StepDecay,
+    WarmUp,
+)
 from singa.opt.sgd import SGD
 
 if TYPE_CHECKING:
@@ -29,9 +36,12 @@ __all__ = [
     "AdaGrad",
     "Adam",
     "Constant",
+    "CosineDecay",
     "DecayScheduler",
     "DistOpt",
     "ExponentialDecay",
     "Optimizer",
     "RMSProp",
+    "StepDecay",
+    "WarmUp",
 ]

@@ -1,6 +1,7 @@
 """Hyper-parameters that change with the step."""
 
 import math
+from collections.abc import Iterable
 from numbers import Real
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from singa.device import create_cpu_device
 from singa.errors import ArgumentError
+from singa.layer.arguments import at_least
 from singa.ops import checks
 from singa.tensor import Tensor, to_numpy
 
@@ -54,7 +56,68 @@ class ExponentialDecay(DecayScheduler):
         return Tensor((1,), step.device).set_value(self.init_value * factor)
 
 
+class StepDecay(DecayScheduler):
+    """init_value, multiplied by `decay_rate` at each of the `milestones`, which are steps."""
+
+    def __init__(
+        self, init_value: float, milestones: Iterable[int], decay_rate: float = 0.1
+    ) -> None:
+        super().__init__(checks.number("StepDecay", "init_value", init_value))
+        if not isinstance(milestones, Iterable):
+            raise ArgumentError(
+                f"StepDecay: milestones must be a list of steps, not {milestones!r};"
+                " ExponentialDecay(staircase=True) decays at a fixed interval"
+            )
+        self.milestones = [at_least(0, "StepDecay: a milestone", each) for each in milestones]
+        self.decay_rate = checks.number("StepDecay", "decay_rate", decay_rate)
+        if not self.decay_rate >= 0:
+            raise ArgumentError(f"StepDecay: decay_rate={decay_rate!r} must not be negative")
+
+    def call(self, step: Tensor) -> Tensor:
+        now = to_numpy(step).item()
+        factor = self.decay_rate ** sum(now >= each for each in self.milestones)
+        return Tensor((1,), step.device).set_value(self.init_value * factor)
+
+
+class CosineDecay(DecayScheduler):
+    """Half a cosine from init_value to `final_value` in `decay_steps`, and constant after that."""
+
+    def __init__(self, init_value: float, decay_steps: int, final_value: float = 0.0) -> None:
+        super().__init__(checks.number("CosineDecay", "init_value", init_value))
+        self.decay_steps = at_least(1, "CosineDecay: decay_steps", decay_steps)
+        self.final_value = checks.number("CosineDecay", "final_value", final_value)
+
+    def call(self, step: Tensor) -> Tensor:
+        angle = math.pi * min(to_numpy(step).item() / self.decay_steps, 1)
+        above = (self.init_value - self.final_value) * (1 + math.cos(angle)) / 2
+        return Tensor((1,), step.device).set_value(self.final_value + above)
+
+
 Setting = float | DecayScheduler
+
+
+class WarmUp(DecayScheduler):
+    """A straight rise for `steps`, after which `schedule` begins, at its own step 0.
+
+    Step s of the rise has (s + 1) / (steps + 1) of the schedule's first value.
+    """
+
+    def __init__(self, schedule: Setting, steps: int) -> None:
+        self.schedule = as_schedule("WarmUp: schedule", schedule)
+        self.steps = at_least(0, "WarmUp: steps", steps)
+
+    @property
+    def init_value(self) -> float:
+        return self.schedule.init_value
+
+    @init_value.setter
+    def init_value(self, value: float) -> None:
+        self.schedule.init_value = value
+
+    def call(self, step: Tensor) -> Tensor:
+        now = to_numpy(step).item()
+        value = value_at(max(now - self.steps, 0), "schedule", self.schedule)
+        return Tensor((1,), step.device).set_value(value * min((now + 1) / (self.steps + 1), 1))
 
 
 def as_schedule(name: str, setting: Any) -> DecayScheduler:
