@@ -6,7 +6,7 @@ from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import combine
 from singa.autograd.operator import Builtin, bring_together, either_keyword
 from singa.errors import ArgumentError
-from singa.ops import checks
+from singa.ops import checks, sampling
 from singa.tensor.base import Tensor, raw_of, unwrap
 
 
@@ -50,13 +50,46 @@ class _Supervised(_Loss):
 
 
 class SoftMaxCrossEntropy(_Supervised):
-    """`t` holds a class per row, or rows of weights, each of which is divided by its sum."""
+    """`t` holds a class per row, or rows of weights, each of which is divided by its sum.
+
+    `label_smoothing` is the share of each row's target that is spread evenly over all classes.
+    """
 
     what = "softmax_cross_entropy"
+    label_smoothing = 0.0  # For subclasses that skip `__init__`.
+
+    def __init__(self, t: Tensor | Raw | None = None, *, label_smoothing: float = 0.0) -> None:
+        super().__init__(t)
+        if label_smoothing != 0:
+            sampling.probability(self.what, "label_smoothing", label_smoothing)
+            self.label_smoothing = float(label_smoothing)
 
     def loss_and_gradient(self, x: Raw, t: Raw) -> tuple[Raw, Raw]:
         check_classes(self.what, x, t)
-        return x.backend.softmax_cross_entropy(x, t)
+        backend, share = x.backend, self.label_smoothing
+        loss, dx = backend.softmax_cross_entropy(x, t)
+        if not share or x.dims[1] == 1:
+            return loss, dx
+
+        # The loss is linear in the target. To make labels dense, a GPU would be waited for.
+        def blend(own: Raw, even: Raw) -> Raw:
+            return combine(
+                "add", combine("multiply", own, 1 - share), combine("multiply", even, share)
+            )
+
+        even_loss, even_dx = backend.softmax_cross_entropy(x, _even_weights(x, t))
+        return blend(loss, even_loss), blend(dx, even_dx)
+
+
+def _even_weights(x: Raw, t: Raw) -> Raw:
+    """Ones, but for the rows whose weights are all zero, which do not count."""
+    if t.size == x.dims[0]:
+        ones = x.empty_like()
+        ones.SetFloatValue(1)
+        return ones
+    return x.backend.evaluate(
+        lambda xp, t: 0 * t + (t.sum(1, keepdims=True) != 0), t, dtype=x.dtype
+    )
 
 
 def check_classes(what: str, x: Raw, t: Raw) -> None:
@@ -138,8 +171,8 @@ class RankingLoss(_Loss):
         return combine("multiply", dneg, -1), dneg
 
 
-def softmax_cross_entropy(x: Tensor, t: Tensor) -> Tensor:
-    return SoftMaxCrossEntropy(t)(x)[0]
+def softmax_cross_entropy(x: Tensor, t: Tensor, *, label_smoothing: float = 0.0) -> Tensor:
+    return SoftMaxCrossEntropy(t, label_smoothing=label_smoothing)(x)[0]
 
 
 def cross_entropy(

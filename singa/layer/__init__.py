@@ -4,6 +4,7 @@ from singa.layer.base import Layer
 from singa.layer.dense import Embedding, Gemm, Linear
 from singa.layer.normalization import BatchNorm2d, SyncBatchNorm2d
 from singa.layer.recurrent import LSTM, RNN, CudnnRNN, RNN_Base
+from singa.layer.sequential import Sequential
 from singa.layer.spatial import (
     AvgPool1d,
     AvgPool2d,
@@ -54,6 +55,7 @@ __all__ = [
     "ReLU",
     "Reshape",
     "SeparableConv2d",
+    "Sequential",
     "Sigmoid",
     "SoftMax",
     "SoftMaxCrossEntropy",

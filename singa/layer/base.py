@@ -21,13 +21,22 @@ from singa.tensor.base import follow_first
 Copy = tuple[Tensor, Any]
 
 
+def _freezing() -> Any:
+    from singa.layer import freezing  # It is built on this module.
+
+    return freezing
+
+
 def _initializing_first(forward: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(forward)
     def run(self: Layer, *inputs: Any, **settings: Any) -> Any:
         if not self._initialized:
             self.initialize(*inputs, **settings)
             self._initialized = True
-        return forward(self, *inputs, **settings)
+        results = forward(self, *inputs, **settings)
+        if self._frozen_parameters is not None:
+            _freezing().drop_activations(results)
+        return results
 
     return run
 
@@ -37,7 +46,10 @@ def _counting_as_initialized(initialize: Callable[..., Any]) -> Callable[..., An
     def run(self: Layer, *inputs: Any, **settings: Any) -> Any:
         before, self._initialized = self._initialized, True  # It may call `forward` itself.
         try:
-            return initialize(self, *inputs, **settings)
+            if self._frozen_parameters is None:
+                return initialize(self, *inputs, **settings)
+            with _freezing().freezing_what_appears(self):
+                return initialize(self, *inputs, **settings)
         except BaseException:
             self._initialized = before
             raise
@@ -64,6 +76,7 @@ class Layer:
     _birth_number: int | None = None
     _initialized = False
     _nests = False  # Whether it is part of a classic network, whose `get_params` nests.
+    _frozen_parameters: tuple[Tensor, ...] | None = None  # None unless the layer is frozen.
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -94,6 +107,14 @@ class Layer:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)
+
+    def freeze(self) -> None:
+        """Stop training this layer and all in it: no gradients, and batch norm as in evaluation."""
+        _freezing().freeze(self)
+
+    def unfreeze(self) -> None:
+        """Undo `freeze`, for this layer and all in it."""
+        _freezing().unfreeze(self)
 
     def device_check(self, *inputs: Tensor) -> None:
         """Move the others, in place, to the first one's device."""

@@ -1,11 +1,11 @@
 """Finding the layers and tensors that an object holds, registered or not."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from types import FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from singa.autograd.operator import Operator
@@ -13,6 +13,19 @@ from singa.layer.base import Layer
 from singa.tensor import Tensor
 
 _OPAQUE_PARTS = "singa.opt.", "singa.dist.", "singa.device", "singa.datasets."
+_BOOKKEEPING = "_sublayers", "_frozen_parameters"
+
+
+class Held(NamedTuple):
+    path: str
+    tensor: Tensor
+    owner: Layer | None
+    """The last layer on that path."""
+
+
+class Holdings(NamedTuple):
+    states: list[Held]
+    layers: list[Layer]
 
 
 def held_states(root: object) -> dict[str, Tensor]:
@@ -20,20 +33,34 @@ def held_states(root: object) -> dict[str, Tensor]:
 
     The search goes through attributes, lists, dicts and closures, but not into optimizers.
     """
-    states: dict[Tensor, str] = {}
+    return {path: tensor for path, tensor, _ in holdings(root).states}
+
+
+def holdings(root: object, outside: Callable[[object], bool] = lambda _: False) -> Holdings:
+    """What that search finds, if it does not enter what is `outside`."""
+    tensors: list[tuple[Held, bool]] = []
+    layers: list[Layer] = []
     seen: dict[int, object] = {id(root): root}
-    unvisited = deque([("", root)])
+    unvisited: deque[tuple[str, object, Layer | None]] = deque([("", root, None)])
     while unvisited:
-        prefix, holder = unvisited.popleft()
+        prefix, holder, owner = unvisited.popleft()
+        if isinstance(holder, Layer):
+            layers.append(owner := holder)
         listed = _listed_states(holder)
         for name, value in _contents(holder):
             if isinstance(value, Tensor):
-                if value.stores_grad or value in listed:
-                    states.setdefault(value, f"{prefix}{name}")
+                is_state = value.stores_grad or value in listed
+                tensors.append((Held(f"{prefix}{name}", value, owner), is_state))
             elif id(value) not in seen and not isinstance(value, str | bytes | int | float):
                 seen[id(value)] = value
-                unvisited.append((f"{prefix}{name}.", value))
-    return {path: tensor for tensor, path in states.items()}
+                if not outside(value):
+                    unvisited.append((f"{prefix}{name}.", value, owner))
+    frozen = {tensor for each in layers for tensor in each._frozen_parameters or ()}
+    states: dict[Tensor, Held] = {}
+    for held, is_state in tensors:
+        if is_state or held.tensor in frozen:
+            states.setdefault(held.tensor, held)
+    return Holdings(list(states.values()), layers)
 
 
 def _listed_states(holder: object) -> set[Tensor]:
@@ -62,7 +89,7 @@ def _contents(holder: Any) -> Iterator[tuple[object, Any]]:
         yield from [("func", holder.func), *enumerate(holder.args), *holder.keywords.items()]
     elif isinstance(holder, Layer):
         yield from holder._child_layers.items()
-        yield from (item for item in vars(holder).items() if item[0] != "_sublayers")
+        yield from (item for item in vars(holder).items() if item[0] not in _BOOKKEEPING)
     elif not _is_opaque(holder):
         yield from getattr(holder, "__dict__", {}).items()
 

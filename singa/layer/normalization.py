@@ -1,6 +1,7 @@
 """The batch normalization layers."""
 
 from singa._core.tensor import Tensor as Raw
+from singa.autograd.held import HeldBatchNorm
 from singa.autograd.normalization import BatchNorm
 from singa.autograd.operator import Mode
 from singa.autograd.synchronized import SyncBatchNorm
@@ -38,8 +39,9 @@ class BatchNorm2d(Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         self._follow(x, self.scale, self.bias, self.running_mean, self.running_var)
-        normalise = self._operator(self.running_mean.data, self.running_var.data)
-        return normalise(x, self.scale, self.bias)[0]
+        held = Mode.training and self._frozen_parameters is not None
+        operator = HeldBatchNorm if held else self._operator
+        return operator(self.running_mean.data, self.running_var.data)(x, self.scale, self.bias)[0]
 
     def _operator(self, mean: Raw, variance: Raw) -> BatchNorm:
         return BatchNorm(mean, variance, self.momentum)

@@ -1,0 +1,60 @@
+"""Frozen layers, behind `Layer.freeze` and `Layer.unfreeze`.
+
+A frozen parameter loses `stores_grad`, so the engine, optimizers and exchanges never meet it.
+Its layer remembers it, which keeps it in checkpoints.
+"""
+
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
+
+from singa.autograd.operator import Mode
+from singa.layer.base import Layer
+from singa.layer.discovery import Holdings, holdings
+from singa.tensor import Tensor
+
+
+def _within(root: Layer) -> Holdings:
+    def is_ancestor(value: object) -> bool:
+        return isinstance(value, Layer) and any(each is root for each in value._layer_tree())
+
+    return holdings(root, outside=is_ancestor)
+
+
+def freeze(root: Layer, spared: Container[int] = ()) -> None:
+    states, layers = _within(root)
+    for each in layers:
+        if id(each) not in spared and each._frozen_parameters is None:
+            each._frozen_parameters = ()
+    for _, tensor, owner in states:
+        if tensor.stores_grad and owner is not None and owner._frozen_parameters is not None:
+            tensor.stores_grad = False
+            owner._frozen_parameters += (tensor,)
+
+
+def unfreeze(root: Layer) -> None:
+    for each in _within(root).layers:
+        for tensor in each._frozen_parameters or ():
+            tensor.stores_grad = True
+        each._frozen_parameters = None
+
+
+@contextmanager
+def freezing_what_appears(root: Layer) -> Iterator[None]:
+    """Around a frozen layer's `initialize`. What the program has unfrozen stays so."""
+    known = _within(root).layers
+    yield
+    freeze(root, spared={id(each) for each in known})
+
+
+def drop_activations(results: object) -> None:
+    """Free what was kept for a backward pass, in all that led here and has nothing to learn."""
+    if not Mode.training:
+        return
+    tensors = results if isinstance(results, tuple | list) else [results]
+    unvisited = [each.origin.node for each in tensors if isinstance(each, Tensor) and each.origin]
+    while unvisited:
+        node = unvisited.pop()
+        if not node.learns and not node.obstacle:
+            node.operator.release()
+            node.obstacle = "it is part of a frozen layer, or comes before one"
+            unvisited += [edge.origin.node for edge in node.edges if edge.origin]
