@@ -4,12 +4,12 @@ from itertools import pairwise
 
 from cli import flags
 from ranks import make_sgd
-from resnet import shortcut
-from sequential import Sequential
 from throughput import measure
 
 from singa import autograd, layer
+from singa.layer import Sequential
 from singa.tensor import Tensor
+from singa.zoo.resnet import shortcut
 
 
 def separable(inputs: int, outputs: int) -> list[layer.Layer]:

@@ -6,10 +6,10 @@ import autograd_examples  # noqa: F401
 from mnist_cnn import CNN
 from ranks import Optimizer
 from resnet import resnet50
-from sequential import Sequential
 from xceptionnet import Xception
 
 from singa import autograd, layer, model, opt
+from singa.layer import Sequential
 from singa.tensor import Tensor
 
 

@@ -1,0 +1,72 @@
+"""Safetensors files, through the package of that name."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from singa._extras import require
+from singa._files import replacing
+from singa.errors import ArgumentError, DataError
+
+_NUMPY_TYPES = {"F64", "F32", "F16", "I64", "I32", "I16", "I8", "U64", "U32", "U16", "U8", "BOOL"}
+
+
+class Arrays(Mapping[str, NDArray[Any]]):
+    """An open file. Its header gives the `shapes`, and an array is read when it is asked for."""
+
+    def __init__(self, path: str, file: Any) -> None:
+        self.path, self._file = path, file
+        self.metadata: dict[str, str] = file.metadata() or {}
+        names = file.keys()
+        self.shapes = {name: tuple(file.get_slice(name).get_shape()) for name in names}
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.shapes)
+
+    def __len__(self) -> int:
+        return len(self.shapes)
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        shape, kind = self.shapes[name], self._file.get_slice(name).get_dtype()
+        if kind == "BF16":  # The upper half of a float32.
+            halves = np.frombuffer(self._undecoded[name]["data"], "<u2")
+            return (halves.astype(np.uint32) << 16).view(np.float32).reshape(shape)
+        if kind not in _NUMPY_TYPES:
+            raise DataError(f"cannot load {self.path}: its {name} has the unsupported type {kind}")
+        return np.asarray(self._file.get_tensor(name))
+
+    @cached_property
+    def _undecoded(self) -> dict[str, Any]:
+        return dict(require("safetensors", "finetune").deserialize(Path(self.path).read_bytes()))
+
+
+@contextmanager
+def opened(path: str | os.PathLike[str]) -> Iterator[Arrays]:
+    safetensors, name = require("safetensors", "finetune"), os.fspath(path)
+    if not os.path.isfile(name):
+        raise DataError(f"cannot load {name}: there is no such file")
+    try:
+        with safetensors.safe_open(name, "numpy") as file:
+            yield Arrays(name, file)
+    except safetensors.SafetensorError as error:
+        raise DataError(f"cannot load {name}: not a whole safetensors file ({error})") from None
+    except OSError as error:
+        raise DataError(f"cannot load {name}: {error}") from None
+
+
+def write(
+    path: str | os.PathLike[str], arrays: Mapping[str, NDArray[Any]], metadata: Mapping[str, str]
+) -> None:
+    for key, text in metadata.items():
+        if not (isinstance(key, str) and isinstance(text, str)):
+            raise ArgumentError(f"metadata maps text to text, not {key!r} to {text!r:.80}")
+    # Hugging Face's loaders look for the format, which says whose layouts these are.
+    content = require("safetensors.numpy", "finetune").save(arrays, {"format": "pt", **metadata})
+    with replacing(path) as file:
+        file.write(content)
