@@ -52,7 +52,7 @@ def time_agreement(holder: singa_wrap.NcclIdHolder, rank: int) -> None:
     parameters, group = list(network.get_params().values()), sgd.communicator.job.group
     autograd.training = True
     step = median_seconds(lambda: sgd(autograd.softmax_cross_entropy(network(x), y)), 5)
-    plan = sgd._scheduler._plan
+    plan = sgd.scheduler._plan
     agree = median_seconds(lambda: group.gather(plan(parameters, None).description), 500)
     if rank == 0:
         print(f"agreement: {agree * 1e3:.2f} ms, {agree / step:.3%} of a step at batch 2")

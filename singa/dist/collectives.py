@@ -6,7 +6,6 @@ They return at once, and each storage's gate orders every later use.
 import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from itertools import accumulate
 from typing import Any, ClassVar
 
@@ -19,10 +18,10 @@ from singa._core.tensor import Tensor as Raw
 from singa.device import create_cpu_device
 from singa.dist import exchanges, uneven
 from singa.dist.codec import BLOCK
-from singa.dist.exchanges import Selection
+from singa.dist.exchanges import Described, Selection
 from singa.dist.group import Round
 from singa.dist.job import Job
-from singa.dist.transport import Exchange, Stats, Work
+from singa.dist.transport import Stats, Work
 from singa.errors import ArgumentError
 
 
@@ -82,7 +81,7 @@ class Collectives:
         if not tensors:
             agreement.values()
 
-    def start(self, exchange: Exchange, vectors: Sequence[Raw], agreement: Round) -> Work:
+    def start(self, exchange: Described, vectors: Sequence[Raw], agreement: Round) -> Work:
         transport = self.job.transport(vectors[0].device())
         if self.job.uneven:
             uneven.announce(self.job, exchange, vectors[0])
@@ -108,7 +107,7 @@ class Collectives:
                 narrow = half and dtype != kInt
                 # With blocks of its own, a tensor is rounded as it would be alone.
                 packed = _Packed(alike, dtype, BLOCK if narrow else 1)
-                exchange = exchanges.half if narrow else exchanges.dense
+                exchange: Described = exchanges.Half() if narrow else exchanges.dense
                 works.append(self._start_packed(exchange, [packed], agreement))
         return works
 
@@ -123,8 +122,7 @@ class Collectives:
                 return []
             lists = [tensors] if residual is None else [tensors, [residual]]
             packs = [_Packed(each, kFloat32, 1) for each in lists]
-            exchange = partial(exchanges.sparse, selection=selection, size=size)
-            return [self._start_packed(exchange, packs, agreement)]
+            return [self._start_packed(exchanges.Sparse(selection, size), packs, agreement)]
 
     def broadcast(self, tensors: Sequence[Raw], root: int, what: str) -> None:
         """Overwrite the tensors with those of one rank."""
@@ -145,7 +143,7 @@ class Collectives:
         self.sum([words], what)
         content[:] = words.read().view(np.uint8)[: array.nbytes]
 
-    def _start_packed(self, exchange: Exchange, packs: list["_Packed"], agreement: Round) -> Work:
+    def _start_packed(self, exchange: Described, packs: list["_Packed"], agreement: Round) -> Work:
         work = self.start(exchange, [pack.vector for pack in packs], agreement)
         copies = [pair for pack in packs for pair in pack.copies]
         return _gate(_Unpacking(work, copies), [own for own, _ in copies]) if copies else work

@@ -4,8 +4,10 @@ Each works in place and leaves the same bits on every rank.
 """
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from singa._core.tensor import kFloat16, kFloat32, kInt
 from singa.dist.codec import BLOCK, Vector
@@ -15,24 +17,55 @@ from singa.errors import ArgumentError
 _LONGEST_INDEXED = 2**31 - 1
 
 
-def dense(link: Link, values: Vector) -> None:
-    link.sum(values)
+class Described(Protocol):
+    def __call__(self, link: Link, values: Vector) -> None: ...
+
+    def description(self) -> list[Any]:
+        """As JSON, the name and what else `from_description` needs."""
 
 
-def half(link: Link, values: Vector, limit: float = math.inf) -> None:
+def from_description(description: Sequence[Any]) -> Described:
+    """An exchange in which a rank can add zeros to the described one."""
+    name, *settings = description
+    if name == "sparse":
+        spars, top, size = settings
+        return Sparse(Selection(spars, top), size)
+    return Half() if name == "half" else dense
+
+
+class _Dense:
+    def __call__(self, link: Link, values: Vector) -> None:
+        link.sum(values)
+
+    def description(self) -> list[Any]:
+        return ["dense"]
+
+
+dense = _Dense()
+
+
+@dataclass(frozen=True)
+class Half:
     """float32 values, clipped to the limit, travel as float16.
 
     The ranks first sum their largest magnitudes, block by block. No partial sum can exceed that
     bound, so scaled by it nothing overflows, and small values keep their digits.
     """
-    codec = link.codec
-    bounds = codec.new(-(-values.size // BLOCK), kFloat32)
-    halves = codec.new(values.size, kFloat16)
-    codec.find_bounds(values, limit, bounds)
-    link.sum(bounds)
-    codec.narrow(values, limit, bounds, halves)
-    link.sum(halves)
-    codec.widen(halves, bounds, values)
+
+    limit: float = math.inf
+
+    def __call__(self, link: Link, values: Vector) -> None:
+        codec = link.codec
+        bounds = codec.new(-(-values.size // BLOCK), kFloat32)
+        halves = codec.new(values.size, kFloat16)
+        codec.find_bounds(values, self.limit, bounds)
+        link.sum(bounds)
+        codec.narrow(values, self.limit, bounds, halves)
+        link.sum(halves)
+        codec.widen(halves, bounds, values)
+
+    def description(self) -> list[Any]:
+        return ["half"]
 
 
 class Selection(NamedTuple):
@@ -61,28 +94,33 @@ class Selection(NamedTuple):
         return f"top {self.count(size)}" if self.top else "by threshold"
 
 
-def sparse(
-    link: Link, values: Vector, residual: Vector | None = None, *, selection: Selection, size: int
-) -> None:
-    """Sum what each rank selects of `values + residual`; the rest stays in `residual`.
+@dataclass(frozen=True)
+class Sparse:
+    """Sum what each rank selects of `values + residual`; the rest stays in `residual`."""
 
-    `size` is the length of `values` without the zeros that pad it.
-    """
-    codec, ranks = link.codec, link.size
-    if residual is not None:
-        codec.add(values, residual)
-    most = selection.count(size) if selection.top else size
-    cut = codec.cut_top(values, most) if selection.top else codec.cut_at(selection.spars)
-    can_pair = ranks > 1 and values.size <= _LONGEST_INDEXED
-    if can_pair and not selection.top:
-        most = codec.largest(link.gather(codec.count(values, cut)))
-    # A pair is twice the size of a value and goes to every rank; a sum sends each value twice.
-    if not can_pair or most * ranks >= values.size:
-        codec.select(values, residual, cut, None)
-        link.sum(values)
-    elif most:
-        pairs = codec.new(2 * most, kInt)
-        codec.select(values, residual, cut, pairs)
-        codec.scatter(link.gather(pairs), ranks, values)
-    else:
-        codec.select(values, residual, cut, None)
+    selection: Selection
+    size: int
+    """The length of `values` without the zeros that pad it."""
+
+    def __call__(self, link: Link, values: Vector, residual: Vector | None = None) -> None:
+        codec, ranks, selection = link.codec, link.size, self.selection
+        if residual is not None:
+            codec.add(values, residual)
+        most = selection.count(self.size) if selection.top else self.size
+        cut = codec.cut_top(values, most) if selection.top else codec.cut_at(selection.spars)
+        can_pair = ranks > 1 and values.size <= _LONGEST_INDEXED
+        if can_pair and not selection.top:
+            most = codec.largest(link.gather(codec.count(values, cut)))
+        # A pair is twice the size of a value and goes to every rank; a sum sends each value twice.
+        if not can_pair or most * ranks >= values.size:
+            codec.select(values, residual, cut, None)
+            link.sum(values)
+        elif most:
+            pairs = codec.new(2 * most, kInt)
+            codec.select(values, residual, cut, pairs)
+            codec.scatter(link.gather(pairs), ranks, values)
+        else:
+            codec.select(values, residual, cut, None)
+
+    def description(self) -> list[Any]:
+        return ["sparse", *self.selection, self.size]

@@ -1,10 +1,10 @@
 """The exchange modes of a training step."""
 
 from collections.abc import Mapping
-from functools import partial
 
 from singa._core.tensor import Tensor as Raw
 from singa.dist import exchanges
+from singa.dist.accumulation import Accumulation
 from singa.dist.buckets import Bucket, Plan
 from singa.dist.exchanges import Selection
 from singa.dist.scheduler import Step, Strategy
@@ -16,12 +16,12 @@ class Dense(Strategy):
         return "backward_and_update"
 
     def filled(self, bucket: Bucket, step: Step) -> None:
-        step.send(exchanges.half if all(bucket.narrow) else exchanges.dense, bucket.buffer)
+        step.send(exchanges.Half() if all(bucket.narrow) else exchanges.dense, bucket.buffer)
 
 
 class Half(Strategy):
     def __init__(self, limit: float) -> None:
-        self._exchange = partial(exchanges.half, limit=limit)
+        self._exchange = exchanges.Half(limit)
 
     def describe(self, plan: Plan) -> str:
         return "backward_and_update_half"
@@ -33,13 +33,18 @@ class Half(Strategy):
 class Residuals:
     """What sparse steps have not sent yet. It follows the parameters when their groups change."""
 
-    def __init__(self) -> None:
+    def __init__(self, accumulation: Accumulation) -> None:
+        self._accumulation = accumulation
         self._homes: dict[Tensor, tuple[Bucket | None, Raw]] = {}
 
     def by_parameter(self) -> dict[Tensor, Tensor]:
+        """For a checkpoint, as all that is unsent. It has no room for accumulated batches."""
+        self._accumulation.require_none("checkpoint.save")
         return {owner: from_raw_tensor(raw) for owner, (_, raw) in self._homes.items()}
 
     def replace(self, residuals: Mapping[Tensor, Tensor]) -> None:
+        """From a checkpoint: nothing else is unsent then."""
+        self._accumulation.clear()
         self._homes = {owner: (None, each.data) for owner, each in residuals.items()}
 
     def beside(self, bucket: Bucket) -> Raw:
@@ -67,19 +72,22 @@ def _layout(bucket: Bucket) -> list[object]:
 class Sparse(Strategy):
     def __init__(self, selection: Selection, residuals: Residuals | None) -> None:
         self._selection, self._residuals = selection, residuals
+        self.repeatable = selection.top  # With a threshold, the host reads each message's size.
 
     def describe(self, plan: Plan) -> str:
         counts = ", ".join(dict.fromkeys(self._selection.describe(b.size) for b in plan.buckets))
         return f"backward_and_sparse_update ({counts})"
 
     def filled(self, bucket: Bucket, step: Step) -> None:
-        exchange = partial(exchanges.sparse, selection=self._selection, size=bucket.size)
+        exchange = exchanges.Sparse(self._selection, bucket.size)
         residual = [] if self._residuals is None else [self._residuals.beside(bucket)]
         step.send(exchange, bucket.buffer, *residual)
 
 
 class Partial(Strategy):
     """Each rank updates from its own gradients, and one group's parameters are then averaged."""
+
+    repeatable = False  # The group changes from step to step.
 
     def __init__(self) -> None:
         self.calls = 0
@@ -90,20 +98,26 @@ class Partial(Strategy):
         return f"backward_and_partial_update (group {self._turn})"
 
     def filled(self, bucket: Bucket, step: Step) -> None:
-        if bucket.group == self._turn:
+        if bucket.group == self._turn and not step.updater.whole:
             step.prepare(bucket.parameters)
-            step.update(bucket, 1)
-            for parameter, slot in bucket.slots:  # The gradients are spent, so their room is free.
-                slot.CopyData(parameter.data)
-            step.send(exchanges.dense, bucket.buffer)
+            step.update([bucket], 1)
+            self._send_parameters(bucket, step)
 
     def finish(self, plan: Plan, step: Step) -> None:
-        for bucket in plan.buckets:
-            if bucket.group != self._turn:
-                step.update(bucket, 1)
-        for bucket in plan.buckets:
-            if bucket.group == self._turn:
-                bucket.buffer /= step.ranks
-                for parameter, slot in bucket.slots:
-                    parameter.data.CopyData(slot)
+        averaged = [bucket for bucket in plan.buckets if bucket.group == self._turn]
+        if step.updater.whole:
+            step.update(plan.buckets, 1)
+            for bucket in averaged:
+                self._send_parameters(bucket, step)
+        else:
+            step.update([bucket for bucket in plan.buckets if bucket.group != self._turn], 1)
+        for bucket in averaged:
+            bucket.buffer /= step.ranks
+            for parameter, slot in bucket.slots:
+                parameter.data.CopyData(slot)
         self.calls += 1
+
+    def _send_parameters(self, bucket: Bucket, step: Step) -> None:
+        for parameter, slot in bucket.slots:  # The gradients are spent, so their room is free.
+            slot.CopyData(parameter.data)
+        step.send(exchanges.dense, bucket.buffer)

@@ -11,14 +11,16 @@ from typing import Any
 from singa import _profiling
 from singa.autograd import engine
 from singa.dist import launcher, strategies, uneven
+from singa.dist.accumulation import Accumulation
 from singa.dist.buckets import DEFAULT_THRESHOLD
 from singa.dist.collectives import fingerprint
 from singa.dist.communicator import AnyTensor, Communicator
 from singa.dist.exchanges import Selection
 from singa.dist.group import Group
+from singa.dist.history import naming
 from singa.dist.rendezvous import NcclIdHolder
 from singa.dist.replicas import Replicas
-from singa.dist.scheduler import Scheduler, Strategy
+from singa.dist.scheduler import Differentiate, Scheduler, Strategy, Updater
 from singa.errors import ArgumentError
 from singa.layer.discovery import held_states
 from singa.opt.base import Optimizer, check_pair
@@ -95,9 +97,19 @@ class DistOpt:
         self.local_rank = self.rank_in_local = self.communicator.local_rank
         self._collectives = self.communicator.collectives
         self.replicas = Replicas(self._collectives, sync_params)
-        self._scheduler = Scheduler(self._collectives, self.replicas)
-        self.residuals = strategies.Residuals()
+        self.scheduler = Scheduler(self._collectives, self.replicas)
+        self._accumulation = Accumulation()
+        self.residuals = strategies.Residuals(self._accumulation)
         self.partial = strategies.Partial()
+
+    @property
+    def clip_norm(self) -> float | None:
+        """The wrapped optimizer's. It clips the ranks' mean gradient."""
+        return getattr(self.opt, "clip_norm", None)
+
+    @clip_norm.setter
+    def clip_norm(self, limit: float | None) -> None:
+        self.opt.clip_norm = limit
 
     # Training steps. In backward order, a gradient of more than `threshold` elements is a group by
     # itself, and smaller ones collect until they exceed it. A group travels while backward goes on.
@@ -161,17 +173,29 @@ class DistOpt:
         threshold: float | None,
         retain_graph: bool = False,
     ) -> None:
-        differentiate = partial(backward.run, None, retain_graph=retain_graph)
-        update = self.opt.update_all
-        for parameter in backward.parameters:  # So that names do not depend on the groups.
+        parameters: Sequence[Tensor] = backward.parameters
+        differentiate: Differentiate = partial(backward.run, None, retain_graph=retain_graph)
+        if self._accumulation.deferring:
+            with _profiling.phase("backward"):
+                self._accumulation.add(parameters, differentiate)
+            return
+        if self._accumulation.batches:
+            parameters, differentiate = self._accumulation.ending_with(parameters, differentiate)
+        updater = Updater(self.opt.update_all, whole=self.clip_norm is not None)
+        for parameter in parameters:  # So that names do not depend on the groups.
             self.opt.name_of(parameter)
         with _profiling.phase("backward"):
-            self._scheduler.step(strategy, backward.parameters, differentiate, update, threshold)
+            self.scheduler.step(strategy, parameters, differentiate, updater, threshold)
         self.step()
 
     def update(self, param: Tensor, grad: Tensor) -> None:
         """Update with the mean gradient, summing `grad` first unless the program has."""
         check_pair(param, grad)
+        if self.accumulating or self.clip_norm is not None:
+            raise ArgumentError(
+                "update sees one gradient at a time, so it cannot serve"
+                f" {'accumulate()' if self.accumulating else 'clip_norm'}; use backward_and_update"
+            )
         gradient, summing = grad.data, _who_sums.update_sums()
         if summing:
             gradient, narrow = gradient.AsType(float32), grad.dtype == float16
@@ -186,10 +210,30 @@ class DistOpt:
             gradient *= scale
             scale = 1
         self.replicas.adopt([param])
-        self.opt.update_all([(param, gradient)], scale)
+        gradient.storage.settle()
+        with _profiling.operation("update"):
+            self.opt.update_all([(param, gradient)], scale)
 
     def step(self) -> None:
         self.opt.step()
+
+    @contextmanager
+    def accumulate(self, enabled: bool = True) -> Iterator[None]:
+        """Within it, the `backward_and_*` methods only keep this rank's gradients.
+
+        The next call outside takes one step, in its own mode, with the mean of those and its own.
+        """
+        accumulation = self._accumulation
+        before, accumulation.deferring = accumulation.deferring, bool(enabled)
+        try:
+            yield
+        finally:
+            accumulation.deferring = before
+
+    @property
+    def accumulating(self) -> bool:
+        """Whether the next batch is one of several in its step."""
+        return self._accumulation.deferring or self._accumulation.batches > 0
 
     @contextmanager
     def join(self) -> Iterator[None]:
@@ -207,9 +251,15 @@ class DistOpt:
             waited = uneven.stand_in(job, self._collectives.stats)
         finally:
             job.uneven = False
-        stood_in = job.group.gather("the end of join()", waited)
+        said = job.group.gather("the end of join()", [waited, self._accumulation.batches])
+        stood_in = [waited for waited, _ in said]
         if any(stood_in):
             self._follow(stood_in.index(False))
+        if holders := [rank for rank, (_, batches) in enumerate(said) if batches]:
+            raise ArgumentError(
+                f"join() ended with accumulated batches on {naming(holders)}."
+                " Train on each rank's last batch outside accumulate()."
+            )
 
     def _follow(self, leader: int) -> None:
         group, states = self._collectives.group, self.opt.get_states()

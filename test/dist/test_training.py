@@ -11,6 +11,9 @@ from support.ranks import worlds
 
 from singa import autograd, device, opt, tensor
 from singa._core.memory import pool_statistics
+from singa.dist.buckets import Plan
+from singa.dist.group import Group
+from singa.errors import ArgumentError, DistributedError
 
 BATCH, STEPS = 4, 3
 
@@ -115,6 +118,72 @@ def test_backward_ends_while_the_first_exchange_is_held_open(ranks, mode):
         return tensor.to_numpy(parameters[0])
 
     assert_allclose(ranks(held), -(ranks.size + 1) / 2, rtol=1e-6)
+
+
+@worlds(2, transports=["shm", "mpi"])
+def test_a_bucket_is_updated_while_a_later_one_travels(ranks):
+    def held(rank):
+        class Telling(opt.SGD):
+            def update_all(self, pairs, grad_scale=1.0):
+                super().update_all(pairs, grad_scale)
+                updated.set()
+
+        class HeldWire:
+            def sum(self, values, check):
+                assert values.size == 4 or updated.wait(30), "the update waits for all exchanges"
+                wire.sum(values, check)
+
+        sgd, updated = rank.optimizer(Telling(1.0)), threading.Event()
+        transport = sgd.communicator.job.transport(rank.device)
+        wire, parameters = transport.wire, [rank.parameter(np.zeros(n)) for n in (4, 5)]
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(transport, "wire", HeldWire())
+            gradients = [np.full(n, rank.index, np.float32) for n in (4, 5)]
+            sgd.backward_and_update(loss_with(parameters, gradients), 0)
+        return flat(values(parameters))
+
+    assert_array_equal(ranks(held), -0.5)
+
+
+@pytest.mark.parametrize(
+    "sizes", [[5000, 10, 400000, 500, 25000, 50, 500, 20], [1, 1], [1, 10**4], [3] * 100]
+)
+def test_even_a_small_network_has_two_buckets(sizes):
+    parameters = [tensor.zeros((size,)) for size in sizes]
+    assert 2 <= len(Plan(parameters, list(range(len(sizes))), None).buckets) <= 4
+
+
+@worlds(2, transports=["shm", "nccl"])
+def test_a_repeated_step_is_agreed_on_and_counted(ranks):
+    def repeated(rank):
+        sgd, p = rank.optimizer(), rank.parameter(np.zeros(10))
+
+        def step(method=sgd):
+            method(loss_with([p], [np.ones(10, np.float32)]))
+
+        step()
+        step()
+        before, passes = sgd.stats(), Group.step
+        sgd.scheduler.repeat()
+        counted = [sgd.stats()[key] - before[key] for key in ("exchanges", "bytes_sent")]
+        outcome = counted, Group.step - passes, tensor.to_numpy(p)[0]
+        step(sgd.backward_and_partial_update)
+        with pytest.raises(ArgumentError, match="only a dense, half or top-K step"):
+            sgd.scheduler.repeat()
+        return outcome
+
+    assert ranks(repeated) == [([1, 40], 1, -2)] * 2
+
+
+@worlds(2, transports=["shm"])
+def test_a_repeated_step_is_refused_if_another_rank_does_otherwise(doomed_ranks):
+    def differing(rank):
+        sgd, p = rank.optimizer(), rank.parameter([0.0])
+        sgd(loss_with([p], [np.float32([1])]))
+        with pytest.raises(DistributedError, match="rank 0 began backward_and_update of 1"):
+            sgd.average([p]) if rank.index else sgd.scheduler.repeat()
+
+    doomed_ranks(differing)
 
 
 @worlds(2, 3)
