@@ -10,7 +10,8 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError, LinkError
 
-THREADED = "singa._core.batchnorm", "singa._core.loops", "singa._core.pooling"
+THREADED = [f"singa._core.{source.stem}" for source in Path("src/cpu").glob("*.pyx")]
+THREADED.remove("singa._core.dnnl")  # It uses the OpenMP runtime that oneDNN links.
 
 
 class BuildCore(build_ext):  # type: ignore[misc]

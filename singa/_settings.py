@@ -22,8 +22,21 @@ def share_gpu() -> bool:
     return _choice("SINGA_SHARE_GPU", "0", "1") == "1"
 
 
-def allow_tf32() -> bool:
-    return _choice("SINGA_PRECISION", "tf32", "fp32") == "tf32"
+PRECISIONS = "tf32", "fp32", "bf16"
+chosen_precision: str | None = None
+"""The program's choice, which prevails over the variable."""
+
+
+def precision() -> str:
+    return chosen_precision or _choice("SINGA_PRECISION", *PRECISIONS)
+
+
+def fuse() -> bool:
+    return _choice("SINGA_FUSE", "1", "0") == "1"
+
+
+def deterministic() -> bool:
+    return _choice("SINGA_DETERMINISTIC", "0", "1") == "1"
 
 
 def host_transport() -> str:

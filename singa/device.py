@@ -8,6 +8,7 @@ import platform
 from collections.abc import Callable, Iterable
 from functools import cache, cached_property
 from typing import Any, NoReturn
+from weakref import WeakSet
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from singa.backend.cpu import CpuBackend
 from singa.errors import ArgumentError, DeviceError
 
 _HOST_ID = -1
+_devices: WeakSet[Device] = WeakSet()
 
 
 class Device:
@@ -37,6 +39,7 @@ class Device:
             self._graph_enabled = False
             self.backend: ArrayBackend = device(self)
             self.profiler = Profiler(self.Sync)
+            _devices.add(self)
 
     def __repr__(self) -> str:
         return "cpu" if self._id == _HOST_ID else f"cuda:{self._id}"
@@ -122,6 +125,20 @@ def set_default_device(device: Device) -> None:
     if not isinstance(device, Device):
         raise ArgumentError(f"set_default_device: {device!r} is not a device")
     _raw.use_as_default(device)
+
+
+def set_precision(precision: str) -> None:
+    """As SINGA_PRECISION, for every device: "tf32", "fp32" or "bf16"."""
+    if precision not in _settings.PRECISIONS:
+        choices = ", ".join(_settings.PRECISIONS)
+        raise ArgumentError(f"set_precision: {precision!r} is not one of {choices}")
+    _settings.chosen_precision = precision
+    for device in _devices:
+        device.backend.precision = precision
+
+
+def get_precision() -> str:
+    return _host_device.backend.precision
 
 
 def get_num_gpus() -> int:

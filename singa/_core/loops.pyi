@@ -1,5 +1,4 @@
 from singa._core.tensor import Tensor
-from singa.backend.settings import SgdSettings, SgdUpdate
 
 ARITHMETIC: dict[str, int]
 
@@ -14,4 +13,3 @@ def channel_sum(x: Tensor, total: Tensor, threads: int) -> None: ...
 def softmax_cross_entropy(
     x: Tensor, labels: Tensor | None, dense: Tensor | None, dx: Tensor, threads: int
 ) -> float: ...
-def sgd(updates: list[SgdUpdate], settings: SgdSettings, threads: int) -> None: ...

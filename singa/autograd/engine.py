@@ -5,7 +5,7 @@ from typing import Any
 
 from singa import _profiling
 from singa._core.tensor import Tensor as Raw
-from singa._core.tensor import combine, empty, kInt
+from singa._core.tensor import empty, kInt
 from singa.autograd.operator import Edge, Node, Origin
 from singa.backend.settings import Shape
 from singa.errors import ArgumentError, GraphError
@@ -160,7 +160,7 @@ def _pass_on(flowing: dict[Origin, Any], origin: Origin, dx: Raw) -> None:
     if dx.dtype != dtype != kInt:  # Its consumer mixed float16 with float32.
         dx = dx.AsType(dtype)
     # Never in place: an operator may hand one tensor to several inputs.
-    flowing[origin] = combine("add", flowing[origin], dx) if origin in flowing else dx
+    flowing[origin] = backend.add_gradients(flowing[origin], dx) if origin in flowing else dx
 
 
 def _differentiate(

@@ -61,12 +61,12 @@ class Convolution(Builtin):
         checks.gradient_of("conv2d", dy, self.output_shape, x)
         dy = dy.as_channels_last()
         gradients: list[Raw | None] = [None] * (3 if biased else 2)
+        if biased and self.wants(2):  # First, so that a deferred dy is summed as it is computed.
+            gradients[2] = backend.channel_sum(dy, self.destination(2))
         if self.wants(0):
             gradients[0] = backend.conv2d_input_grad(dy, w, x.dims, window)
         if self.wants(1):
             gradients[1] = backend.conv2d_weight_grad(dy, x, w.dims, window, self.destination(1))
-        if biased and self.wants(2):
-            gradients[2] = backend.channel_sum(dy, self.destination(2))
         return tuple(gradients)
 
 

@@ -4,15 +4,28 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from singa import _settings
+from singa._core.storage import Storage
 from singa._core.tensor import Tensor as Raw
-from singa._core.tensor import channels_last, empty, kFloat16, kFloat32, kInt
+from singa._core.tensor import (
+    channels_last,
+    combine,
+    empty,
+    flat,
+    kBFloat16,
+    kFloat16,
+    kFloat32,
+    kInt,
+)
 from singa.backend import windows
-from singa.backend.settings import SgdSettings, SgdUpdate, Shape, Window
+from singa.backend.settings import Affine, Flow, Shape, Window
+from singa.backend.updates import Updates
 from singa.errors import ArgumentError
 
 if TYPE_CHECKING:
@@ -31,6 +44,15 @@ class ArrayBackend(ABC):
 
     def __init__(self, device: Device) -> None:
         self.device = device
+
+    @cached_property
+    def precision(self) -> str:
+        """That of convolutions: fp32, tf32 or bf16. A device that lacks one computes in float32."""
+        return _settings.precision()
+
+    @cached_property
+    def updates(self) -> Updates:
+        return Updates(self)
 
     # Memory.
 
@@ -60,6 +82,26 @@ class ArrayBackend(ABC):
         if out is None or (out.backend, out.dims, out.dtype) != (self, dims, dtype):
             return empty(self, dims, dtype, strides)
         return out if out.has_strides(strides) else empty(self, dims, dtype, strides)
+
+    def follow(self, recipe: Affine | Flow) -> Raw:
+        """The values of a deferred tensor, in new memory."""
+        raise NotImplementedError(f"{type(self).__name__} defers nothing")
+
+    def convert(self, target: Raw, source: Raw) -> None:
+        """Between float32 and bfloat16 in one layout, to the nearest and ties to even."""
+        values = source.read()
+        if source.dtype == kBFloat16:
+            target.write().view(np.uint32)[...] = values.astype(np.uint32) << 16
+        else:
+            bits = values.view(np.uint32)
+            rounded = (bits + (0x7FFF + (bits >> 16 & 1))) >> 16
+            target.write()[...] = self.xp.where(self.xp.isnan(values), 0x7FC0, rounded)
+
+    def widen(self, narrow: Storage) -> Storage:
+        source = flat(narrow, kBFloat16)
+        wide = empty(self, source.dims, kFloat32)
+        self.convert(wide, source)
+        return wide.storage
 
     def _store(self, array: Any, dtype: int, out: Raw | None = None) -> Raw:
         result = self.result(array.shape, dtype, out)
@@ -152,6 +194,10 @@ class ArrayBackend(ABC):
         with np.errstate(all="ignore"):
             getattr(self.xp, name)(a, b, out=out.write(), casting="unsafe")
         return out
+
+    def add_gradients(self, first: Raw, second: Raw) -> Raw:
+        """The gradient of a tensor that was used twice."""
+        return combine("add", first, second)
 
     def sum_to(self, x: Raw, dims: Shape) -> Raw:
         """Sum over the axes along which `dims` was broadcast to x's shape."""
@@ -342,18 +388,6 @@ class ArrayBackend(ABC):
         with np.errstate(all="ignore"):
             loss, dp = -(weights * self.xp.log(counted)).sum().reshape(1), -weights / counted
         return self._store(loss / rows, p.dtype), self._store(dp / rows, p.dtype)
-
-    # Optimizers.
-
-    def sgd(self, updates: list[SgdUpdate], settings: SgdSettings) -> None:
-        lr, momentum, dampening, weight_decay, nesterov, grad_scale = settings
-        for value, gradient, velocity in updates:
-            step = self._floats(gradient) * grad_scale + weight_decay * self._floats(value)
-            if velocity is not None:
-                faster = momentum * self._floats(velocity) + (1 - dampening) * step
-                velocity.write()[...] = faster
-                step = step + momentum * faster if nesterov else faster
-            value.write()[...] = self._floats(value) - lr * step
 
 
 def bad_label(label: float, row: int, classes: int) -> ArgumentError:

@@ -8,7 +8,7 @@ import platform
 import sys
 import warnings
 from contextlib import suppress
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,9 @@ from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import kFloat32, kInt
 from singa._host import threads
 from singa.backend.array import ArrayBackend, tunable
-from singa.backend.settings import SgdSettings, SgdUpdate, Shape, Window
+from singa.backend.cpu_updates import CpuUpdates
+from singa.backend.fusion import Fusion
+from singa.backend.settings import Shape, Window
 from singa.errors import DeviceError
 
 _convolution = lru_cache(maxsize=1024)(dnnl.Convolution)
@@ -104,7 +106,11 @@ def _by_pixel_is_faster(x: Shape, w: Shape, y: Shape, window: Window) -> bool:
     return y[2] * y[3] <= 4 and x[1] == w[1] and window.dilation == (1, 1)
 
 
-class CpuBackend(NumpyBackend):
+class UnfusedCpuBackend(NumpyBackend):
+    @cached_property
+    def updates(self) -> CpuUpdates:
+        return CpuUpdates(self)
+
     def copy(self, target: Raw, source: Raw) -> None:
         if tunable(target, source) and source is not target and _in_step(target, source):
             loops.copy(source, target, threads())
@@ -272,6 +278,6 @@ class CpuBackend(NumpyBackend):
         self.fill(loss, loops.softmax_cross_entropy(x.as_row_major(), labels, dense, dx, threads()))
         return loss, dx
 
-    def sgd(self, updates: list[SgdUpdate], settings: SgdSettings) -> None:
-        loops.sgd([each for each in updates if tunable(each.value)], settings, threads())
-        super().sgd([each for each in updates if not tunable(each.value)], settings)
+
+class CpuBackend(Fusion, UnfusedCpuBackend):
+    pass

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import struct
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
-from singa import _settings
-from singa._core import cublas, cudnn, driver
+from singa._core import cublas, cudnn
 from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import kFloat16, kFloat32, kInt
 from singa.backend import grids
 from singa.backend.array import tunable
+from singa.backend.cuda_updates import CudaUpdates
 from singa.backend.gpu import CupyBackend
 from singa.backend.kernels import Kernels
-from singa.backend.settings import SgdSettings, SgdUpdate, Shape, Window
+from singa.backend.settings import Shape, Window
 from singa.errors import DeviceError
 
 if TYPE_CHECKING:
@@ -22,8 +21,6 @@ if TYPE_CHECKING:
 
 _EXTRA = "install singa's `cuda12` or `cuda13` extra"
 _FOLD = 64  # Rows that one thread sums.
-_SGD_TENSORS = 64  # The length of the table in sgd.cu.
-_SGD_SPAN = 4 * driver.BLOCK_THREADS
 _SYMBOLS = {"add": ord("+"), "subtract": ord("-"), "multiply": ord("*"), "divide": ord("/")}
 _WARP = 32
 
@@ -65,9 +62,12 @@ def library_path(name: str) -> str:
 class CudaBackend(CupyBackend):
     def __init__(self, device: Device) -> None:
         super().__init__(device, _cupy())
-        self.tf32 = _settings.allow_tf32()
         self.kernels = Kernels(self.xp, self.context)
         self._tickets: Raw | None = None
+
+    @cached_property
+    def updates(self) -> CudaUpdates:
+        return CudaUpdates(self)
 
     @cached_property
     def _cublas(self) -> cublas.Handle:
@@ -173,7 +173,8 @@ class CudaBackend(CupyBackend):
         return dw
 
     def _convolve(self, direction: int, x: Raw, w: Raw, y: Raw, window: Window) -> None:
-        plan = _convolution(self._cudnn, direction, x.dims, w.dims, y.dims, window, self.tf32)
+        tf32 = self.precision != "fp32"
+        plan = _convolution(self._cudnn, direction, x.dims, w.dims, y.dims, window, tf32)
         x, w, y = _packed(x), _packed(w), _packed(y)
         workspace = self.allocate(plan.workspace_size)  # Whoever gets it next is queued behind.
         plan(x, w, y, workspace.ptr)
@@ -268,20 +269,6 @@ class CudaBackend(CupyBackend):
             self._complaint_memory.ptr, rows, classes, target.size != rows, target.dtype != kInt,
         )  # fmt: skip
         return self.channel_sum(losses), dx
-
-    def sgd(self, updates: list[SgdUpdate], settings: SgdSettings) -> None:
-        tuned = [each for each in updates if tunable(each.value)]
-        for start in range(0, len(tuned), _SGD_TENSORS):
-            table, blocks = [], 0
-            for value, gradient, velocity in tuned[start : start + _SGD_TENSORS]:
-                history = 0 if velocity is None else velocity.write_address()
-                addresses = value.write_address(), gradient.read_address(), history
-                table.append(struct.pack("3Q2q", *addresses, value.size, blocks))
-                blocks += -(-value.size // _SGD_SPAN)
-            threads = blocks * driver.BLOCK_THREADS
-            self.kernels.sgd(threads, b"".join(table), len(table), _SGD_SPAN, *settings)
-        if len(tuned) < len(updates):
-            super().sgd([each for each in updates if not tunable(each.value)], settings)
 
 
 def _in_step(target: Raw, source: Raw) -> bool:

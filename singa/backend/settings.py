@@ -25,18 +25,36 @@ class Window(NamedTuple):
         return image[0], channels, height, width
 
 
-class SgdSettings(NamedTuple):
-    lr: float
-    momentum: float
-    dampening: float
-    weight_decay: float
-    nesterov: bool
-    grad_scale: float
+class Norm(NamedTuple):
+    """(x - mean) * scale / sqrt(variance + epsilon), by channel."""
+
+    mean: Raw
+    variance: Raw
+    scale: Raw
+    epsilon: float
 
 
-class SgdUpdate(NamedTuple):
-    """Three tensors of one shape, type and layout."""
+class Affine(NamedTuple):
+    """The recipe relu(norm(x) + bias + residual). x and the residual are channels-last."""
 
-    value: Raw
-    gradient: Raw
-    velocity: Raw | None
+    x: Raw
+    norm: Norm | None
+    bias: Raw
+    residual: Raw | None = None
+    relu: bool = False
+
+    @property
+    def dims(self) -> Shape:
+        return self.x.dims
+
+
+class Flow(NamedTuple):
+    """The recipe of a gradient: first + second where gate > 0, else 0. All are channels-last."""
+
+    first: Raw
+    second: Raw | None = None
+    gate: Raw | None = None
+
+    @property
+    def dims(self) -> Shape:
+        return self.first.dims

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from singa._core.tensor import Tensor as Raw
 from singa.backend.array import ArrayBackend
-from singa.backend.settings import SgdSettings, SgdUpdate
+from singa.backend.updates import SgdSettings, SgdUpdate
 from singa.errors import ArgumentError
 from singa.opt.base import Optimizer, check_float, check_pair, like
 from singa.opt.schedules import Scheduled, Setting
@@ -73,7 +73,7 @@ class SGD(Optimizer):
             update = SgdUpdate(value, like(value, gradient, value.dtype), moment)
             passes[value.backend, settings].append(update)
         for (backend, settings), updates in passes.items():
-            backend.sgd(updates, settings)
+            backend.updates.sgd(updates, settings)
 
     def _settings(self, parameter: Tensor | None, grad_scale: float) -> SgdSettings:
         lr, momentum, dampening, weight_decay, nesterov = (

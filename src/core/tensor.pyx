@@ -7,10 +7,15 @@ import operator
 
 import numpy as np
 
+from singa._core.storage cimport Storage, allocated, unallocated
+
 from singa.errors import ArgumentError
 
 kFloat32, kFloat16, kInt = 0, 1, 2
 NUMPY_TYPES = (np.dtype(np.float32), np.dtype(np.float16), np.dtype(np.int32))
+
+kBFloat16 = 16  # Only backends see this type. Its array is of the bits.
+cdef object BITS = np.dtype(np.uint16)
 
 FLATTEN = 9999  # As the axis of `Repeat`.
 
@@ -28,7 +33,7 @@ def default():
 
 
 cdef inline Py_ssize_t item_size(int dtype) noexcept:
-    return 2 if dtype == 1 else 4
+    return 2 if dtype == 1 or dtype == 16 else 4
 
 
 def checked_dtype(dtype):
@@ -74,40 +79,61 @@ cpdef tuple channels_last(tuple dims):
     return (height * width * channels, 1, width * channels, channels)
 
 
-cdef class Storage:
-    """Memory on one device, and the work that must finish before anybody touches it."""
-
-    def __cinit__(self, backend, Py_ssize_t nbytes):
-        self.backend = backend
-        self.owner = backend.allocate(nbytes)
-        self.pointer = <char*><size_t>self.owner.ptr
-
-    def defer(self, work):
-        """Have `work.wait()` called before the next access."""
-        self.settle()
-        self.pending = work
-
-    cpdef int settle(self) except -1:
-        work = self.pending
-        if work is not None:
-            self.pending = None  # The work may itself write here.
-            try:
-                work.wait()
-            except BaseException:
-                self.pending = work
-                raise
-        return 0
-
-
-cpdef Tensor empty(backend, tuple dims, int dtype, tuple strides=None):
-    """Uninitialised; the caller vouches for the arguments."""
+cdef Tensor over(Storage storage, tuple dims, int dtype, tuple strides):
     cdef Tensor result = Tensor.__new__(Tensor)
     result.size = count(dims)
     result.dims = dims
     result.strides = row_major(dims) if strides is None else strides
     result.dtype = dtype
-    result.storage = Storage.__new__(Storage, backend, result.size * item_size(dtype))
+    result.storage = storage
     return result
+
+
+cpdef Tensor empty(backend, tuple dims, int dtype, tuple strides=None):
+    """Uninitialised; the caller vouches for the arguments."""
+    cdef Tensor result = over(None, dims, dtype, strides)
+    result.storage = allocated(backend, result.size * item_size(dtype))
+    return result
+
+
+def borrowed(backend, owner, tuple dims, int dtype, tuple strides):
+    """A tensor over another library's memory, which starts at `owner.ptr`."""
+    cdef Storage storage = unallocated(backend, count(dims) * item_size(dtype))
+    storage.own(owner)
+    storage.exported = True
+    return over(storage, dims, dtype, strides)
+
+
+def flat(Storage storage, int dtype):
+    """All of a storage, as a vector."""
+    return over(storage, (storage.nbytes // item_size(dtype),), dtype, None)
+
+
+def deferred(recipe, tuple dims, tuple inputs):
+    """A channels-last float32 tensor that is `backend.follow(recipe)`, computed when needed.
+
+    `inputs` are the tensors that the recipe reads, and None for those that it goes without.
+    """
+    cdef Tensor result = over(None, dims, 0, channels_last(dims)), source
+    cdef Storage storage = unallocated((<Tensor>inputs[0]).storage.backend, 4 * result.size)
+    cdef bint watched = True
+    result.storage = storage
+    storage.recipe = recipe
+    for source in inputs:
+        if source is not None:
+            source.storage.compute()  # So recipes never form a chain.
+            source.storage.add_reader(storage)
+            watched = watched and not source.storage.exported
+    if not watched:
+        storage.compute()
+    return result
+
+
+def widened(Tensor narrow):
+    """The float32 tensor with a new bfloat16 one's values. It takes no memory until it is read."""
+    cdef Storage storage = unallocated(narrow.storage.backend, 4 * narrow.size)
+    storage.narrow = narrow.storage
+    return over(storage, narrow.dims, 0, narrow.strides)
 
 
 def from_array(array, device, dtype, tuple strides=None):
@@ -139,7 +165,8 @@ cdef class Tensor:
         return from_array, (self.to_array(), self.device(), self.dtype, self.strides)
 
     def __repr__(self):
-        return f"<raw tensor {self.dims} {NUMPY_TYPES[self.dtype]} on {self.device()}>"
+        dtype = "bfloat16" if self.dtype == kBFloat16 else NUMPY_TYPES[self.dtype]
+        return f"<raw tensor {self.dims} {dtype} on {self.device()}>"
 
     # The gate.
 
@@ -148,9 +175,8 @@ cdef class Tensor:
         return self.storage.pointer + self.offset * item_size(self.dtype)
 
     cdef void* write_pointer(self) except? NULL:
-        cdef void* pointer = self.read_pointer()
-        self.storage.written = True
-        return pointer
+        self.storage.prepare_write()
+        return self.storage.pointer + self.offset * item_size(self.dtype)
 
     def read_address(self):
         return <size_t>self.read_pointer()
@@ -167,13 +193,41 @@ cdef class Tensor:
             self.offset * item,
             self.dims or (0,),
             tuple([stride * item for stride in self.strides]) or None,
-            NUMPY_TYPES[self.dtype],
+            BITS if self.dtype == kBFloat16 else NUMPY_TYPES[self.dtype],
         )
 
     def write(self):
         """A NumPy or CuPy view to write through, not to be kept."""
         self.write_pointer()
         return self.read()
+
+    def export(self):
+        """A NumPy or CuPy view that may be kept, and written through."""
+        self.storage.export()
+        return self.read()
+
+    def narrowed(self):
+        """These float32 values in bfloat16, not to be written. The copy lasts until they change."""
+        cdef Storage storage = self.storage
+        cdef Tensor result
+        storage.compute()
+        if storage.narrow is not None:
+            result = over(storage.narrow, self.dims, kBFloat16, self.strides)
+            result.offset = self.offset
+            return result
+        result = empty(storage.backend, self.dims, kBFloat16, self.strides)
+        storage.backend.convert(result, self)
+        if self.is_whole() and not storage.exported:
+            storage.narrow = result.storage
+        return result
+
+    @property
+    def recipe(self):
+        """What this tensor will be, if it is deferred and is not a view of some other shape."""
+        recipe = self.storage.recipe
+        if recipe is None or recipe.dims != self.dims:
+            return None
+        return recipe if self.has_strides(channels_last(self.dims)) else None
 
     # Layout.
 
@@ -199,6 +253,9 @@ cdef class Tensor:
         self.strides = other.strides
         self.dtype = other.dtype
         self.transposed = other.transposed
+
+    cpdef bint is_whole(self) except -1:
+        return self.size * item_size(self.dtype) == self.storage.nbytes
 
     cpdef bint has_strides(self, tuple strides) except -1:
         """Whether these strides describe the same memory. Axes of length 1 have no say."""

@@ -11,7 +11,8 @@ from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import combine
 from singa.backend import cpu
 from singa.backend.cpu import NumpyBackend
-from singa.backend.settings import SgdSettings, SgdUpdate, Window
+from singa.backend.settings import Window
+from singa.backend.updates import SgdSettings, SgdUpdate
 
 TUNED, PLAIN = device.create_cpu_device(), device.Device(-1, NumpyBackend)
 
@@ -162,7 +163,7 @@ def test_sgd(sizes, momentum, nesterov):
     for dev in TUNED, PLAIN:
         triples = [[raw(normal(size, seed=seed), dev) for seed in range(3)] for size in sizes]
         updates = [SgdUpdate(p, g, v if momentum else None) for p, g, v in triples]
-        dev.backend.sgd(updates, SgdSettings(0.1, 0.9, 0.2, 0.01, nesterov, 0.5))
+        dev.backend.updates.sgd(updates, SgdSettings(0.1, 0.9, 0.2, 0.01, nesterov, 0.5))
         results.append(np.concatenate([each.to_array() for triple in triples for each in triple]))
     assert_close(*results, rtol=1e-6, atol=1e-6)
 

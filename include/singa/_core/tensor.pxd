@@ -1,11 +1,4 @@
-cdef class Storage:
-    cdef readonly object backend
-    cdef readonly object owner
-    cdef readonly bint written
-    cdef char* pointer
-    cdef object pending
-
-    cpdef int settle(self) except -1
+from singa._core.storage cimport Storage
 
 
 cdef class Tensor:
@@ -21,4 +14,5 @@ cdef class Tensor:
     cdef void* write_pointer(self) except? NULL
     cdef Tensor alias(self, tuple dims, tuple strides, Py_ssize_t offset)
     cdef void become(self, Tensor other)
+    cpdef bint is_whole(self) except -1
     cpdef bint has_strides(self, tuple strides) except -1

@@ -1,0 +1,23 @@
+cdef class Storage:
+    cdef object __weakref__
+    cdef readonly object backend
+    cdef readonly object owner
+    cdef readonly Py_ssize_t nbytes
+    cdef readonly bint written
+    cdef readonly bint exported
+    cdef readonly object recipe
+    cdef public Storage narrow
+    cdef public object signs
+    cdef char* pointer
+    cdef object pending
+    cdef list readers
+
+    cdef int own(self, owner) except -1
+    cdef int add_reader(self, Storage reader) except -1
+    cpdef int compute(self) except -1
+    cpdef int settle(self) except -1
+    cpdef int prepare_write(self) except -1
+
+
+cdef Storage allocated(backend, Py_ssize_t nbytes)
+cdef Storage unallocated(backend, Py_ssize_t nbytes)

@@ -1,0 +1,3 @@
+from singa.backend.updates import SgdSettings, SgdUpdate
+
+def sgd(updates: list[SgdUpdate], settings: SgdSettings, threads: int) -> None: ...

@@ -1,0 +1,135 @@
+"""Fusion for eager programs, the same on every device.
+
+An operation that another usually follows returns a deferred tensor, whose recipe the next one
+extends. Forward that is an `Affine`: batch norm or a bias, then a residual, then ReLU. Backward it
+is a `Flow`: the sum of two gradients, then ReLU's mask, which batch norm or the bias takes in. The
+gate computes a recipe when its tensor is used in any other way, or before an input is overwritten.
+"""
+
+from functools import cached_property
+
+from singa import _profiling, _settings
+from singa._core.tensor import Tensor as Raw
+from singa._core.tensor import channels_last, deferred
+from singa.backend.array import ArrayBackend, tunable
+from singa.backend.settings import Affine, Flow, Norm, Shape
+
+
+class Fusion(ArrayBackend):
+    """Goes in front of a device's unfused operations. The device overrides the last four methods
+    with one kernel each; here they are spelled out, and the kernels are tested against that."""
+
+    @cached_property
+    def fuses(self) -> bool:
+        return _settings.fuse()
+
+    def _defers(self, *tensors: Raw) -> bool:
+        # A profile of the operations would charge deferred work to the wrong one.
+        return self.fuses and tunable(*tensors) and not _profiling.times_operations()
+
+    def batch_norm(
+        self, x: Raw, mean: Raw, variance: Raw, scale: Raw, bias: Raw, epsilon: float
+    ) -> Raw:
+        if not self._defers(x, mean, variance, scale, bias):
+            return super().batch_norm(x, mean, variance, scale, bias, epsilon)
+        norm = Norm(Raw(mean), Raw(variance), Raw(scale), epsilon)
+        return _defer_affine(Affine(_held(x), norm, Raw(bias)))
+
+    def add_bias(self, x: Raw, bias: Raw) -> Raw:
+        if not self._defers(x, bias):
+            return super().add_bias(x, bias)
+        return _defer_affine(Affine(_held(x), None, Raw(bias)))
+
+    def binary(
+        self, name: str, left: Raw | float, right: Raw | float, dims: Shape, out: Raw | None
+    ) -> Raw:
+        if name == "add" and out is None and isinstance(left, Raw) and isinstance(right, Raw):
+            for branch, residual in (left, right), (right, left):
+                affine = branch.recipe
+                open_ended = type(affine) is Affine and affine.residual is None and not affine.relu
+                if open_ended and _alike(branch, residual):
+                    return _defer_affine(affine._replace(residual=Raw(residual)))
+        return super().binary(name, left, right, dims, out)
+
+    def relu(self, x: Raw) -> Raw:
+        affine = x.recipe
+        if type(affine) is not Affine:
+            return super().relu(x)
+        return self.affine(affine._replace(relu=True))  # Nothing more can be fused with it.
+
+    def add_gradients(self, first: Raw, second: Raw) -> Raw:
+        if not (self._defers(first) and _alike(first, second)):
+            return super().add_gradients(first, second)
+        return _defer_flow(Flow(Raw(first), Raw(second)))
+
+    def relu_grad(self, dy: Raw, y: Raw) -> Raw:
+        if not (self._defers(y) and _alike(y, dy)):
+            return super().relu_grad(dy, y)
+        flow = dy.recipe
+        if type(flow) is not Flow or flow.gate is not None:
+            flow = Flow(Raw(dy))
+        return _defer_flow(flow._replace(gate=Raw(y)))
+
+    def batch_norm_grad(
+        self, dy: Raw, x: Raw, mean: Raw, variance: Raw, scale: Raw, epsilon: float
+    ) -> tuple[Raw, Raw, Raw]:
+        if type(dy.recipe) is not Flow or not tunable(x, mean, variance, scale):
+            return super().batch_norm_grad(dy, x, mean, variance, scale, epsilon)
+        return self.flow_through_norm(dy, x, Norm(mean, variance, scale, epsilon))
+
+    def channel_sum(self, x: Raw, out: Raw | None = None) -> Raw:
+        if type(x.recipe) is not Flow:
+            return super().channel_sum(x, out)
+        return self.flow_sum(x, out)
+
+    def follow(self, recipe: Affine | Flow) -> Raw:
+        return self.affine(recipe) if isinstance(recipe, Affine) else self.flow(recipe)
+
+    # The kernels. Each result is channels-last, in memory of its own.
+
+    def affine(self, recipe: Affine) -> Raw:
+        """After ReLU a kernel may leave a mask in the result's `storage.signs`, for backward."""
+        x, norm, bias, residual, relu = recipe
+        if norm is None:
+            y = super().add_bias(x, bias)
+        else:
+            y = super().batch_norm(x, norm.mean, norm.variance, norm.scale, bias, norm.epsilon)
+        if residual is not None:
+            super().binary("add", y, residual, y.dims, y)
+        return super().relu(y) if relu else y
+
+    def flow(self, recipe: Flow) -> Raw:
+        first, second, gate = recipe
+        total = first if second is None else super().binary("add", first, second, first.dims, None)
+        return total if gate is None else super().relu_grad(total, gate)
+
+    def flow_through_norm(self, dy: Raw, x: Raw, norm: Norm) -> tuple[Raw, Raw, Raw]:
+        """`batch_norm_grad` of a deferred dy. A residual needs dy too: see `Storage.fulfil`."""
+        return super().batch_norm_grad(dy, x, *norm)
+
+    def flow_sum(self, dy: Raw, out: Raw | None) -> Raw:
+        """`channel_sum` of a deferred dy, which it fulfils: a product reads it next."""
+        return super().channel_sum(dy, out)
+
+
+def _held(x: Raw) -> Raw:
+    """A handle of the recipe's own, since `to_device` and `to_type` change a tensor in place."""
+    return Raw(x.as_channels_last())
+
+
+def _alike(first: Raw, second: Raw) -> bool:
+    strides = channels_last(first.dims)
+    return (
+        (first.dims, first.dtype, first.backend) == (second.dims, second.dtype, second.backend)
+        and first.has_strides(strides)
+        and second.has_strides(strides)
+    )
+
+
+def _defer_affine(recipe: Affine) -> Raw:
+    x, norm, bias, residual, _ = recipe
+    return deferred(recipe, x.dims, (x, bias, residual, *(norm[:3] if norm else ())))
+
+
+def _defer_flow(recipe: Flow) -> Raw:
+    return deferred(recipe, recipe.dims, tuple(recipe))

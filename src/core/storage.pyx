@@ -1,0 +1,97 @@
+"""Memory on one device, and the gate through which all access to it goes.
+
+A storage may be waiting for a collective (`pending`). It may have no memory yet: its values are
+then a `recipe`, which a later operation may fuse with its own work, or exist only in bfloat16
+(`narrow`). Reading settles all that. Writing first computes the recipes that read this storage,
+and forgets what was derived from its values: `narrow`, and `signs`, a backend's mask of which
+values are positive.
+"""
+
+from cpython.weakref cimport PyWeakref_NewRef
+
+
+cdef Storage unallocated(backend, Py_ssize_t nbytes):
+    cdef Storage storage = Storage.__new__(Storage)
+    storage.backend = backend
+    storage.nbytes = nbytes
+    storage.written = True
+    return storage
+
+
+cdef Storage allocated(backend, Py_ssize_t nbytes):
+    cdef Storage storage = unallocated(backend, nbytes)
+    storage.own(backend.allocate(nbytes))
+    storage.written = False
+    return storage
+
+
+cdef class Storage:
+    cdef int own(self, owner) except -1:
+        self.pointer = <char*><size_t>owner.ptr
+        self.owner = owner
+        return 0
+
+    cdef int add_reader(self, Storage reader) except -1:
+        """Weakly, since a result that nobody holds is never computed."""
+        cdef Storage earlier
+        cdef list readers = [PyWeakref_NewRef(reader, None)]
+        for reference in self.readers or ():
+            earlier = reference()
+            if earlier is not None and earlier.recipe is not None:
+                readers.append(reference)
+        self.readers = readers
+        return 0
+
+    def defer(self, work):
+        """Have `work.wait()` called before the next access. The work may write here."""
+        self.prepare_write()
+        self.pending = work
+
+    def fulfil(self, Storage values not None):
+        """Take the memory of the recipe's result, unless another thread has been quicker."""
+        if self.recipe is not None:
+            self.recipe = None
+            self.narrow, self.signs = values.narrow, values.signs
+            if values.owner is not None:
+                self.own(values.owner)
+
+    cpdef int compute(self) except -1:
+        """Make the values exist, in either precision."""
+        work = self.pending
+        if work is not None:
+            self.pending = None  # The work may itself write here.
+            try:
+                work.wait()
+            except BaseException:
+                self.pending = work
+                raise
+        if self.recipe is not None:
+            self.fulfil(self.backend.follow(self.recipe).storage)
+        return 0
+
+    cpdef int settle(self) except -1:
+        if self.pending is not None or self.owner is None:
+            self.compute()
+            if self.owner is None:
+                wide = self.backend.widen(self.narrow)
+                if self.owner is None:
+                    self.own(wide.owner)
+        return 0
+
+    cpdef int prepare_write(self) except -1:
+        cdef Storage reader
+        self.settle()
+        if self.readers is not None:
+            for reference in self.readers:
+                reader = reference()
+                if reader is not None and reader.recipe is not None:
+                    reader.compute()
+            self.readers = None
+        self.narrow = self.signs = None
+        self.written = True
+        return 0
+
+    def export(self):
+        """Others may now write here unseen, so nothing is deferred on it or derived from it."""
+        self.prepare_write()
+        self.exported = True
