@@ -1,4 +1,4 @@
-"""Readers of standard data sets, and their batches. Nothing is downloaded unless asked for."""
+"""Standard data sets, folders of images, and batches. Nothing is downloaded unless asked for."""
 
 from singa.datasets.batches import Batches
 from singa.datasets.cifar import (
@@ -8,12 +8,16 @@ from singa.datasets.cifar import (
     load_cifar10,
     load_cifar100,
 )
+from singa.datasets.folder import ImageFolder
 from singa.datasets.idx import read_idx
+from singa.datasets.loader import Loader
 from singa.datasets.mnist import Mnist, download_mnist, load_mnist
 
 __all__ = [
     "Batches",
     "Cifar",
+    "ImageFolder",
+    "Loader",
     "Mnist",
     "download_cifar10",
     "download_cifar100",

@@ -1,21 +1,25 @@
 """Batches of images, cropped, flipped, normalised and resized on the device that trains on them."""
 
 import math
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from numbers import Integral
+from collections.abc import Generator, Iterator
+from contextlib import closing
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from singa import tensor
+from singa import _host, tensor
+from singa.datasets.folder import ImageFolder
+from singa.datasets.prefetch import prefetched
 from singa.datasets.resize import Resize
 from singa.device import Device, get_default_device
 from singa.errors import ArgumentError
+from singa.layer.arguments import at_least
 from singa.tensor import Tensor
 
 Array = NDArray[Any]
+
+_MOST_USUAL_WORKERS = 8
 
 
 class _Packet(NamedTuple):
@@ -37,12 +41,13 @@ class Batches:
     image is mirrored outwards by `padding`, cropped at an offset below 2 * padding, and with
     `flip` flipped half of the time. Without one, every image comes once, in order.
 
-    For a GPU a thread gathers the next batch meanwhile, and the host never waits for the device.
+    `workers` threads decode or gather the next batches meanwhile, and the host never waits for
+    the device.
     """
 
     def __init__(
         self,
-        images: Array,
+        images: Array | ImageFolder,
         labels: Array,
         batch_size: int,
         device: Device | None = None,
@@ -53,11 +58,13 @@ class Batches:
         mean: ArrayLike = 0.0,
         std: ArrayLike = 1.0,
         size: int | None = None,
+        workers: int | None = None,
     ) -> None:
-        self._images, self._labels = np.asarray(images), np.asarray(labels)
+        self._images = images if isinstance(images, ImageFolder) else np.asarray(images)
+        self._labels = np.asarray(labels)
         _check_data(self._images, self._labels)
-        self._batch_size = _at_least(1, "batch_size", batch_size)
-        self._padding = _at_least(0, "padding", padding)
+        self._batch_size = at_least(1, "Batches: batch_size", batch_size)
+        self._padding = at_least(0, "Batches: padding", padding)
         if random is not None and not isinstance(random, np.random.Generator):
             raise ArgumentError(f"Batches: random must be a numpy.random.Generator, not {random!r}")
         self._random, self._flip = random, flip
@@ -74,7 +81,10 @@ class Batches:
         self._scale = tensor.from_numpy(np.tile(1 / (unit * stds), width), device).data
         self._shift = tensor.from_numpy(np.tile(-means / stds, width), device).data
 
-        self._sides = (height, width) if size is None else (_at_least(1, "size", size),) * 2
+        workers = self._usual_workers() if workers is None else workers
+        self._workers = at_least(0, "Batches: workers", workers)
+
+        self._sides = (height, width) if size is None else (at_least(1, "Batches: size", size),) * 2
         self._down, self._across = (
             None if old == new else Resize(old, new, device)
             for old, new in zip((height, width), self._sides, strict=True)
@@ -85,25 +95,32 @@ class Batches:
         return whole + (rest > 0 and self._random is None)
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
-        plan, step = self._plan(), self._batch_size
-        parts = [plan[:, index * step : (index + 1) * step] for index in range(len(self))]
-        packets: Iterator[_Packet] = (self._pack(*part) for part in parts)
-        # On the host a thread would only take a core from training.
-        on_host = self._device.id() == self._device.host().id()
-        for packet in packets if on_host else _prefetched(packets):
-            yield self._unpack(packet), tensor.from_numpy(packet.labels, self._device)
+        plan, step = self._plan(self._random), self._batch_size
+        yield from self._batches([plan[:, i * step : (i + 1) * step] for i in range(len(self))])
 
-    def _plan(self) -> Array:
+    def _batches(self, parts: list[Array]) -> Generator[tuple[Tensor, Tensor], None, None]:
+        with closing(prefetched(self._pack, parts, self._workers)) as packets:
+            for packet in packets:
+                yield self._unpack(packet), tensor.from_numpy(packet.labels, self._device)
+
+    def _usual_workers(self) -> int:
+        if isinstance(self._images, ImageFolder):
+            return min(_host.threads(), _MOST_USUAL_WORKERS)
+        # On the host a thread that only gathers would take a core from training.
+        return int(self._device.id() != self._device.host().id())
+
+    def _plan(self, random: np.random.Generator | None) -> Array:
         """Each image's number, top, left and flip: drawn at once, so no thread's timing counts."""
         plan = np.zeros((4, count := len(self._labels)), np.int32)
-        plan[0] = np.arange(count) if self._random is None else self._random.permutation(count)
-        if self._random is not None and self._padding:
-            plan[1:3] = self._random.integers(-self._padding, self._padding, (2, count))
-        if self._random is not None and self._flip:
-            plan[3] = self._random.integers(2, size=count)
+        plan[0] = np.arange(count) if random is None else random.permutation(count)
+        if random is not None and self._padding:
+            plan[1:3] = random.integers(-self._padding, self._padding, (2, count))
+        if random is not None and self._flip:
+            plan[3] = random.integers(2, size=count)
         return plan
 
-    def _pack(self, numbers: Array, tops: Array, lefts: Array, flips: Array) -> _Packet:
+    def _pack(self, part: Array) -> _Packet:
+        numbers, tops, lefts, flips = part
         channels, height, width = self._images.shape[1:]
         chosen = self._images[numbers].reshape(-1)
         pixels = np.zeros(math.ceil(chosen.nbytes / 4), np.int32)
@@ -133,14 +150,6 @@ class Batches:
         return tensor.from_raw_tensor(images)
 
 
-def _prefetched(packets: Iterator[_Packet]) -> Iterator[_Packet]:
-    with ThreadPoolExecutor(1, "singa-batches") as worker:
-        upcoming = worker.submit(next, packets, None)
-        while packet := upcoming.result():
-            upcoming = worker.submit(next, packets, None)
-            yield packet
-
-
 def _mirrored(offsets: Array, length: int) -> Array:
     """For each offset, `length` positions from it, turned back at the edges."""
     positions = (offsets[:, None] + np.arange(length)) % (2 * length)
@@ -148,7 +157,7 @@ def _mirrored(offsets: Array, length: int) -> Array:
     return inside
 
 
-def _check_data(images: Array, labels: Array) -> None:
+def _check_data(images: Array | ImageFolder, labels: Array) -> None:
     if images.ndim != 4 or 0 in images.shape[1:] or images.dtype not in (np.uint8, np.float32):
         raise ArgumentError(
             "Batches: images must be uint8 or float32 of shape (N, C, H, W),"
@@ -158,12 +167,6 @@ def _check_data(images: Array, labels: Array) -> None:
         raise ArgumentError(
             f"Batches: labels must be {len(images)} integers, not {labels.dtype} {labels.shape}"
         )
-
-
-def _at_least(minimum: int, name: str, value: int) -> int:
-    if not isinstance(value, Integral) or value < minimum:
-        raise ArgumentError(f"Batches: {name} must be an integer from {minimum} up, not {value!r}")
-    return int(value)
 
 
 def _per_channel(name: str, given: ArrayLike, channels: int) -> Array:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from singa.datasets.download import fetch, make_folder, replacing
+from singa.datasets.download import fetch, make_folder, writing
 from singa.datasets.files import read_file, read_members, reading
 from singa.datasets.unpickle import unpickle
 from singa.errors import DataError
@@ -123,8 +123,8 @@ def _download(
     fetch(archive, edition.archive, mirrors, report)
     unpacked = make_folder(archive.with_name(edition.folders[0]))
     for name, data in read_members(archive, [*edition.batches, edition.meta]).items():
-        with replacing(unpacked / name) as partial:
-            partial.write_bytes(data)
+        with writing(unpacked / name) as file:
+            file.write(data)
 
 
 def _load(edition: Edition, given: str | os.PathLike[str] | None) -> Cifar:

@@ -4,12 +4,12 @@ import http.client
 import os
 import urllib.error
 import urllib.request
-import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Protocol
+from typing import BinaryIO, Protocol
 
+from singa._files import replacing
 from singa.errors import ArgumentError, DataError
 
 _TIMEOUT_SECONDS = 60
@@ -33,16 +33,13 @@ def make_folder(folder: str | os.PathLike[str]) -> Path:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A file to write, which takes the place of `path` only if all goes well."""
-    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}.part")
+def writing(path: Path) -> Iterator[BinaryIO]:
+    """`replacing`, with a DataError for a failure."""
     try:
-        yield partial
-        os.replace(partial, path)
+        with replacing(path) as file:
+            yield file
     except OSError as error:
         raise DataError(f"cannot write {path}: {error.strerror}") from None
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def fetch(
@@ -59,9 +56,10 @@ def fetch(
     for url in urls:
         report(f"Downloading {url}")
         try:
-            with replacing(path) as partial:
-                partial.write_bytes(_get(url, 2 * content.size + 1024))
-                if not content.is_in(partial):
+            with writing(path) as draft:
+                draft.write(_get(url, 2 * content.size + 1024))
+                draft.flush()
+                if not content.is_in(Path(draft.name)):
                     raise DataError("the checksum is wrong")
             return
         except DataError as error:

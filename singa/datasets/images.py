@@ -1,0 +1,76 @@
+"""Decoding an image file, of whatever mode and orientation, to a square of RGB bytes."""
+
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from singa._extras import require
+from singa.errors import DataError
+
+# Pillow reads the last three with plug-ins. Without, they are named rather than silently left out.
+EXTENSIONS = (
+    ".avif", ".bmp", ".gif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg", ".mpo", ".pbm", ".pgm",
+    ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp", ".heic", ".heif", ".jxl",
+)  # fmt: skip
+
+# The content picks among these. Others of Pillow's formats, such as EPS, run programs.
+_FORMATS = "JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF", "JPEG2000", "HEIF", "JXL"
+
+_ORIENTATION = 0x0112
+_TO_UPRIGHT = {
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
+
+
+def pillow() -> Any:
+    module = require("PIL.Image", "finetune")
+    module.init()
+    return module
+
+
+def read_square(path: str, size: int) -> NDArray[np.uint8]:
+    """The largest square about the centre, upright and resized: (3, size, size)."""
+    library = pillow()
+    try:
+        with library.open(path, formats=[each for each in _FORMATS if each in library.OPEN]) as file:
+            file.draft(None, (2 * size, 2 * size))  # A large JPEG decodes faster at a smaller scale.
+            file.load()
+            image, turn = _as_rgb(file), _turn_of(file)
+            (width, height), side = image.size, min(image.size)
+            box = (width - side) / 2, (height - side) / 2, (width + side) / 2, (height + side) / 2
+            image = image.resize((size, size), library.Resampling.BILINEAR, box)
+    except library.UnidentifiedImageError:
+        raise DataError(f"cannot read {path}: it is not an image of a known format") from None
+    except Exception as error:  # Pillow's decoders raise all kinds for a damaged file.
+        cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        raise DataError(f"cannot read {path}: {cause}") from None
+    upright = image.transpose(library.Transpose[turn]) if turn else image
+    return np.asarray(upright).transpose(2, 0, 1)
+
+
+def _turn_of(image: Any) -> str | None:
+    """After `load`, which itself turns a TIFF and drops its tag."""
+    with suppress(Exception):  # Damaged metadata does not spoil the pixels.
+        return _TO_UPRIGHT.get(image.getexif().get(_ORIENTATION))
+    return None
+
+
+def _as_rgb(image: Any) -> Any:
+    library = pillow()
+    if image.mode == "F" or image.mode.startswith("I"):  # Pillow would clip these at 255.
+        values, white = np.asarray(image), 1 if image.mode == "F" else 65535
+        if not 0 <= values.min() <= values.max() <= white:
+            raise DataError(f"its values go from {values.min()} to {values.max()}, not 0 to {white}")
+        image = library.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
+    elif image.mode in ("RGBA", "RGBa", "LA", "PA") or "transparency" in image.info:
+        backdrop = library.new("RGBA", image.size, "white")
+        image = library.alpha_composite(backdrop, image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
