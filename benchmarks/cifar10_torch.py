@@ -1,6 +1,6 @@
 """A rank of cifar10.py in PyTorch: DistributedDataParallel over gloo, on the loopback interface.
 
-It is tuned as in mnist_torch.py: channels-last, fused SGD, and a malloc that keeps its memory.
+It is tuned as in workloads/peer.py: channels-last, fused SGD, and a malloc that keeps its memory.
 """
 
 import os
@@ -11,11 +11,11 @@ from typing import Any
 import cifar10_work as recipe
 import numpy as np
 import torch
-from mnist_torch import keep_freed_memory
 from numpy.typing import NDArray
 from resnet import BasicBlock, ResNet
 from sequential import Sequential
 from torch import distributed, nn
+from workloads.peer import keep_freed_memory
 
 from singa import layer, tensor
 from singa.tensor import Tensor

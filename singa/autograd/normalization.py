@@ -2,6 +2,7 @@
 
 from singa._core.tensor import Tensor as Raw
 from singa.autograd.operator import Builtin, Mode, bring_together
+from singa.backend.settings import OutPair
 from singa.ops import checks
 
 EPSILON = 1e-5
@@ -29,18 +30,13 @@ class BatchNorm(Builtin):
         mean, variance = self.running_mean, self.running_var
         check_channels(x, scale, bias, mean, variance)
         if training:
-            mean, variance = x.backend.channel_moments(x)
-            count = x.size // x.dims[1]
-            self._track(self.running_mean, mean, 1)
-            self._track(self.running_var, variance, count / max(count - 1, 1))
+            mean, variance = x.backend.tracked_moments(x, mean, variance, self.momentum)
         return x.backend.batch_norm(x, mean, variance, scale, bias, EPSILON), mean, variance
-
-    def _track(self, running: Raw, batch: Raw, correction: float) -> None:
-        running.backend.track(running, batch, 1 - self.momentum, self.momentum * correction)
 
     def backward(self, dy: Raw) -> tuple[Raw, Raw, Raw]:
         x, mean, variance, scale = self.saved
-        return gradients(dy, x, mean, variance, scale, EPSILON)
+        out = self.destination(1), self.destination(2)
+        return gradients(dy, x, mean, variance, scale, EPSILON, out)
 
 
 def check_channels(x: Raw, scale: Raw, bias: Raw, mean: Raw, variance: Raw) -> None:
@@ -53,11 +49,12 @@ def check_channels(x: Raw, scale: Raw, bias: Raw, mean: Raw, variance: Raw) -> N
 
 
 def gradients(
-    dy: Raw, x: Raw, mean: Raw, variance: Raw, scale: Raw, epsilon: float
-) -> tuple[Raw, Raw, Raw]:
+    dy: Raw, x: Raw, mean: Raw, variance: Raw, scale: Raw, epsilon: float,
+    out: OutPair = (None, None),
+) -> tuple[Raw, Raw, Raw]:  # fmt: skip
     """dx, dscale and dbias; the last two in the scale's shape, which may be (1, C, 1, 1)."""
     checks.gradient_of("batch norm", dy, x.dims, x)
-    dx, dscale, dbias = dy.backend.batch_norm_grad(dy, x, mean, variance, scale, epsilon)
+    dx, dscale, dbias = dy.backend.batch_norm_grad(dy, x, mean, variance, scale, epsilon, out)
     if dscale.dims != scale.dims:
         dscale, dbias = dscale.reshaped(scale.dims), dbias.reshaped(scale.dims)
     return dx, dscale, dbias

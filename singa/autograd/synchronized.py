@@ -36,8 +36,8 @@ class SyncBatchNorm(BatchNorm):
         variance = (counts * (variances + (means - mean) * (means - mean))).sum(0) / count
         unbiased = variance * count / x.backend.xp.maximum(count - 1, 1)
         mean, variance, unbiased = (_vector(x, each) for each in (mean, variance, unbiased))
-        self._track(self.running_mean, mean, 1)
-        self._track(self.running_var, unbiased, 1)
+        for running, batch in (self.running_mean, mean), (self.running_var, unbiased):
+            x.backend.track(running, batch, 1 - self.momentum, self.momentum)
         return x.backend.batch_norm(x, mean, variance, scale, bias, EPSILON), mean, variance
 
     def backward(self, dy: Raw) -> tuple[Raw, Raw, Raw]:

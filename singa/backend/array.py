@@ -24,7 +24,7 @@ from singa._core.tensor import (
     kInt,
 )
 from singa.backend import windows
-from singa.backend.settings import Affine, Flow, Shape, Window
+from singa.backend.settings import Affine, Flow, OutPair, Shape, Window
 from singa.backend.updates import Updates
 from singa.errors import ArgumentError
 
@@ -317,6 +317,16 @@ class ArrayBackend(ABC):
         self.binary("multiply", running, keep, running.dims, running)
         self.binary("add", running, newest, running.dims, running)
 
+    def tracked_moments(
+        self, x: Raw, running_mean: Raw, running_var: Raw, momentum: float
+    ) -> tuple[Raw, Raw]:
+        """`channel_moments`. The running ones move towards the mean and the unbiased variance."""
+        mean, variance = self.channel_moments(x)
+        count = x.size // x.dims[1]
+        self.track(running_mean, mean, 1 - momentum, momentum)
+        self.track(running_var, variance, 1 - momentum, momentum * (count / max(count - 1, 1)))
+        return mean, variance
+
     def batch_norm(
         self, x: Raw, mean: Raw, variance: Raw, scale: Raw, bias: Raw, epsilon: float
     ) -> Raw:
@@ -325,8 +335,9 @@ class ArrayBackend(ABC):
         return self._store(y, x.dtype)
 
     def batch_norm_grad(
-        self, dy: Raw, x: Raw, mean: Raw, variance: Raw, scale: Raw, epsilon: float
-    ) -> tuple[Raw, Raw, Raw]:
+        self, dy: Raw, x: Raw, mean: Raw, variance: Raw, scale: Raw, epsilon: float,
+        out: OutPair = (None, None),
+    ) -> tuple[Raw, Raw, Raw]:  # fmt: skip
         """dx, dscale and dbias, where `mean` and `variance` are those of x."""
         normal, inverse_std = self._normalise(x, mean, variance, epsilon)
         gradient, axes, count = self._floats(dy), self._batch_axes(x), x.size // x.dims[1]
@@ -336,8 +347,8 @@ class ArrayBackend(ABC):
         dx = (gradient - moved) * (self._per_channel(scale.read(), x) * inverse_std)
         return (
             self._store(dx, x.dtype),
-            self._store(dscale, scale.dtype),
-            self._store(dbias, scale.dtype),
+            self._store(dscale, scale.dtype, out[0]),
+            self._store(dbias, scale.dtype, out[1]),
         )
 
     def _normalise(self, x: Raw, mean: Raw, variance: Raw, epsilon: float) -> tuple[Any, Any]:

@@ -22,7 +22,7 @@ from singa._host import threads
 from singa.backend.array import ArrayBackend, tunable
 from singa.backend.cpu_updates import CpuUpdates
 from singa.backend.fusion import Fusion
-from singa.backend.settings import Shape, Window
+from singa.backend.settings import OutPair, Shape, Window
 from singa.errors import DeviceError
 
 _convolution = lru_cache(maxsize=1024)(dnnl.Convolution)
@@ -256,12 +256,13 @@ class UnfusedCpuBackend(NumpyBackend):
         return y
 
     def batch_norm_grad(
-        self, dy: Raw, x: Raw, mean: Raw, variance: Raw, scale: Raw, epsilon: float
-    ) -> tuple[Raw, Raw, Raw]:
+        self, dy: Raw, x: Raw, mean: Raw, variance: Raw, scale: Raw, epsilon: float,
+        out: OutPair = (None, None),
+    ) -> tuple[Raw, Raw, Raw]:  # fmt: skip
         if not tunable(dy, x, mean, variance, scale):
             return super().batch_norm_grad(dy, x, mean, variance, scale, epsilon)
         dy, x = dy.as_channels_last(), x.as_channels_last()
-        dx, dscale, dbias = x.empty_like(), self.result((x.dims[1],)), self.result((x.dims[1],))
+        dx, (dscale, dbias) = x.empty_like(), (self.result((x.dims[1],), out=each) for each in out)
         batchnorm.backward(dy, x, mean, variance, scale, epsilon, dx, dscale, dbias, threads())
         return dx, dscale, dbias
 

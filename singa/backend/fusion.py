@@ -12,7 +12,7 @@ from singa import _profiling, _settings
 from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import channels_last, deferred
 from singa.backend.array import ArrayBackend, tunable
-from singa.backend.settings import Affine, Flow, Norm, Shape
+from singa.backend.settings import Affine, Flow, Norm, OutPair, Shape
 
 
 class Fusion(ArrayBackend):
@@ -71,11 +71,12 @@ class Fusion(ArrayBackend):
         return _defer_flow(flow._replace(gate=Raw(y)))
 
     def batch_norm_grad(
-        self, dy: Raw, x: Raw, mean: Raw, variance: Raw, scale: Raw, epsilon: float
-    ) -> tuple[Raw, Raw, Raw]:
+        self, dy: Raw, x: Raw, mean: Raw, variance: Raw, scale: Raw, epsilon: float,
+        out: OutPair = (None, None),
+    ) -> tuple[Raw, Raw, Raw]:  # fmt: skip
         if type(dy.recipe) is not Flow or not tunable(x, mean, variance, scale):
-            return super().batch_norm_grad(dy, x, mean, variance, scale, epsilon)
-        return self.flow_through_norm(dy, x, Norm(mean, variance, scale, epsilon))
+            return super().batch_norm_grad(dy, x, mean, variance, scale, epsilon, out)
+        return self.flow_through_norm(dy, x, Norm(mean, variance, scale, epsilon), out)
 
     def channel_sum(self, x: Raw, out: Raw | None = None) -> Raw:
         if type(x.recipe) is not Flow:
@@ -103,9 +104,9 @@ class Fusion(ArrayBackend):
         total = first if second is None else super().binary("add", first, second, first.dims, None)
         return total if gate is None else super().relu_grad(total, gate)
 
-    def flow_through_norm(self, dy: Raw, x: Raw, norm: Norm) -> tuple[Raw, Raw, Raw]:
+    def flow_through_norm(self, dy: Raw, x: Raw, norm: Norm, out: OutPair) -> tuple[Raw, Raw, Raw]:
         """`batch_norm_grad` of a deferred dy. A residual needs dy too: see `Storage.fulfil`."""
-        return super().batch_norm_grad(dy, x, *norm)
+        return super().batch_norm_grad(dy, x, *norm, out)
 
     def flow_sum(self, dy: Raw, out: Raw | None) -> Raw:
         """`channel_sum` of a deferred dy, which it fulfils: a product reads it next."""

@@ -5,6 +5,8 @@ from typing import NamedTuple
 from singa._core.tensor import Tensor as Raw
 
 Shape = tuple[int, ...]
+OutPair = tuple[Raw | None, Raw | None]
+"""Where the gradients of batch norm's scale and bias will end up."""
 
 
 class Window(NamedTuple):

@@ -1,0 +1,87 @@
+"""The workloads as a classic SINGA script writes them."""
+
+from collections.abc import Callable
+from typing import Any
+
+from singa import autograd, device, layer, model, opt, tensor, zoo
+from singa.tensor import Tensor
+from workloads import LR, MOMENTUM, WEIGHT_DECAY, Workload, first_value
+
+
+class MnistCnn(layer.Layer):
+    def __init__(self) -> None:
+        self.conv1, self.conv2 = autograd.Conv2d(1, 20, 5), autograd.Conv2d(20, 50, 5)
+        self.linear1, self.linear2 = autograd.Linear(800, 500), autograd.Linear(500, 10)
+        self.pool = autograd.MaxPool2d(2, 2)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.pool(autograd.relu(self.conv1(x)))
+        y = self.pool(autograd.relu(self.conv2(y)))
+        logits: Tensor = self.linear2(autograd.relu(self.linear1(autograd.flatten(y))))
+        return logits
+
+
+def build_network(name: str) -> layer.Layer:
+    network = MnistCnn() if name == "mnist" else zoo.resnet50()
+    shapes = {key: each.shape for key, each in zoo.get_weights(network).items()}
+    zoo.set_weights(network, {key: first_value(key, shape) for key, shape in shapes.items()})
+    return network
+
+
+def build_sgd() -> opt.SGD:
+    return opt.SGD(LR, MOMENTUM, weight_decay=WEIGHT_DECAY)
+
+
+def build_step(
+    work: Workload,
+    dev: device.Device,
+    network: layer.Layer,
+    update: Callable[[Tensor], Any],
+    seed: int = 0,
+    graph: bool = False,
+) -> Callable[[], Tensor]:
+    """A function that trains on one batch and returns the loss. `update` is given that loss."""
+    images, labels = work.data(seed)
+    x, y = tensor.from_numpy(images, dev), tensor.from_numpy(labels, dev)
+    autograd.training = True
+
+    def train(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        logits = network(x)
+        loss = autograd.softmax_cross_entropy(logits, y)
+        update(loss)
+        return logits, loss
+
+    run = model.graph(train) if graph else train
+
+    def step() -> Tensor:
+        if work.fed:
+            x.copy_from_numpy(images)
+            y.copy_from_numpy(labels)
+        logits, loss = run(x, y)
+        if work.fed:
+            tensor.to_numpy(logits)
+            tensor.to_numpy(loss)
+        return loss
+
+    return step
+
+
+class Contender:
+    """Modes: eager; and graph, which a GPU replays."""
+
+    def __init__(self, work: Workload, device_name: str, mode: str, precision: str) -> None:
+        device.set_precision(precision)
+        self._on_gpu = device_name == "cuda"
+        self._dev = device.create_cuda_gpu() if self._on_gpu else device.create_cpu_device()
+        network, update = build_network(work.name), build_sgd().backward_and_update
+        self.step = build_step(work, self._dev, network, update, graph=mode == "graph")
+
+    def number(self, loss: Tensor) -> float:
+        return float(tensor.to_numpy(loss)[0])
+
+    def synchronize(self) -> None:
+        self._dev.Sync()
+
+    def peak_gpu_bytes(self) -> int:
+        """What the pool holds, which is at least what was ever in use."""
+        return int(self._dev.backend.xp.get_default_memory_pool().total_bytes())
