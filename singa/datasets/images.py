@@ -40,8 +40,12 @@ def read_square(path: str, size: int) -> NDArray[np.uint8]:
     """The largest square about the centre, upright and resized: (3, size, size)."""
     library = pillow()
     try:
-        with library.open(path, formats=[each for each in _FORMATS if each in library.OPEN]) as file:
-            file.draft(None, (2 * size, 2 * size))  # A large JPEG decodes faster at a smaller scale.
+        with library.open(
+            path, formats=[each for each in _FORMATS if each in library.OPEN]
+        ) as file:
+            file.draft(
+                None, (2 * size, 2 * size)
+            )  # A large JPEG decodes faster at a smaller scale.
             file.load()
             image, turn = _as_rgb(file), _turn_of(file)
             (width, height), side = image.size, min(image.size)
@@ -68,7 +72,9 @@ def _as_rgb(image: Any) -> Any:
     if image.mode == "F" or image.mode.startswith("I"):  # Pillow would clip these at 255.
         values, white = np.asarray(image), 1 if image.mode == "F" else 65535
         if not 0 <= values.min() <= values.max() <= white:
-            raise DataError(f"its values go from {values.min()} to {values.max()}, not 0 to {white}")
+            raise DataError(
+                f"its values go from {values.min()} to {values.max()}, not 0 to {white}"
+            )
         image = library.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
     elif image.mode in ("RGBA", "RGBa", "LA", "PA") or "transparency" in image.info:
         backdrop = library.new("RGBA", image.size, "white")

@@ -46,7 +46,9 @@ class Loader(Batches):
         super().__init__(*pair, batch_size, device, random=None, **preparation)
         self._train, self._seed = train, at_least(0, "Loader: seed", seed)
         self._rank = at_least(0, "Loader: rank", rank)
-        self._ranks = at_least(self._rank + 1, f"Loader: the world_size for rank {rank}", world_size)
+        self._ranks = at_least(
+            self._rank + 1, f"Loader: the world_size for rank {rank}", world_size
+        )
         self._stride = self._batch_size * self._ranks
         if train and self._stride > len(self._labels):
             raise ArgumentError(
