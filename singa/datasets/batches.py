@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from singa import _host, tensor
+from singa import tensor
 from singa.datasets.folder import ImageFolder
-from singa.datasets.prefetch import prefetched
+from singa.datasets.prefetch import prefetched, usual_workers
 from singa.datasets.resize import Resize
 from singa.device import Device, get_default_device
 from singa.errors import ArgumentError
@@ -18,8 +18,6 @@ from singa.layer.arguments import at_least
 from singa.tensor import Tensor
 
 Array = NDArray[Any]
-
-_MOST_USUAL_WORKERS = 8
 
 
 class _Packet(NamedTuple):
@@ -105,7 +103,7 @@ class Batches:
 
     def _usual_workers(self) -> int:
         if isinstance(self._images, ImageFolder):
-            return min(_host.threads(), _MOST_USUAL_WORKERS)
+            return usual_workers()
         # On the host a thread that only gathers would take a core from training.
         return int(self._device.id() != self._device.host().id())
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from singa.datasets import images
 from singa.datasets.files import reading
+from singa.datasets.prefetch import prefetched, usual_workers
 from singa.errors import ArgumentError, DataError
 from singa.layer.arguments import at_least
 
@@ -87,6 +88,20 @@ class ImageFolder:
         for row, number in enumerate(numbers):
             decoded[row] = images.read_square(self.paths[number], self.size)
         return decoded
+
+    def problems(self, rank: int = 0, world_size: int = 1) -> list[str]:
+        """Decode this rank's share of the images, and give the error of each that is unreadable."""
+
+        def problem(path: str) -> str | None:
+            try:
+                images.read_square(path, self.size)
+            except DataError as error:
+                return str(error)
+            return None
+
+        rank = at_least(0, "ImageFolder.problems: rank", rank)
+        ranks = at_least(rank + 1, "ImageFolder.problems: world_size", world_size)
+        return list(filter(None, prefetched(problem, self.paths[rank::ranks], usual_workers())))
 
     def split(self, share: float, seed: int = 0) -> tuple["ImageFolder", "ImageFolder"]:
         """The rest, and a random `share` of each class. The rest has at least one of each."""

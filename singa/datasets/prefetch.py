@@ -7,8 +7,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar
 
+from singa import _host
+
 Task = TypeVar("Task")
 Result = TypeVar("Result")
+
+
+def usual_workers() -> int:
+    return min(_host.threads(), 8)
 
 
 def prefetched(

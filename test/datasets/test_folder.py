@@ -166,10 +166,11 @@ def test_a_folder_gives_the_batches_of_its_arrays(root, dev):
 def test_an_unreadable_image_is_named(root, spoil, cause):
     put(root, "c/a.jpg")
     bad = put(root, "c/bäd.jpg")
-    loader = Loader(ImageFolder(root, 8), 1)
+    folder = ImageFolder(root, 8)
     spoil(bad)
-    with pytest.raises(DataError, match=f"cannot read .*c/bäd.jpg: .*{cause}"):
-        list(loader)
+    with pytest.raises(DataError, match=f"cannot read .*c/bäd.jpg: .*{cause}") as error:
+        list(Loader(folder, 1))
+    assert [folder.problems(rank, 2) for rank in (0, 1)] == [[], [str(error.value)]]
 
 
 @pytest.mark.parametrize(

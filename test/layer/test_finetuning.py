@@ -1,6 +1,7 @@
 """Sequential, frozen layers and label smoothing."""
 
 import copy
+import gc
 
 import numpy as np
 import pytest
@@ -10,8 +11,10 @@ from support.devices import require_module
 from support.ranks import worlds
 
 from singa import autograd, checkpoint, device, layer, opt, tensor, zoo
+from singa._core.memory import pool_statistics
 from singa.errors import ArgumentError
 from singa.layer.discovery import held_states
+from singa.zoo.resnet import BasicBlock
 
 IMAGES, LABELS = normal(4, 3, 5, 5), np.array([0, 2, 1, 2])
 
@@ -114,14 +117,20 @@ def test_freezing_does_not_follow_a_link_to_the_parent():
 
 
 def test_a_frozen_trunk_keeps_no_activations():
-    def keepers(node):
-        kept = [type(node.operator).__name__] * (node.operator._saved is not None)
-        return kept + [n for edge in node.edges if edge.origin for n in keepers(edge.origin.node)]
+    blocks = [BasicBlock(8, 8, 1) for _ in range(4)]
+    net = layer.Sequential(*blocks, autograd.globalaveragepool, layer.Flatten(), layer.Linear(8, 3))
+    x = tensor.from_numpy(normal(4, 8, 32, 32))
 
-    net = network()
-    assert keepers(loss_of(net).origin.node).count("Convolution") == 2
-    net[0].freeze(), net[1].freeze()
-    assert not {"Convolution", "HeldBatchNorm", "ReLU"} & set(keepers(loss_of(net).origin.node))
+    def activations_kept():
+        gc.collect()
+        before, logits = pool_statistics()["used"], net(x)
+        assert "6.W" in trained(autograd.softmax_cross_entropy(logits, tensor.from_numpy(LABELS)))
+        return (pool_statistics()["used"] - before) / (4 * x.size())
+
+    assert activations_kept() > 8
+    for each in blocks:
+        each.freeze()
+    assert activations_kept() < 0.5
 
 
 @worlds(2, transports=("shm",))
