@@ -1,12 +1,17 @@
 """The optimizers' updates on the host, in compiled loops."""
 
 from singa._core import updates as loops
+from singa._core.tensor import Tensor as Raw
 from singa._host import threads
-from singa.backend.array import tunable
-from singa.backend.updates import SgdSettings, SgdUpdate, Updates
+from singa.backend.updates import Rule, Update, Updates
 
 
 class CpuUpdates(Updates):
-    def sgd(self, updates: list[SgdUpdate], settings: SgdSettings) -> None:
-        loops.sgd([each for each in updates if tunable(each.value)], settings, threads())
-        super().sgd([each for each in updates if not tunable(each.value)], settings)
+    def step_floats(self, updates: list[Update], rule: Rule, norm: Raw | None) -> None:
+        if norm is not None:
+            scale = self.clipping_scale(norm, rule.grad_scale, rule.clip_norm)
+            rule = rule._replace(grad_scale=scale.read().item())
+        loops.step(updates, rule, threads())
+
+    def norm_of_floats(self, tensors: list[Raw], result: Raw) -> None:
+        loops.norm(tensors, result, threads())

@@ -2,47 +2,112 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from singa._core.tensor import Tensor as Raw
+from singa._core.tensor import empty, kFloat32
 
 if TYPE_CHECKING:
     from singa.backend.array import ArrayBackend
 
+NORM_EPSILON = 1e-6
+"""Added to the norm that clipping divides by, as in PyTorch. The kernels have it too."""
 
-class SgdSettings(NamedTuple):
+
+class Rule(NamedTuple):
+    """The numbers of one step of any optimizer. `Updates.step_floats` says what they mean."""
+
     lr: float
-    momentum: float
-    dampening: float
-    weight_decay: float
-    nesterov: bool
-    grad_scale: float
+    weight_decay: float = 0
+    shrink: float = 1
+    first_keep: float = 0
+    first_gain: float = 1
+    first_unbias: float = 1
+    second_keep: float = 1
+    second_gain: float = 1
+    second_unbias: float = 1
+    epsilon: float = 0
+    nesterov: float = 0
+    grad_scale: float = 1
+    clip_norm: float = 0
 
 
-class SgdUpdate(NamedTuple):
-    """Three tensors of one shape, type and layout."""
-
-    value: Raw
-    gradient: Raw
-    velocity: Raw | None
-
-
-def _floats(x: Raw) -> Any:
-    return x.read().astype(np.float32, copy=False)
+Update = tuple[Raw, Raw, Raw | None, Raw | None]
+"""A value, its gradient, and the running first and second moments, all of one shape and layout."""
 
 
 class Updates:
+    """Devices override the last two methods, which get float32 tensors that are not empty."""
+
     def __init__(self, backend: ArrayBackend) -> None:
         self.backend = backend
 
-    def sgd(self, updates: list[SgdUpdate], settings: SgdSettings) -> None:
-        lr, momentum, dampening, weight_decay, nesterov, grad_scale = settings
-        for value, gradient, velocity in updates:
-            step = _floats(gradient) * grad_scale + weight_decay * _floats(value)
-            if velocity is not None:
-                faster = momentum * _floats(velocity) + (1 - dampening) * step
-                velocity.write()[...] = faster
-                step = step + momentum * faster if nesterov else faster
-            value.write()[...] = _floats(value) - lr * step
+    def step(self, updates: Sequence[Update], rule: Rule, norm: Raw | None = None) -> None:
+        """Update in place. With the `norm` of all the step's gradients, clip them first."""
+        floats: list[Update] = []
+        widened: list[tuple[Raw, Raw]] = []
+
+        def wide(narrow: Raw) -> Raw:
+            if narrow.dtype == kFloat32:
+                return narrow
+            widened.append((narrow, narrow.AsType(kFloat32)))
+            return widened[-1][1]
+
+        for update in updates:
+            value, gradient, first, second = update
+            if value.dtype != kFloat32:
+                update = wide(value), _as_floats(gradient), first and wide(first), second
+            if value.size:
+                floats.append(update)
+        self.step_floats(floats, rule, norm)
+        for narrow, values in widened:
+            with np.errstate(over="ignore"):
+                self.backend.copy(narrow, values)
+
+    def norm(self, tensors: Sequence[Raw]) -> Raw:
+        """The Euclidean norm of all their elements, summed in float64. It stays on the device."""
+        result = empty(self.backend, (1,), kFloat32)
+        self.norm_of_floats([_as_floats(each) for each in tensors if each.size], result)
+        return result
+
+    def clipping_scale(self, norm: Raw, grad_scale: float, clip_norm: float) -> Raw:
+        """The factor that scales gradients of this norm, and then clips them."""
+
+        def scale(xp: Any, length: Any) -> Any:
+            return grad_scale * xp.minimum(clip_norm / (abs(grad_scale) * length + NORM_EPSILON), 1)
+
+        return self.backend.evaluate(scale, norm)
+
+    def step_floats(self, updates: list[Update], rule: Rule, norm: Raw | None) -> None:
+        sqrt, scale = self.backend.xp.sqrt, rule.grad_scale
+        if norm is not None:
+            scale = self.clipping_scale(norm, scale, rule.clip_norm).read()
+        with np.errstate(all="ignore"):
+            for value, gradient, first, second in updates:
+                step = gradient.read() * scale + rule.weight_decay * value.read()
+                if first is not None:
+                    mean = first.write()
+                    mean[...] = rule.first_keep * mean + rule.first_gain * step
+                if second is not None:
+                    square = second.write()
+                    square[...] = rule.second_keep * square + rule.second_gain * (step * step)
+                if first is not None and second is not None:
+                    spread = sqrt(square * rule.second_unbias) + rule.epsilon
+                    step = mean * rule.first_unbias / spread
+                elif second is not None:
+                    step = step / sqrt(square + rule.epsilon)
+                elif first is not None:
+                    step = step + rule.first_keep * mean if rule.nesterov else mean
+                value.write()[...] = rule.shrink * value.read() - rule.lr * step
+
+    def norm_of_floats(self, tensors: list[Raw], result: Raw) -> None:
+        with np.errstate(all="ignore"):
+            squares = sum((each.read().astype(np.float64) ** 2).sum() for each in tensors)
+            result.write()[...] = squares**0.5
+
+
+def _as_floats(x: Raw) -> Raw:
+    return x if x.dtype == kFloat32 else x.AsType(kFloat32)

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from singa.opt.adaptive import AdaGrad, Adam, RMSProp
+from singa.opt.adaptive import AdaGrad, Adam, AdamW, RMSProp
 from singa.opt.base import Optimizer
 from singa.opt.schedules import (
     Constant,
@@ -35,6 +35,7 @@ __all__ = [
     "SGD",
     "AdaGrad",
     "Adam",
+    "AdamW",
     "Constant",
     "CosineDecay",
     "DecayScheduler",

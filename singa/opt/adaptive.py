@@ -1,44 +1,28 @@
 """Optimizers that scale each element's step by the sizes of its past gradients."""
 
-from typing import Any
-
-import numpy as np
-
-from singa.opt.base import Optimizer, check_pair, like
+from singa.backend.updates import Rule
+from singa.errors import ArgumentError
+from singa.opt.fused import FusedOptimizer, Moments
 from singa.opt.schedules import Scheduled, Setting
-from singa.tensor import Tensor, float32
+from singa.tensor import Tensor
 
 
-class _Adaptive(Optimizer):
-    """The states and the arithmetic are float32: float16 would lose squares and epsilon."""
-
+class _Adaptive(FusedOptimizer):
     epsilon = Scheduled(least=0)
     weight_decay = Scheduled(least=0)
 
-    def __init__(self, lr: Setting, epsilon: Setting, weight_decay: Setting) -> None:
-        super().__init__(lr)
+    def __init__(
+        self, lr: Setting, epsilon: Setting, weight_decay: Setting, clip_norm: float | None
+    ) -> None:
+        super().__init__(lr, clip_norm=clip_norm)
         self.epsilon, self.weight_decay = epsilon, weight_decay
 
-    def direction(self, parameter: Tensor, gradient: Any, *states: Any) -> Any:
-        """Advance the states, which are arrays, and return the step for a rate of 1."""
-        raise NotImplementedError
-
-    def apply(self, param_name: str, param_value: Tensor, param_grad: Tensor) -> None:
-        check_pair(param_value, param_grad)
-        self.name_of(param_value, param_name)
-        value = param_value.data
-        states = [self._state(getattr(self, n), param_value, float32) for n in self.state_names]
-        gradient, weights = like(value, param_grad.data, float32).read(), value.write()
-        with np.errstate(all="ignore"):
-            if decay := self.setting("weight_decay", param_value):
-                gradient = gradient + decay * weights.astype(np.float32, copy=False)
-            step = self.direction(param_value, gradient, *(each.write() for each in states))
-            weights[...] = weights - self.setting("lr", param_value) * step
-
-
-def _blend(average: Any, keep: float, newest: Any) -> None:
-    average *= keep
-    average += (1 - keep) * newest
+    def _rule(self, parameter: Tensor | None) -> Rule:
+        return Rule(
+            self.setting("lr", parameter),
+            self.setting("weight_decay", parameter),
+            epsilon=self.setting("epsilon", parameter),
+        )
 
 
 class RMSProp(_Adaptive):
@@ -53,15 +37,19 @@ class RMSProp(_Adaptive):
         rho: Setting = 0.9,
         epsilon: Setting = 1e-8,
         weight_decay: Setting = 0,
+        *,
+        clip_norm: float | None = None,
     ) -> None:
-        super().__init__(lr, epsilon, weight_decay)
+        super().__init__(lr, epsilon, weight_decay, clip_norm)
         self.rho = rho
         self.running_average: dict[str, Tensor] = {}
 
-    def direction(self, parameter: Tensor, gradient: Any, *states: Any) -> Any:
-        (average,), sqrt = states, parameter.data.backend.xp.sqrt
-        _blend(average, self.setting("rho", parameter), gradient * gradient)
-        return gradient / sqrt(average + self.setting("epsilon", parameter))
+    def _rule(self, parameter: Tensor | None) -> Rule:
+        rho = self.setting("rho", parameter)
+        return super()._rule(parameter)._replace(second_keep=rho, second_gain=1 - rho)
+
+    def _moments(self, rule: Rule) -> Moments:
+        return None, self.running_average
 
 
 class AdaGrad(_Adaptive):
@@ -70,15 +58,18 @@ class AdaGrad(_Adaptive):
     state_names = ("history",)
 
     def __init__(
-        self, lr: Setting = 0.1, epsilon: Setting = 1e-8, weight_decay: Setting = 0
+        self,
+        lr: Setting = 0.1,
+        epsilon: Setting = 1e-8,
+        weight_decay: Setting = 0,
+        *,
+        clip_norm: float | None = None,
     ) -> None:
-        super().__init__(lr, epsilon, weight_decay)
+        super().__init__(lr, epsilon, weight_decay, clip_norm)
         self.history: dict[str, Tensor] = {}
 
-    def direction(self, parameter: Tensor, gradient: Any, *states: Any) -> Any:
-        (history,), sqrt = states, parameter.data.backend.xp.sqrt
-        history += gradient * gradient
-        return gradient / sqrt(history + self.setting("epsilon", parameter))
+    def _moments(self, rule: Rule) -> Moments:
+        return None, self.history
 
 
 class Adam(_Adaptive):
@@ -95,16 +86,49 @@ class Adam(_Adaptive):
         beta_2: Setting = 0.999,
         epsilon: Setting = 1e-8,
         weight_decay: Setting = 0,
+        *,
+        clip_norm: float | None = None,
     ) -> None:
-        super().__init__(lr, epsilon, weight_decay)
+        super().__init__(lr, epsilon, weight_decay, clip_norm)
         self.beta_1, self.beta_2 = beta_1, beta_2
         self.m: dict[str, Tensor] = {}
         self.v: dict[str, Tensor] = {}
 
-    def direction(self, parameter: Tensor, gradient: Any, *states: Any) -> Any:
-        (mean, square), sqrt, steps = states, parameter.data.backend.xp.sqrt, self.iter + 1
+    def _rule(self, parameter: Tensor | None) -> Rule:
         beta_1, beta_2 = self.setting("beta_1", parameter), self.setting("beta_2", parameter)
-        _blend(mean, beta_1, gradient)
-        _blend(square, beta_2, gradient * gradient)
-        spread = sqrt(square / (1 - beta_2**steps)) + self.setting("epsilon", parameter)
-        return mean / (1 - beta_1**steps) / spread
+        if not (beta_1 < 1 and beta_2 < 1):  # A schedule may get there.
+            raise ArgumentError(
+                f"{type(self).__name__}: beta_1={beta_1} and beta_2={beta_2} must be below 1"
+            )
+        rule, steps = super()._rule(parameter), self.iter + 1
+        return rule._replace(
+            first_keep=beta_1,
+            first_gain=1 - beta_1,
+            first_unbias=1 / (1 - beta_1**steps),
+            second_keep=beta_2,
+            second_gain=1 - beta_2,
+            second_unbias=1 / (1 - beta_2**steps),
+        )
+
+    def _moments(self, rule: Rule) -> Moments:
+        return self.m, self.v
+
+
+class AdamW(Adam):
+    """Loshchilov and Hutter's: p *= 1 - lr * weight_decay, then Adam's step without decay."""
+
+    def __init__(
+        self,
+        lr: Setting = 1e-3,
+        beta_1: Setting = 0.9,
+        beta_2: Setting = 0.999,
+        epsilon: Setting = 1e-8,
+        weight_decay: Setting = 1e-2,
+        *,
+        clip_norm: float | None = None,
+    ) -> None:
+        super().__init__(lr, beta_1, beta_2, epsilon, weight_decay, clip_norm=clip_norm)
+
+    def _rule(self, parameter: Tensor | None) -> Rule:
+        rule = super()._rule(parameter)
+        return rule._replace(weight_decay=0, shrink=1 - rule.lr * rule.weight_decay)

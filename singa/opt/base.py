@@ -1,14 +1,17 @@
 """What all optimizers share."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
+from numbers import Real
 from typing import Any, ClassVar
 
 import numpy as np
 
 from singa import _profiling
 from singa._core.tensor import Tensor as Raw
-from singa._core.tensor import combine, empty
+from singa._core.tensor import combine, from_array
 from singa.autograd.engine import BackwardPass
+from singa.backend.array import ArrayBackend
 from singa.device import create_cpu_device
 from singa.errors import ArgumentError
 from singa.opt.schedules import Scheduled, Setting, value_at
@@ -22,6 +25,7 @@ class Optimizer:
     lr = Scheduled()
     state_names: ClassVar[tuple[str, ...]] = ()
     """The attributes that hold a tensor for each parameter, by its name."""
+    _has_clipped = False
 
     def __init__(
         self,
@@ -29,6 +33,7 @@ class Optimizer:
         dtype: int = float32,
         *,
         config: Mapping[str, Any] | None = None,
+        clip_norm: float | None = None,
     ) -> None:
         self.default_config: dict[str, Any] = {}
         self.dtype = dtype
@@ -44,6 +49,26 @@ class Optimizer:
             self.default_config.update(settings)
         else:
             self.lr = settings
+        if clip_norm is not None:
+            self.clip_norm = clip_norm
+
+    @property
+    def clip_norm(self) -> float | None:
+        """The limit on the norm of all of a step's gradients together, which are scaled to it."""
+        limit: float | None = vars(self).get("default_config", {}).get("clip_norm")
+        return limit
+
+    @clip_norm.setter
+    def clip_norm(self, limit: float | None) -> None:
+        settings = vars(self).setdefault("default_config", {})
+        if limit is None:
+            settings.pop("clip_norm", None)
+        elif isinstance(limit, Real) and not isinstance(limit, bool) and 0 < limit < math.inf:
+            settings["clip_norm"] = float(limit)
+        else:
+            raise ArgumentError(
+                f"{type(self).__name__}: clip_norm must be a positive number or None, not {limit!r}"
+            )
 
     # Subclasses compute with these two on their parameters' device, so the tensors persist.
 
@@ -129,18 +154,53 @@ class Optimizer:
 
     def update(self, param: Tensor, grad: Tensor) -> None:
         check_pair(param, grad)
+        if self.clip_norm is not None and not self._has_clipped:
+            raise ArgumentError(
+                "update sees one gradient at a time, so it cannot serve clip_norm;"
+                " use backward_and_update"
+            )
         self.apply(self.name_of(param), param, grad)
 
     def apply(self, param_name: str, param_value: Tensor, param_grad: Tensor) -> None:
         raise NotImplementedError(f"{type(self).__name__} has no apply")
 
     def update_all(self, pairs: Sequence[tuple[Tensor, Raw]], grad_scale: float = 1.0) -> None:
-        """Update each parameter with its gradient times `grad_scale`; the gradients stay."""
+        """Update each parameter with its gradient times `grad_scale`; the gradients stay.
+
+        `clip_norm` limits the norm of these scaled gradients, so give it all of a step's.
+        """
+        limit = self.clip_norm
+        scales = {
+            backend: backend.updates.clipping_scale(norm, grad_scale, limit)
+            for backend, norm in self._norms(pairs).items()
+            if limit is not None
+        }
+        self._has_clipped = True
+        try:
+            for parameter, gradient in pairs:
+                if scales and gradient.size:
+                    gradient = combine("multiply", gradient, scales[gradient.backend])
+                elif grad_scale != 1:
+                    gradient = combine("multiply", gradient, grad_scale)
+                if gradient.dtype != parameter.dtype:
+                    gradient = gradient.AsType(parameter.dtype)
+                self.update(parameter, from_raw_tensor(gradient))
+        finally:
+            vars(self).pop("_has_clipped", None)
+
+    def _norms(self, pairs: Sequence[tuple[Tensor, Raw]]) -> dict[ArrayBackend, Raw]:
+        """The norm of all the gradients, on each device that has a part; nothing if unclipped."""
+        if self.clip_norm is None:
+            return {}
+        held: dict[ArrayBackend, list[Raw]] = {}
         for parameter, gradient in pairs:
-            scaled = gradient if grad_scale == 1 else combine("multiply", gradient, grad_scale)
-            if scaled.dtype != parameter.dtype:
-                scaled = scaled.AsType(parameter.dtype)
-            self.update(parameter, from_raw_tensor(scaled))
+            held.setdefault(parameter.data.backend, [])
+            held.setdefault(gradient.backend, []).append(gradient)
+        norms = {backend: backend.updates.norm(each) for backend, each in held.items()}
+        if len(norms) < 2:
+            return norms
+        total = math.hypot(*(each.to_array().item() for each in norms.values()))
+        return {backend: from_array([total], backend.device, float32) for backend in norms}
 
     # State.
 
@@ -181,27 +241,6 @@ class Optimizer:
         self._take_writes()
         self._go_to(step)
         vars(self).update(copies)
-
-    def _state(self, tensors: dict[str, Tensor], parameter: Tensor, dtype: int) -> Raw:
-        """The parameter's entry, at first zeros, on its device and in its layout."""
-        name, value = self.name_of(parameter), parameter.data
-        state = tensors.get(name)
-        if state is None:
-            state = from_raw_tensor(empty(value.backend, value.dims, dtype, value.strides))
-            tensors[name] = state.set_value(0)
-        elif state.data.dims != value.dims:
-            raise ArgumentError(f"update: {name} is {value.dims}, but its state is {state.shape}")
-        state.data = like(value, state.data, dtype)
-        return state.data
-
-
-def like(value: Raw, other: Raw, dtype: int) -> Raw:
-    """`other` with this type, and the device and layout of `value`."""
-    if other.backend is value.backend and other.dtype == dtype:
-        return other.with_strides(value.strides)
-    converted = empty(value.backend, value.dims, dtype, value.strides)
-    converted.CopyData(other)
-    return converted
 
 
 def check_pair(parameter: Tensor, gradient: Tensor) -> None:

@@ -265,6 +265,15 @@ cdef class Tensor:
                 return False
         return True
 
+    def is_like(self, Tensor other not None, int dtype):
+        """Whether it has this type, and the other's device, shape and layout."""
+        return (
+            self.dtype == dtype
+            and self.storage.backend is other.storage.backend
+            and self.dims == other.dims
+            and self.has_strides(other.strides)
+        )
+
     def is_row_major(self):
         return self.has_strides(row_major(self.dims))
 

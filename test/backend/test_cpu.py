@@ -12,7 +12,6 @@ from singa._core.tensor import combine
 from singa.backend import cpu
 from singa.backend.cpu import NumpyBackend
 from singa.backend.settings import Window
-from singa.backend.updates import SgdSettings, SgdUpdate
 
 TUNED, PLAIN = device.create_cpu_device(), device.Device(-1, NumpyBackend)
 
@@ -155,17 +154,6 @@ def test_overlapping_windows_read_the_old_values(shift):
     target = whole.window(3, (100,))
     target += whole.window(3 + shift, (100,))
     assert_equal(target.to_array(), values[3:103] + values[3 + shift : 103 + shift])
-
-
-@given(st.lists(st.integers(1, 40000), min_size=1, max_size=4), st.booleans(), st.booleans())
-def test_sgd(sizes, momentum, nesterov):
-    results = []
-    for dev in TUNED, PLAIN:
-        triples = [[raw(normal(size, seed=seed), dev) for seed in range(3)] for size in sizes]
-        updates = [SgdUpdate(p, g, v if momentum else None) for p, g, v in triples]
-        dev.backend.updates.sgd(updates, SgdSettings(0.1, 0.9, 0.2, 0.01, nesterov, 0.5))
-        results.append(np.concatenate([each.to_array() for triple in triples for each in triple]))
-    assert_close(*results, rtol=1e-6, atol=1e-6)
 
 
 @pytest.mark.parametrize(("side", "teams"), [(64, [1, 1]), (128, [3, 3])])

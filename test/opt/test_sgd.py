@@ -75,7 +75,7 @@ def test_it_makes_no_temporaries():
 
 def test_one_pass_serves_all_the_parameters(dev, monkeypatch):
     passes = []
-    monkeypatch.setattr(dev.backend.updates, "sgd", lambda updates, _: passes.append(len(updates)))
+    monkeypatch.setattr(dev.backend.updates, "step", lambda rows, *_: passes.append(len(rows)))
     opt.SGD(0.1, 0.9)(layer.Linear(3, 1)(layer.Linear(2, 3)(tensor.ones((1, 2), dev))))
     assert passes == [4]
 

@@ -18,8 +18,8 @@ _FUNCTIONS = "arange clip concatenate einsum full ones where zeros"
 _METHODS = "all any argmin astype copy max mean min sum take var __neg__ __invert__ __abs__"
 _VIEWS = "reshape swapaxes transpose view"
 _COMPARISONS = "eq ne lt le gt ge"
-_ARITHMETIC = "add sub mul truediv floordiv mod matmul and or"
-_HOST_READS = "__bool__ __float__ __int__ item"
+_ARITHMETIC = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
+_HOST_READS = "__bool__ __float__ __int__ item tolist"
 
 
 class ndarray:
