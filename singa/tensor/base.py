@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -14,8 +15,11 @@ from singa._core.tensor import Tensor as CTensor
 from singa.device import Device, get_default_device
 from singa.errors import ArgumentError
 from singa.ops import checks, elementwise, indexing, linalg, sampling
+from singa.tensor import lending
 
 float32, float16, int32 = _raw.kFloat32, _raw.kFloat16, _raw.kInt
+
+_numpy_converts = threading.local()
 
 
 def _operator(ufunc: str, reflected: bool = False) -> Callable[[Tensor, Tensor | float], Tensor]:
@@ -64,6 +68,7 @@ class Tensor:
     _stores_grad = False
     _creator: Any = None
     _name: str | None = None
+    _lent: dict[int, Any] | None = None
 
     def __init__(
         self,
@@ -96,7 +101,7 @@ class Tensor:
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickled or copied tensor is a leaf."""
-        return vars(self) | {"origin": None, "_creator": None, "birth": None}
+        return vars(self) | {"origin": None, "_creator": None, "birth": None, "_lent": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -111,11 +116,6 @@ class Tensor:
         self._stores_grad = stores_grad
         if stores_grad and self.birth is None:
             self.birth = _births.take_number(), ""
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-        if copy is False:
-            raise ArgumentError("a Tensor cannot become an array without a copy")
-        return np.asarray(self.data.to_array(), dtype)
 
     def __float__(self) -> float:
         return checks.number("float", "tensor", self.data)
@@ -133,6 +133,55 @@ class Tensor:
 
     def __iter__(self) -> Iterator[Tensor]:
         return (self[row] for row in range(len(self)))
+
+    # Other libraries' arrays.
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        """A row-major copy. Only `copy=False` shares the memory."""
+        if copy is not False:
+            return np.asarray(self.data.to_array(), dtype)
+        on_host = self.__dlpack_device__()[0] == lending.CPU
+        if not on_host or (dtype is not None and dtype != _raw.NUMPY_TYPES[self.dtype]):
+            raise lending.SharingError(
+                f"a {self.dtype_name[self.dtype]} Tensor on {self.device} cannot become that array"
+                " without a copy"
+            )
+        return np.asarray(lending.view(self.data))
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        return lending.capsule(self.data, stream, max_version, dl_device, copy)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return lending.dlpack_device(self.device)
+
+    @property
+    def __array_struct__(self) -> NoReturn:
+        """NumPy tries this, then `__array_interface__`, then `__array__`. Only the last is told
+        whether to copy, and programs keep `np.asarray(t)` as a snapshot, so it is sent on there."""
+        _numpy_converts.tensor = id(self)
+        raise AttributeError("a Tensor has no __array_struct__")
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        if vars(_numpy_converts).pop("tensor", None) == id(self):
+            raise AttributeError("NumPy converts a Tensor by __array__")
+        return self._interface(lending.CPU)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return self._interface(lending.CUDA)
+
+    def _interface(self, kind: int) -> dict[str, Any]:
+        """Its user holds only this Tensor, which `to_type` and the like give other memory."""
+        self._lent = self._lent or {}
+        return lending.interface(self.data, kind, self._lent)
 
     # SINGA lets programs assign these attributes.
 

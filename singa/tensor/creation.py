@@ -26,8 +26,11 @@ def _call_singa_func(_singa_func: Callable[..., Raw], *args: Any) -> Tensor:
 def from_numpy(np_array: NDArray[Any], dev: Device | None = None) -> Tensor:
     """A copy: int32 of integers, float16 of float16, float32 of anything else."""
     array = np.asarray(np_array)
-    dtype = int32 if array.dtype.kind in "iu" else float16 if array.dtype == np.float16 else float32
-    return Tensor(device=dev, dtype=dtype, data=array)
+    return Tensor(device=dev, dtype=dtype_for(array.dtype), data=array)
+
+
+def dtype_for(dtype: np.dtype[Any]) -> int:
+    return int32 if dtype.kind in "iu" else float16 if dtype == np.float16 else float32
 
 
 def to_numpy(t: Tensor) -> NDArray[Any]:

@@ -193,7 +193,7 @@ def test_a_raw_result_is_wrapped_and_shared(dev):
         (lambda t: t[[0]], "an integer or a slice of them, not [0]"),
         (lambda t: t[...], "an integer or a slice of them, not Ellipsis"),
         (float, "float: the tensor must be one number, not of shape (2, 3)"),
-        (lambda t: np.asarray(t, copy=False), "without a copy"),
+        (lambda t: np.asarray(t, np.float64, copy=False), "without a copy"),
         (lambda t: t @ t, "matmul: (2, 3) has 3 columns but (2, 3) has 2 rows"),
         (lambda t: t.reshape((-1, 2)), "has a negative length"),
         (lambda t: t.transpose((0,)), "(0,) is not an order of the axes"),
