@@ -11,16 +11,27 @@ from ranks import Rank
 from singa import checkpoint
 
 
+class StopSignal:
+    """SIGTERM, which from now on ends nothing by itself."""
+
+    def __init__(self, rank: Rank) -> None:
+        self._rank, self._received = rank, False
+        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_received", True))
+
+    def agreed(self) -> bool:
+        """The signal reaches the ranks at different moments, so they ask each other."""
+        return self._rank.total(self._received) != [0]
+
+
 class Progress:
     """The epoch and step to go on from. Without --checkpoint it saves nothing."""
 
     def __init__(self, model: object, rank: Rank) -> None:
         self._model, self._rank, self._path = model, rank, rank.args.checkpoint
         self.epoch = self.step = 0
-        self._told_to_stop = False
         if self._path is None:
             return
-        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_told_to_stop", True))
+        self._stop = StopSignal(rank)
         if not os.path.isdir(os.path.dirname(os.path.abspath(self._path))):
             fail(f"the folder of {self._path} does not exist")
         if rank.total(os.path.exists(self._path)) != [0]:
@@ -37,8 +48,7 @@ class Progress:
         rank.random.bit_generator.state = fresh.bit_generator.state
 
     def before_step(self) -> None:
-        """The signal reaches the ranks at different moments, so they ask each other."""
-        if self._path is not None and self._rank.total(self._told_to_stop) != [0]:
+        if self._path is not None and self._stop.agreed():
             self.save()
             self._rank.print(f"Saved {self._path} at epoch {self.epoch}, step {self.step}")
             sys.exit()

@@ -24,7 +24,7 @@ class Score:
     """Reading a result makes the host wait for a GPU, so they are read many steps at a time."""
 
     def __init__(self) -> None:
-        self._loss, self._hits, self._seen = 0.0, 0, 0
+        self._loss, self._images_loss, self._hits, self._seen = 0.0, 0.0, 0, 0
         self._unread: list[list[Tensor]] = []
 
     def add(self, logits: Tensor, labels: Tensor, loss: Tensor) -> None:
@@ -38,10 +38,16 @@ class Score:
         loss, hits, seen = rank.total(self._loss, self._hits, self._seen)
         return loss, hits / max(seen, 1)
 
+    def totals(self, rank: Rank) -> list[float]:
+        """Over all ranks' images: their losses, how many were right, and how many there were."""
+        self._read()
+        return rank.total(self._images_loss, self._hits, self._seen)
+
     def _read(self) -> None:
         for results in self._unread:
             logits, labels, loss = map(tensor.to_numpy, results)
             self._loss += loss.item()
+            self._images_loss += loss.item() * len(labels)
             self._hits += int((logits.argmax(axis=1) == labels).sum())
             self._seen += len(labels)
         self._unread.clear()

@@ -1,0 +1,139 @@
+"""finetune.py, from CIFAR's files to the saved weights."""
+
+import csv
+import json
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from support import jobs
+from support.devices import require_module
+
+from singa import autograd, datasets, tensor, zoo
+
+Image = require_module("PIL.Image")
+require_module("matplotlib")
+require_module("safetensors")
+
+FINETUNE = Path(__file__).parents[2] / "examples" / "finetune.py"
+COLOURS = {"blå": (40, 40, 200), "grön": (40, 200, 40), "röd": (200, 40, 40)}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    root, random = tmp_path_factory.mktemp("colours"), np.random.default_rng(0)
+    for part, count in ("train", 16), ("val", 3), ("test", 5):
+        for name, colour in COLOURS.items():
+            (root / part / name).mkdir(parents=True)
+            for number in range(count):
+                pixels = np.uint8(colour + random.integers(-40, 40, (9 + number, 12, 3)))
+                Image.fromarray(pixels).save(root / part / name / f"{number}.png")
+    zoo.save_weights(zoo.resnet18(5), root / "start.safetensors")
+    return root
+
+
+def command(folder, out, *more):
+    flags = "--device cpu --image-size 8 --batch-size 2 --freeze layer4 --lr 0.01 --epochs 3"
+    weights = "--weights", folder / "start.safetensors"
+    return [sys.executable, FINETUNE, folder, "--out", out, *flags.split(), *weights, *more]
+
+
+def metrics(out):
+    with open(out / "metrics.csv") as file:
+        return [row | {"seconds": None} for row in csv.DictReader(file)]
+
+
+@pytest.fixture(scope="module")
+def finished(folder, tmp_path_factory):
+    out = tmp_path_factory.mktemp("out")
+    status, output = jobs.run([*jobs.mpiexec(2), *command(folder, out)])
+    assert status == 0, output
+    return out, output
+
+
+def logits_and_labels(out, folder):
+    images = datasets.ImageFolder(folder, 8)
+    ((x, y),) = datasets.Loader(images, 99, mean=zoo.IMAGENET_MEAN, std=zoo.IMAGENET_STD)
+    autograd.training = False
+    return x, tensor.to_numpy(zoo.resnet18(weights=out)(x)), tensor.to_numpy(y)
+
+
+def test_two_ranks_learn_and_report_what_the_saved_network_scores(folder, finished):
+    out, output = finished
+    assert "ranks: 2, transport: shared memory, data: 3 classes, 48 train, 9 val, 15 test" in output
+    rows = metrics(out)
+    assert [row["epoch"] for row in rows] == ["1", "2", "3"]
+    test = re.search(r"test_loss (\S+), test_accuracy (\S+)", output).groups()
+    for part, reported in ("val", (rows[-1]["val_loss"], rows[-1]["val_accuracy"])), ("test", test):
+        _, logits, labels = logits_and_labels(out, folder / part)
+        losses = np.logaddexp.reduce(logits, 1) - logits[np.arange(len(labels)), labels]
+        accuracy = (logits.argmax(1) == labels).mean()
+        assert_allclose(np.float64(reported), [losses.mean(), accuracy], rtol=1e-3)
+        assert accuracy > 0.8
+    with Image.open(out / "curves.png") as plot:
+        assert len(plot.convert("RGB").getcolors(2**24)) > 10
+
+
+def test_only_what_is_not_frozen_changes(folder, finished):
+    network = zoo.resnet18(3)
+    metadata = zoo.load_weights(network, finished[0] / "model.safetensors")
+    assert json.loads(metadata["classes"]) == list(COLOURS)
+    start = zoo.get_weights(zoo.resnet18(weights=folder / "start.safetensors"))
+    changed = {n for n, w in zoo.get_weights(network).items() if not np.array_equal(w, start[n])}
+    assert changed == {"fc.weight", "fc.bias"}
+
+
+def test_a_stopped_run_ends_as_an_unbroken_one(folder, finished, tmp_path):
+    signalled = (  # One rank gets SIGTERM in the fifth step of the second epoch.
+        "import os, runpy, signal, sys; from singa import opt; step = opt.Optimizer.step;"
+        " opt.Optimizer.step = lambda self: (step(self), self.iter == 17"
+        " and os.environ.get('PMI_RANK', '1') == '1' and signal.raise_signal(signal.SIGTERM));"
+        " del sys.argv[0]; sys.path.append(os.path.dirname(sys.argv[0]));"
+        " runpy.run_path(sys.argv[0], run_name='__main__')"
+    )
+    python, *words = command(folder, tmp_path)
+    status, output = jobs.run([*jobs.mpiexec(2), python, "-c", signalled, *words])
+    assert (status, "Saved" in output, len(metrics(tmp_path))) == (0, True, 1), output
+    status, output = jobs.run([*jobs.mpiexec(2), python, *words])
+    assert (status, "after 1 epochs and 20 images" in output) == (0, True), output
+    assert metrics(tmp_path) == metrics(finished[0])
+    ours, theirs = (zoo.resnet18(weights=each).fc.W for each in (tmp_path, finished[0]))
+    assert_array_equal(tensor.to_numpy(ours), tensor.to_numpy(theirs))
+
+
+def test_one_process_goes_on_for_longer_with_more_layers(folder, finished, tmp_path):
+    shutil.copy(finished[0] / "checkpoint", tmp_path)
+    more = "--epochs 4 --freeze layer3 --batch-size 24 --schedule constant --lr 0.002"
+    status, output = jobs.run(command(folder, tmp_path, *more.split()))
+    assert status == 0, output
+    *earlier, last = metrics(tmp_path)
+    assert (earlier, last["epoch"], last["lr"]) == (metrics(finished[0]), "4", "0.002")
+    before, after = (zoo.get_weights(zoo.resnet18(weights=at)) for at in (finished[0], tmp_path))
+    changed = {name[:6] for name in before if not np.array_equal(before[name], after[name])}
+    assert changed == {"layer4", "fc.wei", "fc.bia"}
+
+
+def test_every_unreadable_image_is_named_before_training(folder, tmp_path):
+    photos = shutil.copytree(folder / "val", tmp_path / "photos")
+    for name in "röd/0.png", "blå/2.png":
+        (photos / name).write_text("no image")
+    status, output = jobs.run(command(photos, tmp_path / "out"))
+    named = re.findall(r"^error: cannot read .*photos/(.*): it is not", output, re.MULTILINE)
+    assert (status, sorted(named)) == (1, ["blå/2.png", "röd/0.png"]), output
+    assert "3 classes, 6 train, 3 val images" in output
+
+
+def test_the_cifar_folder_has_the_images_once_each(run, cifar, tmp_path):
+    made = tmp_path / "made"
+    done = run("../make_cifar10_folder.py --train 2 --val 40 --data", cifar, made)
+    assert done.returncode == 0, done.stderr
+    source, classes = datasets.load_cifar10(cifar), sorted(p.name for p in made.glob("train/*"))
+    parts = [datasets.ImageFolder(made / part, 32, classes) for part in ("train", "val")]
+    numbers = [int(Path(path).stem) for part in parts for path in part.paths]
+    assert sorted(numbers) == list(range(40))
+    assert_array_equal(np.concatenate([part[:] for part in parts]), source.train_images[numbers])
+    assert_array_equal(np.concatenate([p.labels for p in parts]), source.train_labels[numbers])
