@@ -1,0 +1,86 @@
+"""An ONNX graph under construction."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+from numpy.typing import ArrayLike, DTypeLike
+from onnx import helper, numpy_helper
+
+from singa._core.tensor import NUMPY_TYPES
+from singa._core.tensor import Tensor as Raw
+from singa.backend.settings import Shape
+from singa.sonnx.names import Names
+from singa.sonnx.values import INT64, OPSET, DType
+
+
+class Wire(NamedTuple):
+    """A value in the graph, with the shape that it had when it was recorded."""
+
+    name: str
+    dtype: DType
+    shape: Shape = ()
+
+    def declaration(self, shape: Sequence[int | str | None] | None = None) -> onnx.ValueInfoProto:
+        number = helper.np_dtype_to_tensor_dtype(self.dtype)
+        return helper.make_tensor_value_info(self.name, number, shape or self.shape)
+
+
+class Builder:
+    def __init__(self, names: Names) -> None:
+        self.names = names
+        self.nodes: list[onnx.NodeProto] = []
+        self.initializers: list[onnx.TensorProto] = []
+        self._stored: dict[object, tuple[Raw, Wire]] = {}
+
+    def constant(self, name: str, values: ArrayLike, dtype: DTypeLike = INT64) -> Wire:
+        array = np.asarray(values, dtype)
+        self.initializers.append(numpy_helper.from_array(array, self.names.new(name)))
+        return Wire(self.initializers[-1].name, array.dtype, array.shape)
+
+    def stored(self, name: str, raw: Raw) -> Wire:
+        """An initializer, once for each tensor."""
+        key = id(raw)
+        if key not in self._stored:
+            self._stored[key] = raw, self.constant(name, raw.to_array(), NUMPY_TYPES[raw.dtype])
+        return self._stored[key][1]
+
+    def node(
+        self, op_type: str, inputs: Sequence[Wire | None], count: int, **attributes: Any
+    ) -> list[str]:
+        """The names of its outputs."""
+        name = self.names.new(f"{op_type}_{len(self.nodes)}")
+        outputs = [self.names.new(f"{name}:{index}") for index in range(count)]
+        sources = [each.name if each else "" for each in inputs]
+        while sources and not sources[-1]:
+            sources.pop()
+        self.nodes.append(helper.make_node(op_type, sources, outputs, name, **attributes))
+        return outputs
+
+    def add(
+        self, op_type: str, *inputs: Wire | None, gives: DTypeLike | None = None, **attributes: Any
+    ) -> Wire:
+        """A node with one output, by default of its first input's type."""
+        dtype = next(each.dtype for each in inputs if each) if gives is None else np.dtype(gives)
+        return Wire(self.node(op_type, inputs, 1, **attributes)[0], dtype)
+
+    def cast(self, x: Wire, dtype: DTypeLike) -> Wire:
+        if x.dtype == dtype:
+            return x
+        number = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+        return self.add("Cast", x, gives=dtype, to=number)._replace(shape=x.shape)
+
+    def operands(self, op_type: str, *xs: Wire) -> list[Wire]:
+        """In the type that prevails among them, or as floats if the operator takes no integers."""
+        dtype = next(each for each in NUMPY_TYPES if each in [x.dtype for x in xs])
+        allowed = onnx.defs.get_schema(op_type, OPSET).inputs[0].types
+        if dtype.kind == "i" and "tensor(int32)" not in allowed:
+            dtype = np.dtype(np.float32)
+        return [self.cast(x, dtype) for x in xs]
+
+    def reshape(self, x: Wire, shape: Sequence[int]) -> Wire:
+        return self.add("Reshape", x, self.constant("shape", shape))
+
+    def vector(self, x: Wire) -> Wire:
+        return x if len(x.shape) == 1 else self.reshape(x, [-1])

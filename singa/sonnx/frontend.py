@@ -1,0 +1,155 @@
+"""Exporting a recorded computation."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import onnx
+from onnx import helper
+
+from singa._core.tensor import NUMPY_TYPES
+from singa.autograd.operator import Node, Operator, Origin
+from singa.errors import ArgumentError
+from singa.sonnx import batch
+from singa.sonnx.builder import Builder, Wire
+from singa.sonnx.errors import UnsupportedError
+from singa.sonnx.exporters import exporter_of
+from singa.sonnx.names import Names
+from singa.sonnx.recording import Recording, Source, source_of
+from singa.sonnx.values import OPSET
+from singa.tensor import Tensor
+
+_IR_VERSION = 6  # That of opset 11, so that old runtimes open the file.
+
+
+class SingaFrontend:
+    _target_opset_version = OPSET
+
+    @classmethod
+    def singa_to_onnx_model(
+        cls, inputs: Sequence[Any], y: Sequence[Tensor], model_name: str = "sonnx"
+    ) -> onnx.ModelProto:
+        """A model for inference that computes the tensors `y` as they were computed from `inputs`.
+
+        Parameters, running statistics and tensors that are not listed are stored with today's
+        values. The inputs are in the order of their first use, and surplus ones are ignored.
+        """
+        for role, each in ("inputs", inputs), ("outputs", y):
+            if not isinstance(each, list | tuple):
+                raise ArgumentError(f"to_onnx takes a list of {role}, not {type(each).__name__}")
+        if not y or not all(isinstance(each, Tensor) for each in y):
+            kinds = [type(each).__name__ for each in y]
+            raise ArgumentError(f"to_onnx: the outputs must be one or more Tensors, not {kinds}")
+        recording = Recording([each for each in inputs if isinstance(each, Tensor)], y)
+        _require_exporters(recording.calls)
+        graph, wires = Builder(Names()), dict[Source, Wire]()
+        for source, leaf in recording.inputs.items():
+            wires[source] = _wire(graph.names.new(_own_name(leaf, "input")), leaf)
+        taken = list(wires.values())
+        given = [_wire(graph.names.new(_own_name(each, "output")), each) for each in y]
+        for source, leaf in recording.constants.items():
+            wires[source] = graph.stored(_own_name(leaf, "constant"), leaf.data)
+        for call in recording.calls:
+            results = _export(graph, call, [wires[source_of(edge)] for edge in call.edges])
+            for index, result in enumerate(results):
+                wires.setdefault(Origin(call, index), result)
+        _name_outputs(graph, [wires[source_of(each)] for each in y], given)
+        declared = ([each.declaration() for each in ports] for ports in (taken, given))
+        model = helper.make_model(
+            helper.make_graph(graph.nodes, model_name, *declared),
+            producer_name="sonnx",
+            ir_version=_IR_VERSION,
+            opset_imports=[helper.make_opsetid("", OPSET)],
+        )
+        model.graph.initializer.extend(graph.initializers)
+        batch.free_the_batch(model, taken, given)
+        onnx.checker.check_model(batch.skeleton(model), full_check=True)
+        return model
+
+    @classmethod
+    def singa_to_onnx_graph(
+        cls, inputs: Sequence[Any], y: Sequence[Tensor], model_name: str = "sonnx"
+    ) -> onnx.GraphProto:
+        return cls.singa_to_onnx_model(inputs, y, model_name).graph
+
+    @classmethod
+    def singa_op_to_onnx_node(cls, op: Operator, op_t: Tensor) -> list[onnx.NodeProto]:
+        """The nodes for the call of `op` that gave `op_t`, between values with SINGA's names."""
+        if not isinstance(op_t, Tensor) or op_t.origin is None or op_t.creator is not op:
+            raise ArgumentError(
+                "singa_op_to_onnx_node: the tensor must be a result of the operator"
+            )
+        return _alone(op_t.origin.node).nodes
+
+    @classmethod
+    def handle_special_ops(
+        cls, op: Operator, X: list[onnx.ValueInfoProto], W: list[onnx.TensorProto]
+    ) -> None:
+        """Append the settings that those nodes take as inputs to W, and declare them in X."""
+        call = op._last_node and op._last_node()
+        if call is None:
+            raise ArgumentError(f"handle_special_ops: {op.name} has no results")
+        for each in _alone(call).initializers:
+            W.append(each)
+            X.append(helper.make_tensor_value_info(each.name, each.data_type, each.dims))
+
+
+def _own_name(tensor: Tensor, otherwise: str) -> str:
+    """The name that a program or a layer gave it."""
+    is_default = tensor.origin and tensor.name == tensor.creator.output_name(tensor.origin.index)
+    return otherwise if is_default or tensor.is_dummy() or not tensor.name else tensor.name
+
+
+def _wire(name: str, tensor: Tensor) -> Wire:
+    return Wire(name, NUMPY_TYPES[tensor.dtype], tensor.shape or (0,))
+
+
+def _require_exporters(calls: Sequence[Node]) -> None:
+    lacking = {type(call.operator).__name__ for call in calls if not exporter_of(call.operator)}
+    if lacking:
+        raise UnsupportedError(
+            f"to_onnx cannot export {', '.join(sorted(lacking))}. Export the network's output"
+            " rather than its loss, and build it from the operators that docs/onnx.md lists."
+        )
+
+
+def _export(graph: Builder, call: Node, inputs: Sequence[Wire]) -> list[Wire]:
+    export = exporter_of(call.operator)
+    assert export is not None
+    results = export(graph, call.operator, [dims for dims, _, _ in call.outputs], *inputs)
+    return [
+        graph.cast(result, NUMPY_TYPES[dtype])._replace(shape=dims)
+        for result, (dims, _, dtype) in zip(
+            results if isinstance(results, list) else [results], call.outputs, strict=True
+        )
+    ]
+
+
+def _name_outputs(graph: Builder, results: Sequence[Wire], outputs: Sequence[Wire]) -> None:
+    """A node's output is renamed. An input, a weight or a repeated output is copied."""
+    computed, renamed = {name for node in graph.nodes for name in node.output}, dict[str, str]()
+    for result, output in zip(results, outputs, strict=True):
+        result = graph.cast(result, output.dtype)
+        if result.name not in computed or result.name in renamed:
+            result = graph.add("Identity", result)
+        renamed[result.name] = output.name
+    for node in graph.nodes:
+        for names in node.input, node.output:
+            names[:] = [renamed.get(name, name) for name in names]
+
+
+def _alone(call: Node) -> Builder:
+    _require_exporters([call])
+    inputs = []
+    for edge in call.edges:
+        if isinstance(source := source_of(edge), Tensor):
+            inputs.append(_wire(source.name, source))
+        else:
+            dtype = NUMPY_TYPES[source.node.outputs[source.index][2]]
+            inputs.append(Wire(source.node.operator.output_name(source.index), dtype, edge.dims))
+    graph = Builder(Names((each.name for each in inputs), f"{call.operator.name}/"))
+    results = _export(graph, call, inputs)
+    names = map(call.operator.output_name, range(len(results)))
+    _name_outputs(
+        graph, results, [Wire(name, each.dtype) for name, each in zip(names, results, strict=True)]
+    )
+    return graph

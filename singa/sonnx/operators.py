@@ -1,0 +1,64 @@
+"""The operators that imported models need and `singa.autograd` does not have."""
+
+import numpy as np
+
+from singa._core.tensor import Tensor as Raw
+from singa.autograd.normalization import BatchNorm, check_channels, gradients
+from singa.autograd.operator import Builtin, Constant, Mode
+from singa.ops import checks
+from singa.sonnx.values import DType
+
+
+class Select(Builtin):
+    """As `autograd.where`, but the condition is the third input, and stays on its device."""
+
+    what = "where"
+
+    def forward(self, a: Raw, b: Raw, mask: Raw) -> Raw:
+        checks.broadcast(self.what, a.dims, b.dims, mask.dims)
+        self.save(mask, a.dims, b.dims)
+        mask = mask if mask.dtype == a.dtype else mask.AsType(a.dtype)  # So integers stay exact.
+        return a.backend.evaluate(lambda xp, a, b, mask: xp.where(mask != 0, a, b), a, b, mask)
+
+    def backward(self, dy: Raw) -> tuple[Raw, Raw, None]:
+        dy, (mask, a_dims, b_dims) = self.checked(dy), self.saved
+        da = dy.backend.evaluate(lambda xp, dy, mask: xp.where(mask != 0, dy, 0), dy, mask)
+        db = dy.backend.evaluate(lambda xp, dy, mask: xp.where(mask != 0, 0, dy), dy, mask)
+        return dy.backend.sum_to(da, a_dims), dy.backend.sum_to(db, b_dims), None
+
+
+class WrapAround(Constant):
+    """Integers overflow as those of a narrower type would have."""
+
+    what = "wrap around"
+
+    def __init__(self, dtype: DType) -> None:
+        super().__init__()
+        self.dtype = dtype
+
+    def forward(self, x: Raw) -> Raw:
+        lowest, count = int(np.iinfo(self.dtype).min), 256**self.dtype.itemsize
+        return x.backend.evaluate(lambda xp, x: (x - lowest) % count + lowest, x)
+
+
+class BatchNormWithEpsilon(BatchNorm):
+    def __init__(
+        self, running_mean: Raw, running_var: Raw, momentum: float, epsilon: float
+    ) -> None:
+        super().__init__(running_mean, running_var, momentum)
+        self.epsilon = epsilon
+
+    def forward(self, x: Raw, scale: Raw, bias: Raw) -> Raw:
+        mean, variance = self.running_mean, self.running_var
+        check_channels(x, scale, bias, mean, variance)
+        if Mode.training:
+            mean, variance = x.backend.channel_moments(x)
+            count, gain = x.size // x.dims[1], self.momentum
+            x.backend.track(self.running_mean, mean, 1 - gain, gain)
+            x.backend.track(self.running_var, variance, 1 - gain, gain * count / max(count - 1, 1))
+        self.save(x, mean, variance, scale)
+        return x.backend.batch_norm(x, mean, variance, scale, bias, self.epsilon)
+
+    def backward(self, dy: Raw) -> tuple[Raw, Raw, Raw]:
+        x, mean, variance, scale = self.saved
+        return gradients(dy, x, mean, variance, scale, self.epsilon)

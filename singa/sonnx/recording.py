@@ -1,0 +1,73 @@
+"""What a program computed: the calls behind some tensors, and which of their leaves are inputs."""
+
+import warnings
+from collections.abc import Collection, Iterator, Sequence
+from typing import cast
+
+from singa.autograd.operator import Edge, Node, Origin
+from singa.errors import ArgumentError
+from singa.tensor import Tensor
+
+Source = Origin | Tensor
+"""The output of a call, or a leaf."""
+
+_NOT_RECORDED = "Tensor methods and operators such as * are not recorded; use singa.autograd's"
+
+
+def source_of(x: Tensor | Edge) -> Source:
+    origin: Origin | None = x.origin
+    return origin or (x if isinstance(x, Tensor) else cast(Tensor, x.source))
+
+
+class Recording:
+    """A tensor among `given` that was itself computed is an input too: the graph starts there."""
+
+    def __init__(self, given: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        listed = {source_of(each): each for each in given}
+        self.calls: list[Node] = []
+        """Each after those that it reads from."""
+        leaves = {
+            source: listed.get(source) or cast(Tensor, source)
+            for source in self._walk([source_of(each) for each in outputs], listed)
+        }
+        unused = [each for source, each in listed.items() if source not in leaves]
+        self.inputs: dict[Source, Tensor] = {}
+        self.constants: dict[Source, Tensor] = {}
+        for source, leaf in leaves.items():
+            is_input = not leaf.stores_grad if source in listed else _stands_in(leaf, unused)
+            (self.inputs if is_input else self.constants)[source] = leaf
+        if given and len(unused) == len(listed) and not self.inputs:
+            raise ArgumentError(
+                f"to_onnx: the outputs do not depend on the inputs. {_NOT_RECORDED}"
+            )
+
+    def _walk(self, ends: list[Source], listed: Collection[Source]) -> Iterator[Source]:
+        """The leaves, depth first and left to right. Graphs are too deep for recursion."""
+        seen: set[Node] = set()
+        stack: list[Source | Node] = [*reversed(ends)]
+        while stack:
+            top = stack.pop()
+            if isinstance(top, Node):
+                self.calls.append(top)
+            elif isinstance(top, Tensor) or top in listed:
+                yield top
+            elif top.node not in seen:
+                seen.add(top.node)
+                stack += [top.node, *map(source_of, reversed(top.node.edges))]
+
+
+def _stands_in(leaf: Tensor, unused: list[Tensor]) -> bool:
+    """Whether a leaf that was not listed takes the place of a listed tensor that went unused."""
+    if leaf.stores_grad or leaf.birth is not None:  # A parameter, frozen or not.
+        return False
+    for position, each in enumerate(unused):
+        if each.size() == leaf.size():
+            del unused[position]
+            warnings.warn(
+                f"to_onnx: the outputs do not depend on the input {each.shape}, so the model takes"
+                f" another tensor {leaf.shape} in its place. {_NOT_RECORDED}",
+                RuntimeWarning,
+                stacklevel=5,
+            )
+            return True
+    return False
