@@ -13,7 +13,8 @@ import pytest
 SIGNATURES = json.loads((Path(__file__).parent / "golden/signatures.json").read_text())
 
 LEFT_OUT = {
-    "sonnx.*": "ONNX is not offered",
+    "sonnx.SingaRep.get_s": "a step of SINGA's interpreter, whose behaviour is not described",
+    "sonnx.SingaRep.handle_special_ops": "likewise",
     "layer.LayerMeta*": "a metaclass behind lazy initialisation, which __init_subclass__ does here",
     "model.ModelMeta*": "a metaclass behind graph recording",
     "module.Graph*": "a metaclass behind graph recording",
@@ -24,12 +25,20 @@ LEFT_OUT = {
 }
 
 DIFFERENT = {
+    ("classic", "sonnx.SingaRep.__init__"): "prepare makes it, from the parts of current SINGA",
     ("classic", "device.create_cuda_gpu"): "the default device changes only on request",
     ("classic", "device.create_cuda_gpu_on"): "the default device changes only on request",
 }
 
 # Where the eras put different parameters at one position: the classic name, and ours.
-SHARED_POSITIONS = {("odd_padding", "pad_mode"), ("ratio", "seed"), ("config", "lr"), ("y", "x")}
+SHARED_POSITIONS = {
+    ("odd_padding", "pad_mode"),
+    ("ratio", "seed"),
+    ("config", "lr"),
+    ("y", "x"),
+    ("inputs", "x"),
+    ("opset_version", "device"),
+}
 
 # Defaults that we spell as None: an empty dict, padding without effect, and a hint about speed.
 NONE_FOR = {"aux_states", "odd_padding", "threshold"}
@@ -106,7 +115,7 @@ def mismatch(ours, declared, by_keyword=True):
 def holds(name, ours, expression):
     """Whether a constant has its value, and an alias is what it stands for."""
     due = literal(ast.parse(expression, mode="eval").body)
-    if due is not inspect.Parameter.empty:
+    if due not in (inspect.Parameter.empty, ...):
         return name.endswith(("_count", ".training")) or ours == due  # Those change as tests run.
     if re.fullmatch(r"(layer\.)?\w+", expression):
         return ours is find(
@@ -145,7 +154,13 @@ def problem(era, name, declared):
         if not inspect.isclass(ours):
             return "it is not a class"
         module, bases = name.split(".")[0], re.findall(r"[(,] ?([\w.]+)(?=[,)])", declared)
-        paths = [base if "." in base else f"{module}.{base}" for base in bases if base != "object"]
+        paths = [
+            base if "." in base else f"{module}.{base}"
+            for base in bases
+            if base not in ("object", "dict")
+        ]
+        if "dict" in bases and not issubclass(ours, dict):
+            return "it is no dict"
         return next(
             (f"it is no {path}" for path in paths if not issubclass(ours, find(path))), None
         )
@@ -162,9 +177,7 @@ def problem(era, name, declared):
     return None
 
 
-@pytest.mark.parametrize(
-    "module", sorted({name.split(".")[0] for _, name, _ in ENTRIES} - {"sonnx"})
-)
+@pytest.mark.parametrize("module", sorted({name.split(".")[0] for _, name, _ in ENTRIES}))
 def test_module(module):
     problems = [
         f"{era} {name}{declared}: {why}"

@@ -11,12 +11,13 @@ import numpy as np
 from onnx import numpy_helper
 
 from singa import autograd
+from singa.autograd.held import HeldBatchNorm
 from singa.autograd.normalization import EPSILON, BatchNorm
 from singa.autograd.operator import Operator
 from singa.autograd.spatial import Convolution, Pooling
 from singa.backend.settings import Shape, Window
 from singa.sonnx.builder import Builder, Wire
-from singa.sonnx.operators import BatchNormWithEpsilon, Select, WrapAround
+from singa.sonnx.operators import Select, WrapAround
 from singa.sonnx.values import BOOL, INT64
 
 Exporter = Callable[..., Wire | list[Wire]]
@@ -58,8 +59,8 @@ def _logical(op_type: str) -> Exporter:
     return lambda graph, op, shapes, *xs: graph.add(op_type, *(graph.cast(x, BOOL) for x in xs))
 
 
-_NAMESAKES = """Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Div Exp Floor Identity Log Max
-    Mean Min Mul Pow Reciprocal Sigmoid Sign Sin Sinh Sqrt Sub Sum Tan Tanh"""
+_NAMESAKES = """Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Div Exp Floor Identity Log
+    Max Mean Min Mul Pow Reciprocal Sigmoid Sign Sin Sinh Sqrt Sub Sum Tan Tanh"""
 _EXPORTERS |= {getattr(autograd, name): _direct(name) for name in _NAMESAKES.split()}
 _EXPORTERS |= {
     getattr(autograd, name): _direct(name, BOOL) for name in ("Equal", "Greater", "Less")
@@ -175,7 +176,7 @@ def _global_pooling(
     return graph.add("ReduceMean", x, axes=range(1, len(x.shape) - 1))
 
 
-@_exports(BatchNorm, BatchNormWithEpsilon)
+@_exports(BatchNorm, HeldBatchNorm)
 def _batch_norm(
     graph: Builder, op: BatchNorm, shapes: Shapes, x: Wire, scale: Wire, bias: Wire
 ) -> Wire:

@@ -4,7 +4,7 @@ import numpy as np
 
 from singa._core.tensor import Tensor as Raw
 from singa.autograd.normalization import BatchNorm, check_channels, gradients
-from singa.autograd.operator import Builtin, Constant, Mode
+from singa.autograd.operator import Builtin, Constant
 from singa.ops import checks
 from singa.sonnx.values import DType
 
@@ -48,16 +48,12 @@ class BatchNormWithEpsilon(BatchNorm):
         super().__init__(running_mean, running_var, momentum)
         self.epsilon = epsilon
 
-    def forward(self, x: Raw, scale: Raw, bias: Raw) -> Raw:
+    def normalise(self, x: Raw, scale: Raw, bias: Raw, training: bool) -> tuple[Raw, Raw, Raw]:
         mean, variance = self.running_mean, self.running_var
         check_channels(x, scale, bias, mean, variance)
-        if Mode.training:
-            mean, variance = x.backend.channel_moments(x)
-            count, gain = x.size // x.dims[1], self.momentum
-            x.backend.track(self.running_mean, mean, 1 - gain, gain)
-            x.backend.track(self.running_var, variance, 1 - gain, gain * count / max(count - 1, 1))
-        self.save(x, mean, variance, scale)
-        return x.backend.batch_norm(x, mean, variance, scale, bias, self.epsilon)
+        if training:
+            mean, variance = x.backend.tracked_moments(x, mean, variance, self.momentum)
+        return x.backend.batch_norm(x, mean, variance, scale, bias, self.epsilon), mean, variance
 
     def backward(self, dy: Raw) -> tuple[Raw, Raw, Raw]:
         x, mean, variance, scale = self.saved

@@ -67,7 +67,7 @@ def _stands_in(leaf: Tensor, unused: list[Tensor]) -> bool:
                 f"to_onnx: the outputs do not depend on the input {each.shape}, so the model takes"
                 f" another tensor {leaf.shape} in its place. {_NOT_RECORDED}",
                 RuntimeWarning,
-                stacklevel=5,
+                stacklevel=4,
             )
             return True
     return False

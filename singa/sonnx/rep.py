@@ -112,14 +112,15 @@ class SingaRep(BackendRep):
         for node, step in layers:
             arguments = [values[name] if name else None for name in node.inputs]
             wanted = [reads[name] > 0 for name in node.outputs]
-            values.update(zip(node.outputs, step.run(arguments, self.dev, wanted), strict=False))
+            results = step.run(arguments, self.dev, wanted, self.weights.is_frozen)
+            values.update(zip(node.outputs, results, strict=False))
             for name in filter(None, node.inputs):
                 reads[name] -= 1
                 if not reads[name]:
                     del values[name]
         convert = self._to_tensor if as_tensors else self.to_output_tensor
-        results = [convert(values[name], name) for name in names]
-        return OrderedDict(zip(names, results, strict=True)) if all_outputs else results
+        found = [convert(values[name], name) for name in names]
+        return OrderedDict(zip(names, found, strict=True)) if all_outputs else found
 
     def to_input_tensor(self, x: Sequence[Any] | Mapping[str, Any]) -> dict[str, AnyValue]:
         """The inputs by name, in their declared types. The model follows Tensors to their GPU."""

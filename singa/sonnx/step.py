@@ -76,7 +76,11 @@ class Step:
         return tuple(each.on(device).tensor for each in results)
 
     def run(
-        self, inputs: Sequence[AnyValue | None], device: Device, wanted: Wanted
+        self,
+        inputs: Sequence[AnyValue | None],
+        device: Device,
+        wanted: Wanted,
+        frozen: bool = False,
     ) -> list[AnyValue]:
         """The outputs, up to the last that is wanted.
 
@@ -89,7 +93,7 @@ class Step:
         try:
             with np.errstate(all="ignore"):
                 results = self._apply(
-                    inputs, create_cpu_device() if is_constant else device, wanted
+                    inputs, create_cpu_device() if is_constant else device, wanted, frozen
                 )
         except (ValueError, IndexError, ZeroDivisionError, OverflowError) as error:
             shapes = ", ".join(str(each.shape) for each in operands)
@@ -100,7 +104,7 @@ class Step:
         return [each if isinstance(each, Value) else HostValue(each) for each in arrays]
 
     def _apply(
-        self, inputs: Sequence[AnyValue | None], device: Device, wanted: Wanted
+        self, inputs: Sequence[AnyValue | None], device: Device, wanted: Wanted, frozen: bool
     ) -> list[Any]:
         importer = IMPORTERS[self.node.op_type]
         operands = [each and each.on(device) for each in inputs[: self.operands]]
@@ -113,7 +117,9 @@ class Step:
             for role, each in list(zip(self.roles, inputs, strict=True))[self.operands :]
             if each is not None
         }
-        offered = self._attributes | settings | {"opset": self.opset, "wanted": wanted}
+        offered = (
+            self._attributes | settings | {"opset": self.opset, "wanted": wanted, "frozen": frozen}
+        )
         keywords = {name: value for name, value in offered.items() if name in importer.keywords}
         results = importer.function(*operands, **keywords)
         return results[: len(wanted)] if isinstance(results, list) else [results]

@@ -19,6 +19,10 @@ class Weights(Layer):
             vars(self)[attribute] = tensor
             self._attributes[attribute] = name not in fixed
 
+    @property
+    def is_frozen(self) -> bool:
+        return self._frozen_parameters is not None
+
     def _listed(self, states: bool) -> dict[str, Tensor]:
         return {
             key: vars(self)[key] for key, trains in self._attributes.items() if trains or states

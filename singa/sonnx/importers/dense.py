@@ -6,6 +6,9 @@ from collections.abc import Callable
 import numpy as np
 
 from singa import autograd
+from singa._core.tensor import Tensor as Raw
+from singa._core.tensor import combine
+from singa.autograd.held import HeldBatchNorm
 from singa.autograd.normalization import EPSILON, BatchNorm
 from singa.errors import ArgumentError
 from singa.sonnx.importers.registry import Numbers, Wanted, axes_in, axis_in, imports
@@ -21,7 +24,7 @@ def matmul(a: Value, b: Value) -> Value:
     right = b.tensor if len(b.shape) > 1 else reshaped(b.tensor, (*b.shape, 1))
     stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     shape = stack + a.shape[-2:-1] + (b.shape[-1:] if len(b.shape) > 1 else ())
-    if len(stack) > 2:
+    if len(stack) > 2:  # More than our matmul takes.
         left, right = (
             reshaped(
                 autograd.expand(each, stack + each.shape[-2:]), (math.prod(stack), *each.shape[-2:])
@@ -32,9 +35,9 @@ def matmul(a: Value, b: Value) -> Value:
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
-    if a.dtype != int32 or a.shape[-1] != b.shape[-2]:
+    suits_the_kernels = a.dtype != int32 and a.size() and b.size()
+    if suits_the_kernels or a.shape[-1] != b.shape[-2]:
         return autograd.matmul(a, b)
-    # The kernels take only floats, which would round large integers.
     terms = autograd.mul(autograd.unsqueeze(a, -1), autograd.unsqueeze(b, -3))
     return autograd.reduce_sum(terms, [-2], keepdims=0)
 
@@ -52,12 +55,16 @@ def gemm(
     broadcast: int = 1,
 ) -> Value:
     addend = c.tensor if c and beta else None
-    if a.tensor.dtype != int32:
+    if len(b.shape) != 2 or not a.shape:
+        raise ArgumentError("B must be a matrix, and A at least a vector")
+    rank = len(a.shape)
+    if rank == 2 and a.tensor.dtype != int32 and a.tensor.size() and b.tensor.size():
         return a.with_tensor(autograd.gemm(a.tensor, b.tensor, addend, alpha, beta, transA, transB))
-    left = autograd.transpose(a.tensor, None) if transA else a.tensor
-    right = autograd.transpose(b.tensor, None) if transB else b.tensor
-    y = _scaled(_product(left, right), alpha)
-    return a.with_tensor(y if addend is None else autograd.add(y, _scaled(addend, beta)))
+    if transA and rank > 1:
+        a = a.with_tensor(autograd.transpose(a.tensor, (*range(rank - 2), -1, -2)))
+    product = matmul(a, b.with_tensor(autograd.transpose(b.tensor, None)) if transB else b)
+    y = _scaled(product.tensor, alpha)
+    return a.shaped(product.shape, y if addend is None else autograd.add(y, _scaled(addend, beta)))
 
 
 def _scaled(x: Tensor, factor: float) -> Tensor:
@@ -105,6 +112,7 @@ def batch_normalization(
     epsilon: float,
     momentum: float,
     wanted: Wanted,
+    frozen: bool,
     spatial: int = 1,
     training_mode: int = 0,
 ) -> list[Value]:
@@ -117,14 +125,24 @@ def batch_normalization(
     elif len(x.shape) not in (2, 4):
         images = reshaped(images, (*x.shape[:2], math.prod(x.shape[2:]), 1))
     reported = _statistics(images, mean, variance, momentum) if any(wanted[1:]) else []
-    # ONNX's momentum is the weight of the old statistics, and ours that of the batch's.
     running = [each.tensor.data.reshaped((each.tensor.size(),)) for each in (mean, variance)]
-    if np.float32(epsilon) == np.float32(EPSILON):
-        operator = BatchNorm(running[0], running[1], 1 - momentum)
-    else:
-        operator = BatchNormWithEpsilon(running[0], running[1], 1 - momentum, epsilon)
+    operator = _normalization(running[0], running[1], momentum, epsilon, frozen)
     vectors = (reshaped(each.tensor, (each.tensor.size(),)) for each in (scale, bias))
     return [x.shaped(x.shape, operator(images, *vectors)[0]), *reported]
+
+
+def _normalization(
+    mean: Raw, variance: Raw, momentum: float, epsilon: float, frozen: bool
+) -> BatchNorm:
+    """ONNX's momentum is the weight of the old statistics, and ours that of the batch's."""
+    is_usual = np.float32(epsilon) == np.float32(EPSILON)
+    if frozen and autograd.training:
+        return HeldBatchNorm(
+            mean, variance if is_usual else combine("add", variance, epsilon - EPSILON)
+        )
+    if is_usual:
+        return BatchNorm(mean, variance, 1 - momentum)
+    return BatchNormWithEpsilon(mean, variance, 1 - momentum, epsilon)
 
 
 def _statistics(x: Tensor, mean: Value, variance: Value, momentum: float) -> list[Value]:

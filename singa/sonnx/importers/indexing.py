@@ -11,10 +11,11 @@ from singa.ops import checks
 from singa.sonnx.importers.registry import Numbers, axes_in, axis_in, imports, integers
 from singa.sonnx.operators import Select
 from singa.sonnx.values import INT64, Array, Value, constant_tensor, reshaped
-from singa.tensor import Tensor
+from singa.tensor import Tensor, int32
 
 _REDUCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "add": autograd.add, "mul": autograd.mul, "max": autograd.max, "min": autograd.min,
+    "mean": autograd.add,
 }  # fmt: skip
 
 
@@ -74,7 +75,18 @@ def scatter_elements(
             updated, y, constant_tensor(sources.reshape(y.shape) >= 0, y.device, y.dtype)
         )
         waiting = waiting[(sources[targets[waiting]] != waiting) & (reduction != "none")]
+    if reduction == "mean":
+        counts = np.bincount(targets, minlength=y.size()).reshape(y.shape) + 1
+        y = _quotient(y, constant_tensor(counts, y.device, y.dtype))
     return x.with_tensor(y)
+
+
+def _quotient(total: Tensor, counts: Tensor) -> Tensor:
+    """Of integers it is rounded down, where `autograd.div` rounds towards zero."""
+    quotient = autograd.div(total, counts)
+    if total.dtype != int32:
+        return quotient
+    return autograd.sub(quotient, autograd.greater(autograd.mul(quotient, counts), total))
 
 
 @imports("Pad", mode=("constant", "reflect", "edge", "wrap"))
@@ -95,19 +107,25 @@ def pad(
         raise ArgumentError(f"the axes {axes} need {2 * len(axes)} pads, not {amounts}")
     sides, y = np.zeros((2, rank), INT64), x.tensor
     sides[:, list(axes)] = np.reshape(amounts, (2, -1))
-    if (sides < 0).any():
-        cut = np.maximum(-sides, 0)
-        y = autograd.slice(y, cut[0], np.maximum(x.shape - cut[1], 0))
-        sides = np.maximum(sides, 0)
-    if mode == "wrap":
-        for axis, (before, after) in enumerate(sides.T):
-            if before or after:
-                sources = np.pad(np.arange(y.shape[axis]), (before, after), "wrap")
-                y = autograd.gather(y, axis, sources)
-    elif sides.any():
-        filling = constant_value if np.size(constant_value) else None
-        y = autograd.pad(y, mode, sides.ravel().tolist(), value if filling is None else filling)
+    added, cropped = np.maximum(sides, 0), np.maximum(-sides, 0)
+    if (x.shape + sides.sum(axis=0) < 0).any():
+        raise ArgumentError(f"the pads {amounts} crop more than there is")
+    if mode == "constant":
+        filling = value if constant_value is None or not constant_value.size else constant_value
+        if not y.size():
+            y = constant_tensor(np.full(x.shape + added.sum(axis=0), filling), y.device, y.dtype)
+        elif added.any():
+            y = autograd.pad(y, mode, added.ravel().tolist(), filling)
+        return x.with_tensor(_cropped(y, cropped))
+    y = _cropped(y, cropped)
+    for axis, widths in enumerate(added.T):
+        if widths.any():
+            y = autograd.gather(y, axis, np.pad(np.arange(y.shape[axis]), widths, mode))  # type: ignore[call-overload]
     return x.with_tensor(y)
+
+
+def _cropped(x: Tensor, amounts: Array) -> Tensor:
+    return autograd.slice(x, amounts[0], x.shape - amounts[1]) if amounts.any() else x
 
 
 @imports("NonZero")

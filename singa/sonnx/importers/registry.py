@@ -3,7 +3,9 @@
 An importer is a function. Its positional arguments are the node's operands, as `Value`s. Its
 keywords are the node's settings under ONNX's names, with the defaults of the model's opset. Many
 settings were attributes once and are inputs now; the function gets either, as a list or an array.
-It may also ask for `opset`, and for `wanted`, which says of each output whether anything reads it.
+It may also ask for `opset`, for `wanted`, which says of each output whether anything reads it, and
+for `frozen`, which says whether the model is.
+
 It returns a `Value`, an array for a constant, or a list with one of those for each output.
 """
 

@@ -15,7 +15,7 @@ _COORDINATES: dict[str, Callable[[Array, float, int], Array]] = {
     "asymmetric": lambda cells, scale, n: cells / scale,
     "half_pixel": lambda cells, scale, n: (cells + 0.5) / scale - 0.5,
     "pytorch_half_pixel": lambda cells, scale, n: ((cells + 0.5) / scale - 0.5) * (len(cells) > 1),
-    "align_corners": lambda cells, scale, n: cells * (n - 1) / (n * scale - 1 or 1),
+    "align_corners": lambda cells, scale, n: cells * (n - 1) / max(len(cells) - 1, 1),
 }
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "floor": np.floor,
