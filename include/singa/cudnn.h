@@ -15,6 +15,7 @@
 
 #define SINGA_CUDNN_CONSTANTS(X)                                        \
   X(CUDNN_DATA_FLOAT, 0)                                                \
+  X(CUDNN_DATA_BFLOAT16, 9)                                             \
   X(CUDNN_CROSS_CORRELATION, 1)                                         \
   X(CUDNN_HEUR_MODE_A, 3)                                               \
   X(CUDNN_HEUR_MODE_FALLBACK, 2)                                        \

@@ -18,7 +18,7 @@ class Convolution:
         w: Shape,
         y: Shape,
         window: Window,
-        tf32: bool,
+        precision: str,
     ) -> None: ...
     @property
     def workspace_size(self) -> int: ...

@@ -9,35 +9,37 @@ from singa._core.driver import BLOCK_THREADS
 from singa._core.tensor import Tensor as Raw
 from singa.backend.settings import Shape, Window
 
-PACK = 4  # The floats of a wide load.
+WIDE_BYTES = 16  # Of a wide load.
+WARP = 32
 
-# From batchnorm.cu.
+# From channels.cu.
 _LANES = 8
 _CHUNK_ROWS = BLOCK_THREADS // _LANES * 4
 _RESIDENT_BLOCKS = 2
+_SHARED_TILES = 1024
 
 
 def packs(x: Raw) -> int:
     """The threads for a kernel of arithmetic.cu."""
-    return -(-x.size // PACK)
+    return -(-x.size * 4 // WIDE_BYTES)
 
 
 class ByChannel(NamedTuple):
-    launch: tuple[int, int, int, int]  # The threads, then the first arguments of each kernel.
-    tiles: int
-    partial_sums: int
+    launch: tuple[int, int, int]  # The threads, then the first arguments of each kernel.
+    partial_bytes: int
+    mask_bytes: int
 
 
 @lru_cache(maxsize=1024)
-def by_channel(dims: Shape, multiprocessors: int) -> ByChannel:
-    """The grid of batchnorm.cu: one wave of resident blocks, or fewer where the rows run out."""
-    channels = dims[1]
-    rows, width = math.prod(dims) // channels, 1 if channels % PACK else PACK
-    tiles, chunks = math.ceil(channels / (_LANES * width)), math.ceil(rows / _CHUNK_ROWS)
-    chunks_of_block = math.ceil(chunks / max(1, _RESIDENT_BLOCKS * multiprocessors // tiles))
-    blocks = tiles * math.ceil(chunks / chunks_of_block)
-    launch = blocks * BLOCK_THREADS, rows, channels, width
-    return ByChannel(launch, tiles, 2 * blocks * _LANES * width)
+def by_channel(dims: Shape, width: int, multiprocessors: int) -> ByChannel:
+    """The grid of channels.cu: one wave of resident blocks, or fewer where the rows run out."""
+    channels, tile = dims[1], _LANES * width
+    rows, tiles = math.prod(dims) // channels, math.ceil(channels / tile)
+    chunks, resident = math.ceil(rows / _CHUNK_ROWS), _RESIDENT_BLOCKS * multiprocessors
+    most_groups = max(1, resident // tiles) if tiles <= _SHARED_TILES else 1
+    groups = math.ceil(chunks / math.ceil(chunks / most_groups))
+    launch = tiles * groups * BLOCK_THREADS, rows, channels
+    return ByChannel(launch, 8 * tiles * groups * tile if groups > 1 else 0, tiles * rows * _LANES)
 
 
 @lru_cache(maxsize=1024)
@@ -53,3 +55,8 @@ def pooling(dims: Shape, window: Window) -> bytes:
     """The Pooling of pooling.cu."""
     sizes = *dims[1:], *window.output_shape(dims, dims[1])[2:]
     return struct.pack("11i", *sizes, *window.kernel, *window.stride, *window.padding[0::2])
+
+
+def winner_bytes(window: Window) -> int:
+    """The size of the number by which max pooling remembers a cell of its window."""
+    return 1 if math.prod(window.kernel) <= 256 else 4

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from singa._core import driver
 from singa._core.driver import Context, Kernel
@@ -10,12 +10,30 @@ from singa._core.driver import Context, Kernel
 _SCALARS = {"int": "i", "long long": "l", "float": "f"}
 
 
-def sources() -> dict[str, str]:
+class Variant(NamedTuple):
+    """What a file that includes element.cuh is compiled for."""
+
+    narrow: bool  # bfloat16 activations, rather than float32
+    width: int  # The elements of one access.
+
+    @staticmethod
+    def dividing(length: int, narrow: bool) -> "Variant":
+        """The widest whose width divides this length."""
+        wide, single = VARIANTS[2:] if narrow else VARIANTS[:2]
+        return single if length % wide.width else wide
+
+
+VARIANTS = Variant(False, 4), Variant(False, 1), Variant(True, 8), Variant(True, 1)
+
+
+def sources(variant: Variant = VARIANTS[0]) -> dict[str, str]:
     """The whole text of each kernel file, by its name."""
     folder = Path(driver.__file__).with_name("kernels")
     common = (folder / "common.cuh").read_text()
+    element = f"#define NARROW {variant.narrow:d}\n#define WIDTH {variant.width}\n"
+    element += (folder / "element.cuh").read_text()
     return {
-        file.name: common + file.read_text()
+        file.name: common + file.read_text().replace('#include "element.cuh"', element)
         for file in folder.iterdir()
         if file.name.endswith(".cu")
     }
@@ -39,11 +57,11 @@ def _kind(parameter: str) -> str:
 class Kernels:
     """Has each kernel as an attribute. A file is compiled when one of its kernels is first used."""
 
-    def __init__(self, cupy: Any, context: Context) -> None:
-        self._cupy, self._context = cupy, context
+    def __init__(self, cupy: Any, context: Context, variant: Variant = VARIANTS[0]) -> None:
+        self._cupy, self._context, self._variant = cupy, context, variant
 
     def __getattr__(self, wanted: str) -> Kernel:
-        for source in sources().values():
+        for source in sources(self._variant).values():
             if wanted in (kinds := signatures(source)):
                 self._context.activate()
                 module = self._cupy.RawModule(code=source)

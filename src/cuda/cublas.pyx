@@ -1,22 +1,30 @@
-"""cuBLAS: the float32 matrix product. CuPy's own cannot be captured in a graph, and costs more."""
+"""cuBLAS: the matrix product. CuPy's own cannot be captured in a graph, and costs more."""
 
 import os
 
 from singa._core.driver cimport Context
 from singa._core.tensor cimport Tensor
 
+from singa._core.tensor import kBFloat16
 from singa.errors import DeviceError
 
 cdef extern from "singa/cublas.h" nogil:
     enum:
-        CUBLAS_OP_N, CUBLAS_OP_T
+        CUBLAS_OP_N, CUBLAS_OP_T, CUDA_R_32F, CUDA_R_16BF
     const char* singa_load_cublas(const char*)
     const char* cublasGetStatusString(int)
     int cublasCreate_v2(void**)
     int cublasSetStream_v2(void*, void*)
+    int cublasSetWorkspace_v2(void*, void*, size_t)
+    int cublasSgemmEx(
+        void*, int, int, int, int, int, const float*, const void*, int, int, const void*, int, int,
+        const float*, void*, int, int)
     int cublasSgemm_v2(
         void*, int, int, int, int, int, const float*, const float*, int, const float*, int,
         const float*, float*, int)
+
+cdef enum:
+    WORKSPACE_BYTES = 32 << 20  # What NVIDIA advises for Hopper.
 
 
 cdef int check(int status, str call) except -1:
@@ -32,31 +40,57 @@ def load(path):
 
 
 cdef class Handle:
-    """Lives as long as the process. Call `load` first."""
+    """Lives as long as the process, and follows the context's stream. Call `load` first.
+
+    With a workspace of its own, cuBLAS allocates nothing in a graph, and repeats its results.
+    """
 
     cdef void* handle
     cdef Context context
+    cdef object workspace
+    cdef size_t stream
 
-    def __init__(self, Context context):
-        self.context = context
+    def __init__(self, Context context, allocate):
+        self.context, self.workspace = context, allocate(WORKSPACE_BYTES)
         context.activate()
         check(cublasCreate_v2(&self.handle), "cublasCreate")
-        check(cublasSetStream_v2(self.handle, <void*>context.stream), "cublasSetStream")
+        self.follow_stream()
+
+    cdef int follow_stream(self) except -1:
+        check(cublasSetStream_v2(self.handle, <void*>self.context.stream), "cublasSetStream")
+        check(  # Setting the stream has dropped it.
+            cublasSetWorkspace_v2(self.handle, <void*><size_t>self.workspace.ptr, WORKSPACE_BYTES),
+            "cublasSetWorkspace",
+        )
+        self.stream = self.context.stream
+        return 0
 
     def matmul(self, Tensor a, Tensor b, Tensor out):
-        """`a` and `b` are row-major or its transpose; `out` is row-major."""
+        """`a` and `b` are row-major or its transpose, and both float32 or both bfloat16.
+
+        `out` is row-major float32.
+        """
         cdef int m = a.dims[0], k = a.dims[1], n = b.dims[1], status
         cdef bint plain_a = a.is_row_major(), plain_b = b.is_row_major()
-        cdef const float* left = <float*>a.read_pointer()
-        cdef const float* right = <float*>b.read_pointer()
+        cdef int op_a = CUBLAS_OP_N if plain_a else CUBLAS_OP_T, lda = k if plain_a else m
+        cdef int op_b = CUBLAS_OP_N if plain_b else CUBLAS_OP_T, ldb = n if plain_b else k
+        cdef bint narrow = a.dtype == kBFloat16
+        cdef const void* left = a.read_pointer()
+        cdef const void* right = b.read_pointer()
         cdef float* result = <float*>out.write_pointer()
         cdef float one = 1, zero = 0
         self.context.activate()
+        if self.stream != self.context.stream:
+            self.follow_stream()
         with nogil:  # cuBLAS is column-major, so ask it for the transpose, b' a'.
-            status = cublasSgemm_v2(
-                self.handle,
-                CUBLAS_OP_N if plain_b else CUBLAS_OP_T, CUBLAS_OP_N if plain_a else CUBLAS_OP_T,
-                n, m, k, &one, right, n if plain_b else k, left, k if plain_a else m,
-                &zero, result, n,
-            )
-        check(status, "cublasSgemm")
+            if narrow:
+                status = cublasSgemmEx(
+                    self.handle, op_b, op_a, n, m, k, &one, right, CUDA_R_16BF, ldb,
+                    left, CUDA_R_16BF, lda, &zero, result, CUDA_R_32F, n,
+                )
+            else:
+                status = cublasSgemm_v2(
+                    self.handle, op_b, op_a, n, m, k, &one, <const float*>right, ldb,
+                    <const float*>left, lda, &zero, result, n,
+                )
+        check(status, "cublasSgemmEx" if narrow else "cublasSgemm")

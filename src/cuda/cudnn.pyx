@@ -1,4 +1,4 @@
-"""cuDNN 9's graph API: the three passes of a float32, channels-last convolution."""
+"""cuDNN 9's graph API: the three passes of a channels-last convolution."""
 
 import os
 from array import array
@@ -13,7 +13,8 @@ from singa.errors import DeviceError
 
 cdef extern from "singa/cudnn.h" nogil:
     enum:
-        CUDNN_DATA_FLOAT, CUDNN_CROSS_CORRELATION, CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK
+        CUDNN_DATA_FLOAT, CUDNN_DATA_BFLOAT16
+        CUDNN_CROSS_CORRELATION, CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK
         CUDNN_NUMERICAL_NOTE_TENSOR_CORE, CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS
         CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC, CUDNN_TYPE_HANDLE, CUDNN_TYPE_DATA_TYPE
         CUDNN_TYPE_BOOLEAN, CUDNN_TYPE_INT64, CUDNN_TYPE_FLOAT, CUDNN_TYPE_VOID_PTR
@@ -132,16 +133,22 @@ def load(path):
 
 
 cdef class Handle:
-    """Lives as long as the process. Call `load` first."""
+    """Lives as long as the process, and follows the context's stream. Call `load` first."""
 
     cdef void* handle
     cdef Context context
+    cdef size_t stream
 
     def __init__(self, Context context):
         self.context = context
         context.activate()
         check(cudnnCreate(&self.handle), "cudnnCreate")
-        check(cudnnSetStream(self.handle, <void*>context.stream), "cudnnSetStream")
+        self.follow_stream()
+
+    cdef int follow_stream(self) except -1:
+        check(cudnnSetStream(self.handle, <void*>self.context.stream), "cudnnSetStream")
+        self.stream = self.context.stream
+        return 0
 
 
 cdef void* address_of(elements) except? NULL:
@@ -189,11 +196,11 @@ cdef class Descriptor:
         return blanks[:len(self.get(name, CUDNN_TYPE_BACKEND_DESCRIPTOR, handles))]
 
 
-cdef Descriptor describe_tensor(int uid, tuple dims):
+cdef Descriptor describe_tensor(int uid, tuple dims, int element):
     return Descriptor(
         CUDNN_BACKEND_TENSOR_DESCRIPTOR,
         (CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, CUDNN_TYPE_INT64, [16]),
-        (CUDNN_ATTR_TENSOR_DATA_TYPE, CUDNN_TYPE_DATA_TYPE, [CUDNN_DATA_FLOAT]),
+        (CUDNN_ATTR_TENSOR_DATA_TYPE, CUDNN_TYPE_DATA_TYPE, [element]),
         (CUDNN_ATTR_TENSOR_DIMENSIONS, CUDNN_TYPE_INT64, dims),
         (CUDNN_ATTR_TENSOR_STRIDES, CUDNN_TYPE_INT64, channels_last(dims)),
         (CUDNN_ATTR_TENSOR_UNIQUE_ID, CUDNN_TYPE_INT64, [uid]),
@@ -201,8 +208,8 @@ cdef Descriptor describe_tensor(int uid, tuple dims):
     )
 
 
-cdef Descriptor describe_graph(Handle cudnn, int direction, tuple shapes, window):
-    """cuDNN takes the number of groups from the channels of x and w."""
+cdef Descriptor describe_graph(Handle cudnn, int direction, tuple shapes, window, int element):
+    """cuDNN takes the number of groups from the channels of x and w. It sums in float32."""
     geometry = Descriptor(
         CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR,
         (CUDNN_ATTR_CONVOLUTION_COMP_TYPE, CUDNN_TYPE_DATA_TYPE, [CUDNN_DATA_FLOAT]),
@@ -219,9 +226,9 @@ cdef Descriptor describe_graph(Handle cudnn, int direction, tuple shapes, window
         (alpha, CUDNN_TYPE_FLOAT, [1]),
         (beta, CUDNN_TYPE_FLOAT, [0]),
         (geometry_name, CUDNN_TYPE_BACKEND_DESCRIPTOR, [geometry]),
-        (x, CUDNN_TYPE_BACKEND_DESCRIPTOR, [describe_tensor(0, shapes[0])]),
-        (w, CUDNN_TYPE_BACKEND_DESCRIPTOR, [describe_tensor(1, shapes[1])]),
-        (y, CUDNN_TYPE_BACKEND_DESCRIPTOR, [describe_tensor(2, shapes[2])]),
+        (x, CUDNN_TYPE_BACKEND_DESCRIPTOR, [describe_tensor(0, shapes[0], element)]),
+        (w, CUDNN_TYPE_BACKEND_DESCRIPTOR, [describe_tensor(1, shapes[1], element)]),
+        (y, CUDNN_TYPE_BACKEND_DESCRIPTOR, [describe_tensor(2, shapes[2], element)]),
     )
     return Descriptor(
         CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR,
@@ -238,12 +245,12 @@ cdef Descriptor describe_heuristic(Descriptor graph, int mode):
     )
 
 
-cdef bint acceptable(Descriptor config, int direction, bint tf32) except -1:
+cdef bint acceptable(Descriptor config, int direction, bint strict) except -1:
     """Deterministic, which costs nothing on the shapes measured, and precise enough."""
     cdef Descriptor engine = config.children(
         CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_BACKEND_ENGINE_DESCRIPTOR, 1)[0]
     banned = {CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS, CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC}
-    if not tf32:
+    if strict:
         banned.add(CUDNN_NUMERICAL_NOTE_TENSOR_CORE)
         index, = engine.get(CUDNN_ATTR_ENGINE_GLOBAL_INDEX, CUDNN_TYPE_INT64, [0])
         if direction == WEIGHT_GRAD and index == INEXACT_WEIGHT_GRAD_ENGINE:
@@ -253,7 +260,11 @@ cdef bint acceptable(Descriptor config, int direction, bint tf32) except -1:
 
 
 cdef class Convolution:
-    """The first acceptable plan that cuDNN's heuristic lists. Timing the others gains 1%."""
+    """The first acceptable plan that cuDNN's heuristic lists. Timing the others gains 1%,
+    and could choose differently in each run.
+
+    With the precision "bf16" all three tensors are bfloat16, and otherwise float32.
+    """
 
     cdef Handle cudnn
     cdef Descriptor graph, plan
@@ -261,10 +272,13 @@ cdef class Convolution:
     cdef dict packs
     cdef readonly size_t workspace_size
 
-    def __init__(self, Handle cudnn, int direction, tuple x, tuple w, tuple y, window, bint tf32):
+    def __init__(
+        self, Handle cudnn, int direction, tuple x, tuple w, tuple y, window, str precision
+    ):
+        cdef int element = CUDNN_DATA_BFLOAT16 if precision == "bf16" else CUDNN_DATA_FLOAT
         cudnn.context.activate()
         self.cudnn, self.direction, self.packs = cudnn, direction, {}
-        self.graph = describe_graph(cudnn, direction, (x, w, y), window)
+        self.graph = describe_graph(cudnn, direction, (x, w, y), window, element)
         cdef Descriptor heuristic
         for mode in CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK:
             try:
@@ -276,9 +290,9 @@ cdef class Convolution:
             for config in heuristic.children(
                 CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_BACKEND_ENGINECFG_DESCRIPTOR, 64
             ):
-                if acceptable(config, direction, tf32) and self.build(config):
+                if acceptable(config, direction, precision == "fp32") and self.build(config):
                     return
-        raise DeviceError(f"cuDNN has no plan to convolve {x} with {w} over {window}")
+        raise DeviceError(f"cuDNN has no {precision} plan to convolve {x} with {w} over {window}")
 
     cdef bint build(self, Descriptor config) except -1:
         try:
@@ -303,6 +317,8 @@ cdef class Convolution:
         )
         cdef int status
         self.cudnn.context.activate()
+        if self.cudnn.stream != self.cudnn.context.stream:
+            self.cudnn.follow_stream()
         # The pool gives each step the same addresses, and a pack costs as much as the call.
         cdef Descriptor pack = self.packs.get(addresses)
         if pack is None:

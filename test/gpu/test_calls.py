@@ -36,7 +36,7 @@ def test_the_host_waits_only_when_the_script_reads(steps):
 
 def test_a_step_uses_only_tuned_kernels(steps):
     assert named(steps[1], "cupy") == []
-    assert {"batch_norm", "binary", "avg_pool_grad"} <= set(launches(steps[1]))
+    assert {"affine", "channel_grads", "avg_pool_grad"} <= set(launches(steps[1]))
 
 
 def test_sgd_is_one_launch(steps):

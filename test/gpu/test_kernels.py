@@ -91,7 +91,35 @@ def test_running_statistics(gpu):
     assert_close(running.to_array(), 0.9 * old + 0.2 * new, rtol=1e-6, atol=1e-6)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS[:2])
+def check_max_pool(gpu, x, window, layout="channels-last"):
+    """Each backend has winners of its own kind."""
+    results = []
+    for dev in gpu, PLAIN:
+        y, winners = dev.backend.max_pool(raw(x, dev, layout), window)
+        dy = raw(normal(*y.dims).astype(x.dtype), dev, layout)
+        dx = dev.backend.max_pool_grad(dy, winners, x.shape, window)
+        results.append((y.to_array(), dx.to_array()))
+    (y, dx), (expected_y, expected_dx) = results
+    np.testing.assert_array_equal(y, expected_y, strict=True)
+    assert_close(dx, expected_dx, rtol=0, atol=1e-6)
+    return y
+
+
+@pytest.mark.parametrize("kernel", [(16, 16), (16, 17)])
+def test_every_cell_of_a_large_window_may_win(gpu, kernel):
+    """A byte numbers 256 cells."""
+    x = normal(1, 4, 17, 18)
+    x[0, 0, 15, kernel[1] - 1], x[0, 1, 0, 0], x[0, 2], x[0, 3, 9, 9] = 9, 9, -np.inf, np.nan
+    check_max_pool(gpu, x, Window(kernel))
+
+
+def test_max_pooling_of_float16(gpu):
+    check_max_pool(gpu, normal(2, 4, 5, 5).astype(np.float16), Window((3, 3), (2, 2)))
+
+
+@pytest.mark.parametrize(
+    ("channels", "layout"), [(5, LAYOUTS[0]), *((8, each) for each in LAYOUTS)]
+)
 @pytest.mark.parametrize(
     "window",
     [
@@ -102,10 +130,9 @@ def test_running_statistics(gpu):
         Window((7, 9)),
     ],
 )
-def test_pooling(gpu, window, layout):
-    x = normal(3, 5, 7, 9).round(1)  # With ties, which go to the first pixel.
-    y, winners = agree(gpu, "max_pool", x, window, layout=layout)
-    agree(gpu, "max_pool_grad", normal(*y.shape), winners, x.shape, window)
+def test_pooling(gpu, window, channels, layout):
+    x = normal(3, channels, 7, 9).round(1)  # With ties, which go to the first pixel.
+    y = check_max_pool(gpu, x, window, layout)
     agree(gpu, "avg_pool", x, window, layout=layout)
     agree(gpu, "avg_pool_grad", normal(*y.shape), x.shape, window, layout=layout)
 

@@ -31,14 +31,6 @@ KERNEL copy_alike(const float* x, float* y, long long size) {
   map({x}, {}, y, size, [](float x, float) { return x; });
 }
 
-KERNEL relu(const float* x, float* y, long long size) {
-  map({x}, {}, y, size, [](float x, float) { return x < 0 ? 0 : x; });  // Keeps a NaN.
-}
-
-KERNEL relu_grad(const float* dy, const float* y, float* dx, long long size) {
-  map({dy}, {y}, dx, size, [](float dy, float y) { return y > 0 ? dy : 0; });
-}
-
 // `number` stands for the operand that is null.
 KERNEL binary(int symbol, const float* left, const float* right, float number, float* y,
               long long size) {

@@ -20,3 +20,13 @@ __device__ inline long long thread_index() {
 }
 
 __device__ inline float minus_infinity() { return __int_as_float(0xff800000); }
+
+// For all the threads of a block, once its results are written and fenced: whether it is the last
+// of `blocks` to get here, and so may read the results of all. The ticket wraps back to zero.
+__device__ inline bool is_last_block(unsigned* ticket, unsigned blocks) {
+  __syncthreads();
+  const unsigned last = blocks - 1;
+  if (!__syncthreads_or(threadIdx.x == 0 && atomicInc(ticket, last) == last)) return false;
+  __threadfence();
+  return true;
+}

@@ -11,30 +11,23 @@ struct Walk {
   long long stride[4];
 };
 
+__device__ inline long long source_of(long long i, const Walk& walk) {
+  long long offset = 0;
+  for (int axis = 3; axis >= 0; axis--) {
+    offset += i % walk.length[axis] * walk.stride[axis];
+    i /= walk.length[axis];
+  }
+  return offset;
+}
+
 // Moves bits, so it serves int32 too.
 KERNEL copy(const int* source, int* target, long long size, Walk walk) {
   long long i = thread_index();
-  if (i >= size) return;
-  long long rest = i, offset = 0;
-  for (int axis = 3; axis >= 0; axis--) {
-    offset += rest % walk.length[axis] * walk.stride[axis];
-    rest /= walk.length[axis];
-  }
-  target[i] = source[offset];
+  if (i < size) target[i] = source[source_of(i, walk)];
 }
 
-// x may be y.
-KERNEL add_bias(const float* x, const float* bias, float* y, long long size, int channels) {
+// From bfloat16 to float32.
+KERNEL copy_widening(const unsigned short* source, unsigned* target, long long size, Walk walk) {
   long long i = thread_index();
-  if (i < size) y[i] = x[i] + bias[i % channels];
-}
-
-// y[i] is the sum of x[i], x[i + width], ... A few folds sum a column, always in the same order.
-KERNEL fold(const float* x, float* y, long long size, long long width) {
-  long long i = thread_index();
-  if (i >= width) return;
-  float total = 0;
-#pragma unroll 8
-  for (long long at = i; at < size; at += width) total += x[at];
-  y[i] = total;
+  if (i < size) target[i] = unsigned(source[source_of(i, walk)]) << 16;
 }

@@ -1,4 +1,6 @@
-// Softmax cross-entropy and its gradient, with a warp for each row.
+// Softmax cross-entropy and its gradient in one launch, with a warp for each row.
+
+constexpr int WARPS = 8;  // Of a block.
 
 __device__ inline float warp_sum(float value) {
   for (int step = 16; step; step /= 2) value += __shfl_xor_sync(0xffffffff, value, step);
@@ -15,15 +17,12 @@ __device__ inline float number(int bits, int is_float) {
   return is_float ? __int_as_float(bits) : (float)bits;
 }
 
-// `target` is int32 or float32: a class for each row, or with `dense` a weight for each logit.
-// A row with a bad label counts for nothing, and is reported in `complaint`, which is host memory:
-// the classes, then the label's float bits and the row in one store.
-KERNEL softmax_cross_entropy(const float* x, const int* target, float* losses, float* dx,
-                             long long* complaint, int rows, int classes, int dense, int is_float) {
+// A row's share of the loss.
+__device__ inline float row_loss(long long row, const float* x, const int* target, float* dx,
+                                 long long* complaint, int rows, int classes, int dense,
+                                 int is_float) {
   const float largest_loss = 87.336545f;  // -log of the smallest normal float
-  long long row = thread_index() / 32;
-  int lane = threadIdx.x % 32;
-  if (row >= rows) return;
+  const int lane = threadIdx.x % 32;
   x += row * classes, dx += row * classes, target += dense ? row * classes : row;
 
   float top = minus_infinity(), mass = 0, total = 0, loss = 0, label = -1;
@@ -50,6 +49,40 @@ KERNEL softmax_cross_entropy(const float* x, const int* target, float* losses, f
     dx[c] = mass == 0 ? 0 : (expf(x[c] - top) / total - share) / rows;
     if (share != 0) loss += share * (surprise > largest_loss ? largest_loss : surprise);
   }
-  loss = warp_sum(loss);
-  if (lane == 0) losses[row] = loss / rows;
+  return warp_sum(loss) / rows;
+}
+
+// Thread 0 gets the sum of one value from each warp.
+__device__ inline float sum_of_warps(float value) {
+  __shared__ float values[WARPS];
+  if (threadIdx.x % 32 == 0) values[threadIdx.x / 32] = value;
+  __syncthreads();
+  float total = 0;
+  if (threadIdx.x == 0) EACH(w, WARPS) total += values[w];
+  return total;
+}
+
+__device__ unsigned ticket;
+
+// `target` is int32 or float32: a class for each row, or with `dense` a weight for each logit.
+// A row with a bad label counts for nothing, and is reported in `complaint`, which is host memory:
+// the classes, then the label's float bits and the row in one store.
+// Each block leaves a sum in `partials`, and the last to finish adds them in a fixed order.
+KERNEL softmax_cross_entropy(const float* x, const int* target, float* loss, float* dx,
+                             float* partials, long long* complaint, int rows, int classes,
+                             int dense, int is_float) {
+  const long long row = thread_index() / 32;
+  float total = sum_of_warps(
+      row < rows ? row_loss(row, x, target, dx, complaint, rows, classes, dense, is_float) : 0);
+  if (gridDim.x > 1) {
+    if (threadIdx.x == 0) {
+      partials[blockIdx.x] = total;
+      __threadfence();
+    }
+    if (!is_last_block(&ticket, gridDim.x)) return;
+    total = 0;
+    for (unsigned i = threadIdx.x; i < gridDim.x; i += blockDim.x) total += __ldcg(partials + i);
+    total = sum_of_warps(warp_sum(total));
+  }
+  if (threadIdx.x == 0) *loss = total;
 }

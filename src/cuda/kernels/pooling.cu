@@ -1,4 +1,9 @@
-// Pooling of channels-last images, with a thread for each element of the result.
+// Pooling of channels-last images, with a thread for every V channels of the result.
+// `count` is the number of threads.
+#include "element.cuh"
+
+// Windows are small. Unrolling would only take registers, and so resident threads.
+#define ROLLED _Pragma("unroll 1")
 
 struct Pooling {
   int channels, height, width, out_height, out_width;
@@ -27,83 +32,122 @@ __device__ inline Box windows_over(int row, int column, const Pooling& p) {
           min(column / p.stride_w + 1, p.out_width)};
 }
 
-// Where an element lies in images of `height` by `width`.
-struct Element {
+// Where a thread's elements lie in images of `height` by `width`.
+struct Spot {
   long long image;
-  int row, column, channel;
+  int row, column, lane, lanes;
 
-  __device__ Element(long long i, int height, int width, int channels) {
-    long long place = i / channels;
+  __device__ Spot(long long i, int height, int width, int channels) : lanes(channels / V) {
+    const long long place = i / lanes;
     image = place / (height * width);
-    int pixel = place - image * height * width;
-    row = pixel / width, column = pixel % width, channel = i - place * channels;
+    const int pixel = place - image * height * width;
+    row = pixel / width, column = pixel % width, lane = i - place * lanes;
   }
 
-  // The index of the same image and channel at another pixel, in images of another size.
-  __device__ long long at(int pixel, int pixels, int channels) const {
-    return (image * pixels + pixel) * channels + channel;
+  // The index of the same image and channels at another pixel, in images of another size.
+  __device__ long long at(int row, int column, int height, int width) const {
+    return (image * height * width + (row * width + column)) * lanes + lane;
   }
 };
 
-// `winners` gets the pixel, counted along the rows of its image, that gave each maximum.
-KERNEL max_pool(const float* x, float* y, int* winners, long long size, Pooling p) {
-  long long i = thread_index();
-  if (i >= size) return;
-  Element e(i, p.out_height, p.out_width, p.channels);
-  Box box = window_of(e.row, e.column, p);
-  float best = minus_infinity();
-  int winner = box.top * p.width + box.left;
-  for (int row = box.top; row < box.bottom; row++) {
-    for (int column = box.left; column < box.right; column++) {
-      int pixel = row * p.width + column;
-      float value = x[e.at(pixel, p.height * p.width, p.channels)];
-      if (value > best || value != value) best = value, winner = pixel;
-    }
+// Calls visit(column, elements) along a row of the box, with several loads in flight.
+template <class Visit>
+__device__ void along(int row, Box box, const Elements* x, const Spot& spot, const Pooling& p,
+                      Visit visit) {
+  constexpr int UNROLL = 4;
+  ROLLED for (int left = box.left; left < box.right; left += UNROLL) {
+    Elements xs[UNROLL];
+    EACH(u, UNROLL) if (left + u < box.right) xs[u] = x[spot.at(row, left + u, p.height, p.width)];
+    EACH(u, UNROLL) if (left + u < box.right) visit(left + u, xs[u]);
   }
-  y[i] = best;
-  winners[i] = winner;
 }
 
-KERNEL avg_pool(const float* x, float* y, long long size, Pooling p) {
-  long long i = thread_index();
-  if (i >= size) return;
-  Element e(i, p.out_height, p.out_width, p.channels);
-  Box box = window_of(e.row, e.column, p);
-  float total = 0;
-  for (int row = box.top; row < box.bottom; row++) {
-    float of_row = 0;  // Keeps the rounding error of a global average small.
-    for (int column = box.left; column < box.right; column++)
-      of_row += x[e.at(row * p.width + column, p.height * p.width, p.channels)];
-    total += of_row;
+// Which cell of an output's window a pixel is, counted along its rows with the padding.
+__device__ inline int cell_of(int row, int column, int out_row, int out_column, const Pooling& p) {
+  return (row + p.top - out_row * p.stride_h) * p.kernel_w + column + p.left -
+         out_column * p.stride_w;
+}
+
+// A winner is the cell that gave a maximum. backend/grids.py repeats this.
+__device__ inline bool winners_are_bytes(const Pooling& p) { return p.kernel_h * p.kernel_w <= 256; }
+
+template <class Cell> __device__ void store(void* winners, long long at, const int (&cells)[V]) {
+  Several<Cell> stored;
+  EACH(i, V) stored.at[i] = cells[i];
+  static_cast<Several<Cell>*>(winners)[at] = stored;
+}
+
+KERNEL max_pool(const Elements* x, Elements* y, void* winners, long long count, Pooling p) {
+  const long long at = thread_index();
+  if (at >= count) return;
+  const Spot spot(at, p.out_height, p.out_width, p.channels);
+  const Box box = window_of(spot.row, spot.column, p);
+  float best[V];
+  int cells[V];
+  EACH(i, V) {
+    best[i] = minus_infinity(), cells[i] = cell_of(box.top, box.left, spot.row, spot.column, p);
   }
-  y[i] = total / box.area();
+  ROLLED for (int row = box.top; row < box.bottom; row++) {
+    along(row, box, x, spot, p, [&](int column, const Elements& xs) {
+      const int cell = cell_of(row, column, spot.row, spot.column, p);
+      EACH(i, V) if (xs[i] > best[i] || xs[i] != xs[i]) best[i] = xs[i], cells[i] = cell;
+    });
+  }
+  y[at] = elements_of([&](int i) { return best[i]; });
+  if (winners_are_bytes(p)) store<unsigned char>(winners, at, cells);
+  else store<int>(winners, at, cells);
+}
+
+KERNEL avg_pool(const Elements* x, Elements* y, long long count, Pooling p) {
+  const long long at = thread_index();
+  if (at >= count) return;
+  const Spot spot(at, p.out_height, p.out_width, p.channels);
+  const Box box = window_of(spot.row, spot.column, p);
+  float total[V] = {};
+  ROLLED for (int row = box.top; row < box.bottom; row++) {
+    float of_row[V] = {};  // Keeps the rounding error of a global average small.
+    along(row, box, x, spot, p, [&](int, const Elements& xs) { EACH(i, V) of_row[i] += xs[i]; });
+    EACH(i, V) total[i] += of_row[i];
+  }
+  y[at] = elements_of([&](int i) { return total[i] / box.area(); });
 }
 
 // Each input gathers from the windows over it, so there are no atomics and the sum has one order.
-template <class Share>
-__device__ void gather(float* dx, long long size, const Pooling& p, Share share) {
-  long long i = thread_index();
-  if (i >= size) return;
-  Element e(i, p.height, p.width, p.channels);
-  Box box = windows_over(e.row, e.column, p);
-  float total = 0;
-  for (int row = box.top; row < box.bottom; row++) {
-    for (int column = box.left; column < box.right; column++) {
-      long long at = e.at(row * p.out_width + column, p.out_height * p.out_width, p.channels);
-      total += share(at, row, column, e.row * p.width + e.column);
-    }
+template <class Add>
+__device__ void gather(Elements* dx, long long count, const Pooling& p, Add add) {
+  const long long at = thread_index();
+  if (at >= count) return;
+  const Spot spot(at, p.height, p.width, p.channels);
+  const Box box = windows_over(spot.row, spot.column, p);
+  float total[V] = {};
+  ROLLED for (int row = box.top; row < box.bottom; row++) {
+    ROLLED for (int column = box.left; column < box.right; column++)
+      add(total, spot.at(row, column, p.out_height, p.out_width), row, column, spot);
   }
-  dx[i] = total;
+  dx[at] = elements_of([&](int i) { return total[i]; });
 }
 
-KERNEL max_pool_grad(const float* dy, const int* winners, float* dx, long long size, Pooling p) {
-  gather(dx, size, p, [&](long long at, int, int, int pixel) {
-    return winners[at] == pixel ? dy[at] : 0;
+template <class Cell>
+__device__ void gather_wins(const Elements* dy, const void* winners, Elements* dx, long long count,
+                            const Pooling& p) {
+  gather(dx, count, p, [&](float (&total)[V], long long at, int row, int column, const Spot& spot) {
+    const Elements dys = dy[at];
+    const Several<Cell> cells = static_cast<const Several<Cell>*>(winners)[at];
+    const int cell = cell_of(spot.row, spot.column, row, column, p);
+    EACH(i, V) total[i] += cells.at[i] == cell ? dys[i] : 0;
   });
 }
 
-KERNEL avg_pool_grad(const float* dy, float* dx, long long size, Pooling p) {
-  gather(dx, size, p, [&](long long at, int row, int column, int) {
-    return dy[at] / window_of(row, column, p).area();
+KERNEL max_pool_grad(const Elements* dy, const void* winners, Elements* dx, long long count,
+                     Pooling p) {
+  if (winners_are_bytes(p)) gather_wins<unsigned char>(dy, winners, dx, count, p);
+  else gather_wins<int>(dy, winners, dx, count, p);
+}
+
+KERNEL avg_pool_grad(const Elements* dy, Elements* dx, long long count, Pooling p) {
+  gather(dx, count, p, [&](float (&total)[V], long long at, int row, int column, const Spot&) {
+    const Elements dys = dy[at];
+    const int area = window_of(row, column, p).area();
+    EACH(i, V) total[i] += dys[i] / area;
   });
 }

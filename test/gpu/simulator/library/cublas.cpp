@@ -1,41 +1,93 @@
-// cuBLAS. A handle is the number of its GPU.
+// cuBLAS, and what cuDNN shares with it.
 #include "simulator.h"
+
+struct LibraryHandle {
+  int gpu;
+  void* stream = nullptr;
+  void* workspace = nullptr;
+  size_t workspace_size = 0;
+};
+
+// An array of float32 or bfloat16.
+struct Values {
+  const void* data;
+  bool narrow;
+
+  size_t bytes(size_t count) const { return count * (narrow ? 2 : 4); }
+
+  float operator[](size_t i) const {
+    if (!narrow) return static_cast<const float*>(data)[i];
+    const uint32_t bits = uint32_t(static_cast<const uint16_t*>(data)[i]) << 16;
+    float value;
+    return memcpy(&value, &bits, 4), value;
+  }
+
+  void set(size_t i, float value) const {
+    uint32_t bits;
+    memcpy(&bits, &value, 4);
+    if (!narrow) ((float*)data)[i] = value;
+    else ((uint16_t*)data)[i] = value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  }
+};
 
 const char* cublasGetStatusString(int) { return fault.c_str(); }
 
 int cublasCreate_v2(void** handle) {
-  *handle = new int(current_gpu);
+  *handle = new LibraryHandle{current_gpu};
   return 0;
 }
 
-int cublasSetStream_v2(void*, void* stream) {
+int cublasSetStream_v2(void* handle, void* stream) {
   ENTER;
-  REQUIRE(!stream, "only the default stream computes");
+  auto& library = *static_cast<LibraryHandle*>(handle);
+  REQUIRE(stream_of(stream).gpu == library.gpu, "the stream is another GPU's");
+  library = {library.gpu, stream};  // As cuBLAS does, it forgets the workspace.
   return 0;
 }
 
-int cublasSgemm_v2(void* handle, int op_a, int op_b, int m, int n, int k, const float* alpha,
-                   const float* a, int lda, const float* b, int ldb, const float* beta, float* c,
-                   int ldc) {
+int cublasSetWorkspace_v2(void* handle, void* workspace, size_t size) {
   ENTER;
+  auto& library = *static_cast<LibraryHandle*>(handle);
+  REQUIRE(size_t(workspace) % 256 == 0, "the workspace is misaligned");
+  library.workspace = workspace, library.workspace_size = size;
+  return 0;
+}
+
+int cublasSgemmEx(void* handle, int op_a, int op_b, int m, int n, int k, const float* alpha,
+                  const void* left, int a_type, int lda, const void* right, int b_type, int ldb,
+                  const float* beta, void* result, int c_type, int ldc) {
+  ENTER;
+  auto& library = *static_cast<LibraryHandle*>(handle);
   const bool flip_a = op_a == CUBLAS_OP_T, flip_b = op_b == CUBLAS_OP_T;
-  auto fits = [](const float* matrix, int rows, size_t columns, int leading) {
-    return leading >= std::max(rows, 1) && on_gpu(matrix, 4 * ((columns - 1) * leading + rows));
+  const Values a{left, a_type == CUDA_R_16BF}, b{right, a.narrow}, c{result, false};
+  auto fits = [](Values matrix, int rows, size_t columns, int leading) {
+    return leading >= std::max(rows, 1) &&
+           on_gpu(matrix.data, matrix.bytes((columns - 1) * leading + rows));
   };
-  REQUIRE(*static_cast<int*>(handle) == current_gpu, "the handle is another GPU's");
+  REQUIRE(library.gpu == current_gpu, "the handle is another GPU's");
+  REQUIRE(library.workspace && on_gpu(library.workspace, library.workspace_size), "no workspace");
+  REQUIRE(a_type == b_type && (a.narrow || a_type == CUDA_R_32F), "wrong types");
+  REQUIRE(c_type == CUDA_R_32F && *alpha == 1 && *beta == 0, "not simulated");
   REQUIRE(fits(a, flip_a ? k : m, flip_a ? m : k, lda), "A does not fit");
   REQUIRE(fits(b, flip_b ? n : k, flip_b ? k : n, ldb), "B does not fit");
   REQUIRE(fits(c, m, n, ldc), "C does not fit");
-  record("cublasSgemm m=%d n=%d k=%d stream=0", m, n, k);
+  record("cublasSgemm m=%d n=%d k=%d type=%s stream=%d", m, n, k, a.narrow ? "bf16" : "float",
+         stream_of(library.stream).id);
   for (long column = 0; column < n; column++) {
     for (long row = 0; row < m; row++) {
       double sum = 0;
       for (long i = 0; i < k; i++)
         sum += double(a[flip_a ? row * lda + i : i * lda + row]) *
                b[flip_b ? i * ldb + column : column * ldb + i];
-      float& result = c[column * ldc + row];
-      result = *alpha * sum + (*beta ? *beta * result : 0);
+      c.set(column * ldc + row, sum);
     }
   }
   return 0;
+}
+
+int cublasSgemm_v2(void* handle, int op_a, int op_b, int m, int n, int k, const float* alpha,
+                   const float* a, int lda, const float* b, int ldb, const float* beta, float* c,
+                   int ldc) {
+  return cublasSgemmEx(handle, op_a, op_b, m, n, k, alpha, a, CUDA_R_32F, lda, b, CUDA_R_32F, ldb,
+                       beta, c, CUDA_R_32F, ldc);
 }

@@ -1,4 +1,4 @@
-// cuDNN's graph API, for graphs of one convolution.
+// cuDNN's graph API, for graphs of one convolution. It is compiled after cublas.cpp.
 #include "simulator.h"
 
 using Numbers = std::vector<int64_t>;
@@ -129,9 +129,14 @@ static const std::map<int, Pass> PASSES = {PASS(FORWARD, FORWARD, X, W, Y),
                                            PASS(BACKWARD_FILTER, BWD_FILTER, X, DW, DY)};
 
 struct Image {
-  float* data;
+  Values values;
   int64_t n, c, h, w;
   size_t size() const { return n * c * h * w; }
+  std::vector<float> floats() const {
+    std::vector<float> result(size());
+    for (size_t i = 0; i < size(); i++) result[i] = values[i];
+    return result;
+  }
   size_t at(int i, int row, int column) const { return ((i * h + row) * w + column) * c; }
 };
 
@@ -163,12 +168,16 @@ int cudnnBackendExecute(void* handle, void* plan, void* variants) {
   auto& geometry = operation.child(pass.geometry);
   auto& engine = ENGINES[config[ENGINE]];
   auto workspace = reinterpret_cast<void*>(pack[CUDNN_ATTR_VARIANT_PACK_WORKSPACE]);
-  REQUIRE(*static_cast<int*>(handle) == current_gpu, "the handle is another GPU's");
+  auto& library = *static_cast<LibraryHandle*>(handle);
+  REQUIRE(library.gpu == current_gpu, "the handle is another GPU's");
   REQUIRE(on_gpu(workspace, engine.workspace), "the workspace is too small");
   REQUIRE(operation[pass.alpha] == 0x3f800000 && !operation[pass.beta], "not simulated");
   REQUIRE(geometry[CUDNN_ATTR_CONVOLUTION_CONV_MODE] == CUDNN_CROSS_CORRELATION, "not simulated");
+  REQUIRE(geometry[CUDNN_ATTR_CONVOLUTION_COMP_TYPE] == CUDNN_DATA_FLOAT, "not simulated");
 
   Image images[3];
+  const int type = operation.child(pass.tensors[0])[CUDNN_ATTR_TENSOR_DATA_TYPE];
+  const bool narrow = type == CUDNN_DATA_BFLOAT16;
   for (int i = 0; i < 3; i++) {
     auto& tensor = operation.child(pass.tensors[i]);
     auto &ids = pack.attributes.at(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS);
@@ -177,10 +186,12 @@ int cudnnBackendExecute(void* handle, void* plan, void* variants) {
     size_t place = std::find(ids.begin(), ids.end(), id) - ids.begin();
     int64_t address = pack.attributes.at(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS).at(place);
     Numbers channels_last = {d[1] * d[2] * d[3], 1, d[1] * d[3], d[1]};
-    images[i] = {reinterpret_cast<float*>(address), d[0], d[1], d[2], d[3]};
+    images[i] = {{reinterpret_cast<void*>(address), narrow}, d[0], d[1], d[2], d[3]};
+    const Values values = images[i].values;
+    REQUIRE(tensor[CUDNN_ATTR_TENSOR_DATA_TYPE] == type, "the tensors differ in type");
     REQUIRE(tensor.attributes.at(CUDNN_ATTR_TENSOR_STRIDES) == channels_last, "not simulated");
     REQUIRE(address % tensor[CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT] == 0, "a tensor is misaligned");
-    REQUIRE(on_gpu(images[i].data, 4 * images[i].size()), "a tensor is not on this GPU");
+    REQUIRE(on_gpu(values.data, values.bytes(images[i].size())), "a tensor is not on this GPU");
   }
   const Image x = images[0], w = images[1], y = images[2];
   REQUIRE(x.n == y.n && w.n == y.c && x.c % w.c == 0 && y.c % (x.c / w.c) == 0, "wrong channels");
@@ -192,17 +203,20 @@ int cudnnBackendExecute(void* handle, void* plan, void* variants) {
     int64_t outputs = room / of(CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES) + 1;
     REQUIRE(outputs == (axis ? y.w : y.h), "wrong size");
   }
-  record("cudnnBackendExecute direction=%s engine=%d stream=0", pass.name.c_str(), engine.index);
+  record("cudnnBackendExecute direction=%s engine=%d type=%s channels=%d stream=%d",
+         pass.name.c_str(), engine.index, narrow ? "bf16" : "float", int(x.c),
+         stream_of(library.stream).id);
 
   const int wanted = pass.name == "BWD_DATA" ? 0 : pass.name == "BWD_FILTER" ? 1 : 2;
+  const std::vector<float> xs = x.floats(), ws = w.floats(), ys = y.floats();
   std::vector<double> sums(images[wanted].size());
   each_product(x, w, y, geometry, [&](size_t i, size_t j, size_t k) {
-    double dot = 0, dy = y.data[k];
-    if (wanted == 0) for (int c = 0; c < w.c; c++) sums[i + c] += dy * w.data[j + c];
-    if (wanted == 1) for (int c = 0; c < w.c; c++) sums[j + c] += dy * x.data[i + c];
-    if (wanted == 2) for (int c = 0; c < w.c; c++) dot += double(x.data[i + c]) * w.data[j + c];
+    double dot = 0, dy = ys[k];
+    if (wanted == 0) for (int c = 0; c < w.c; c++) sums[i + c] += dy * ws[j + c];
+    if (wanted == 1) for (int c = 0; c < w.c; c++) sums[j + c] += dy * xs[i + c];
+    if (wanted == 2) for (int c = 0; c < w.c; c++) dot += double(xs[i + c]) * ws[j + c];
     if (wanted == 2) sums[k] += dot;
   });
-  std::copy(sums.begin(), sums.end(), images[wanted].data);
+  for (size_t i = 0; i < sums.size(); i++) images[wanted].values.set(i, sums[i]);
   return 0;
 }

@@ -1,0 +1,71 @@
+// For the files that are compiled once for each kind of activation. backend/kernels.py defines
+// NARROW, which makes the elements bfloat16, and WIDTH, the adjacent ones that a thread moves in one
+// access. Arithmetic is always in float32.
+
+constexpr int V = WIDTH;
+
+#if NARROW
+typedef unsigned short Element;
+
+// Two bfloat16, rounded to the nearest with ties to even.
+__device__ inline unsigned rounded_pair(float low, float high) {
+#if __CUDA_ARCH__ >= 800
+  unsigned pair;
+  asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  return pair;
+#else
+  auto rounded = [](float value) {
+    const unsigned bits = __float_as_uint(value);
+    return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  };
+  return rounded(low) | rounded(high) << 16;
+#endif
+}
+
+__device__ inline float value_of(Element element) { return __uint_as_float(unsigned(element) << 16); }
+#else
+typedef float Element;
+
+__device__ inline float value_of(Element element) { return element; }
+#endif
+
+// V elements.
+#if NARROW && WIDTH > 1
+struct alignas(2 * V) Elements {
+  unsigned pairs[V / 2];  // In an array of bfloat16, each would take a register of its own.
+
+  __device__ float operator[](int i) const {
+    return __uint_as_float(i % 2 ? pairs[i / 2] & 0xffff0000 : pairs[i / 2] << 16);
+  }
+  __device__ void set(const float (&values)[V]) {
+    EACH(i, V / 2) pairs[i] = rounded_pair(values[2 * i], values[2 * i + 1]);
+  }
+};
+#else
+struct alignas(sizeof(Element) * V) Elements {
+  Element at[V];
+
+  __device__ float operator[](int i) const { return value_of(at[i]); }
+  __device__ void set(const float (&values)[V]) {
+#if NARROW
+    at[0] = rounded_pair(values[0], 0);
+#else
+    EACH(i, V) at[i] = values[i];
+#endif
+  }
+};
+#endif
+
+// The elements f(0) to f(V - 1).
+template <class F> __device__ Elements elements_of(F f) {
+  float values[V];
+  EACH(i, V) values[i] = f(i);
+  Elements result;
+  result.set(values);
+  return result;
+}
+
+// V of another type, in accesses as wide as can be.
+template <class T> struct alignas(sizeof(T) * V < 16 ? sizeof(T) * V : 16) Several {
+  T at[V];
+};
