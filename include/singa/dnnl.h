@@ -12,6 +12,7 @@ typedef struct {
   X(int, omp_get_max_threads, (void))                                                            \
   X(void, omp_set_num_threads, (int))                                                            \
   X(const char *, dnnl_status2str, (int))                                                        \
+  X(int, dnnl_get_effective_cpu_isa, (void))                                                     \
   X(int, dnnl_engine_create, (void **, int, size_t))                                             \
   X(int, dnnl_stream_create, (void **, void *, unsigned))                                        \
   X(int, dnnl_stream_destroy, (void *))                                                          \
@@ -47,22 +48,24 @@ typedef struct {
     (char, char, int64_t, int64_t, int64_t, float, const float *, int64_t, const float *,        \
      int64_t, float, float *, int64_t))
 
-#define SINGA_DNNL_CONSTANTS(X)   \
-  X(dnnl_cpu, 1)                  \
-  X(dnnl_stream_in_order, 1)      \
-  X(dnnl_f32, 3)                  \
-  X(dnnl_format_tag_any, 1)       \
-  X(dnnl_forward_training, 64)    \
-  X(dnnl_convolution_direct, 1)   \
-  X(dnnl_scratchpad_mode_user, 1) \
-  X(dnnl_query_exec_arg_md, 255)  \
-  X(DNNL_ARG_SRC, 1)              \
-  X(DNNL_ARG_DST, 17)             \
-  X(DNNL_ARG_WEIGHTS, 33)         \
-  X(DNNL_ARG_BIAS, 41)            \
-  X(DNNL_ARG_SCRATCHPAD, 80)      \
-  X(DNNL_ARG_DIFF_SRC, 129)       \
-  X(DNNL_ARG_DIFF_DST, 145)       \
+#define SINGA_DNNL_CONSTANTS(X)          \
+  X(dnnl_cpu, 1)                         \
+  X(dnnl_stream_in_order, 1)             \
+  X(dnnl_cpu_isa_avx512_core_bf16, 0xe7) \
+  X(dnnl_bf16, 2)                        \
+  X(dnnl_f32, 3)                         \
+  X(dnnl_format_tag_any, 1)              \
+  X(dnnl_forward_training, 64)           \
+  X(dnnl_convolution_direct, 1)          \
+  X(dnnl_scratchpad_mode_user, 1)        \
+  X(dnnl_query_exec_arg_md, 255)         \
+  X(DNNL_ARG_SRC, 1)                     \
+  X(DNNL_ARG_DST, 17)                    \
+  X(DNNL_ARG_WEIGHTS, 33)                \
+  X(DNNL_ARG_BIAS, 41)                   \
+  X(DNNL_ARG_SCRATCHPAD, 80)             \
+  X(DNNL_ARG_DIFF_SRC, 129)              \
+  X(DNNL_ARG_DIFF_DST, 145)              \
   X(DNNL_ARG_DIFF_WEIGHTS, 161)
 
 SINGA_DECLARE(singa_load_dnnl, SINGA_DNNL_FUNCTIONS, SINGA_DNNL_CONSTANTS)

@@ -1,24 +1,23 @@
+from singa._core.memory import HostBlock
 from singa._core.tensor import Tensor
+from singa.backend.settings import Affine, Norm, Shape
+
+class Signs(HostBlock):
+    @property
+    def dims(self) -> Shape: ...
+    @property
+    def forked(self) -> bool: ...
 
 def moments(x: Tensor, mean: Tensor, variance: Tensor, threads: int) -> None: ...
 def track(running: Tensor, batch: Tensor, keep: float, gain: float) -> None: ...
-def forward(
-    x: Tensor,
-    mean: Tensor,
-    variance: Tensor,
-    scale: Tensor,
-    bias: Tensor,
-    epsilon: float,
-    y: Tensor,
-    threads: int,
-) -> None: ...
+def affine(recipe: Affine, y: Tensor, threads: int) -> Signs | None: ...
 def backward(
-    dy: Tensor,
+    first: Tensor,
+    second: Tensor | None,
+    signs: Signs | None,
+    kept: Tensor | None,
     x: Tensor,
-    mean: Tensor,
-    variance: Tensor,
-    scale: Tensor,
-    epsilon: float,
+    norm: Norm,
     dx: Tensor,
     dscale: Tensor,
     dbias: Tensor,

@@ -8,7 +8,7 @@ import platform
 import sys
 import warnings
 from contextlib import suppress
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -20,12 +20,11 @@ from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import kFloat32, kInt
 from singa._host import threads
 from singa.backend.array import ArrayBackend, tunable
+from singa.backend.cpu_convolution import convolve, team
 from singa.backend.cpu_updates import CpuUpdates
 from singa.backend.fusion import Fusion
-from singa.backend.settings import OutPair, Shape, Window
+from singa.backend.settings import Affine, Norm, OutPair, Shape, Window
 from singa.errors import DeviceError
-
-_convolution = lru_cache(maxsize=1024)(dnnl.Convolution)
 
 _SMALL_PRODUCT = 1 << 18
 """Programs expect NumPy's rounding, and below this its BLAS sums in another order than oneDNN.
@@ -96,16 +95,6 @@ def _in_step(target: Raw, source: Raw) -> bool:
     )
 
 
-def _team(multiplications: int) -> int:
-    """oneDNN wakes every thread for any work, and on a busy host each wait is a time slice."""
-    return threads() if multiplications > 1 << 20 else 1
-
-
-def _by_pixel_is_faster(x: Shape, w: Shape, y: Shape, window: Window) -> bool:
-    """On outputs this small, oneDNN spends its time on padding and on reordering the weights."""
-    return y[2] * y[3] <= 4 and x[1] == w[1] and window.dilation == (1, 1)
-
-
 class UnfusedCpuBackend(NumpyBackend):
     @cached_property
     def updates(self) -> CpuUpdates:
@@ -116,6 +105,12 @@ class UnfusedCpuBackend(NumpyBackend):
             loops.copy(source, target, threads())
         else:
             super().copy(target, source)
+
+    def convert(self, target: Raw, source: Raw) -> None:
+        if source.dtype == kFloat32:
+            loops.to_bfloat16(source, target, threads())
+        else:
+            super().convert(target, source)
 
     def binary(
         self, name: str, left: Raw | float, right: Raw | float, dims: Shape, out: Raw | None
@@ -151,7 +146,7 @@ class UnfusedCpuBackend(NumpyBackend):
             with np.errstate(all="ignore"):
                 np.matmul(a.read(), b.read(), out=out.write())
         else:
-            dnnl.matmul(a, b, out, _team(multiplications))
+            dnnl.matmul(a, b, out, team(multiplications))
         return out
 
     def add_bias(self, x: Raw, bias: Raw) -> Raw:
@@ -172,14 +167,14 @@ class UnfusedCpuBackend(NumpyBackend):
         if not (tunable(x, w, bias) and has_dnnl()):
             return super().conv2d(x, w, bias, window)
         y = self.result(window.output_shape(x.dims, w.dims[0]))
-        self._convolve(dnnl.FORWARD, x, w, y, window, bias and bias.as_row_major())
+        convolve(dnnl.FORWARD, x, w, y, window, self.precision, bias and bias.as_row_major())
         return y
 
     def conv2d_input_grad(self, dy: Raw, w: Raw, x_dims: Shape, window: Window) -> Raw:
         if not (tunable(dy, w) and has_dnnl()):
             return super().conv2d_input_grad(dy, w, x_dims, window)
         dx = self.result(x_dims)
-        self._convolve(dnnl.INPUT_GRAD, dx, w, dy, window)
+        convolve(dnnl.INPUT_GRAD, dx, w, dy, window, self.precision)
         return dx
 
     def conv2d_weight_grad(
@@ -188,21 +183,8 @@ class UnfusedCpuBackend(NumpyBackend):
         if not (tunable(dy, x) and has_dnnl()):
             return super().conv2d_weight_grad(dy, x, w_dims, window, out)
         dw = self.result(w_dims, out=out)
-        self._convolve(dnnl.WEIGHT_GRAD, x, dw, dy, window)
+        convolve(dnnl.WEIGHT_GRAD, x, dw, dy, window, self.precision)
         return dw
-
-    def _convolve(
-        self, direction: int, x: Raw, w: Raw, y: Raw, window: Window, bias: Raw | None = None
-    ) -> None:
-        x, w, y = x.as_channels_last(), w.as_channels_last(), y.as_channels_last()
-        team = _team(y.size * w.size // w.dims[0])
-        if _by_pixel_is_faster(x.dims, w.dims, y.dims, window):
-            dnnl.convolve_by_pixel(direction, x, w, y, window, team)
-            if bias is not None:
-                loops.add_bias(y, bias, y, threads())
-            return
-        plan = _convolution(direction, x.dims, w.dims, y.dims, window, bias is not None, team)
-        plan(x, w, y, bias)
 
     def max_pool(self, x: Raw, window: Window) -> tuple[Raw, Raw]:
         if not tunable(x):
@@ -252,7 +234,8 @@ class UnfusedCpuBackend(NumpyBackend):
         if not tunable(x, mean, variance, scale, bias):
             return super().batch_norm(x, mean, variance, scale, bias, epsilon)
         y = self.result(x.dims)
-        batchnorm.forward(x.as_channels_last(), mean, variance, scale, bias, epsilon, y, threads())
+        norm = Norm(mean, variance, scale, epsilon)
+        batchnorm.affine(Affine(x.as_channels_last(), norm, bias), y, threads())
         return y
 
     def batch_norm_grad(
@@ -261,9 +244,16 @@ class UnfusedCpuBackend(NumpyBackend):
     ) -> tuple[Raw, Raw, Raw]:  # fmt: skip
         if not tunable(dy, x, mean, variance, scale):
             return super().batch_norm_grad(dy, x, mean, variance, scale, epsilon)
-        dy, x = dy.as_channels_last(), x.as_channels_last()
+        norm = Norm(mean, variance, scale, epsilon)
+        return self._norm_grad(dy.as_channels_last(), None, None, None, x, norm, out)
+
+    def _norm_grad(
+        self, first: Raw, second: Raw | None, signs: batchnorm.Signs | None, kept: Raw | None,
+        x: Raw, norm: Norm, out: OutPair,
+    ) -> tuple[Raw, Raw, Raw]:  # fmt: skip
+        x = x.as_channels_last()
         dx, (dscale, dbias) = x.empty_like(), (self.result((x.dims[1],), out=each) for each in out)
-        batchnorm.backward(dy, x, mean, variance, scale, epsilon, dx, dscale, dbias, threads())
+        batchnorm.backward(first, second, signs, kept, x, norm, dx, dscale, dbias, threads())
         return dx, dscale, dbias
 
     def softmax_cross_entropy(self, x: Raw, target: Raw) -> tuple[Raw, Raw]:
@@ -281,4 +271,27 @@ class UnfusedCpuBackend(NumpyBackend):
 
 
 class CpuBackend(Fusion, UnfusedCpuBackend):
-    pass
+    def affine(self, recipe: Affine) -> Raw:
+        y = self.result(recipe.dims)
+        y.storage.signs = batchnorm.affine(recipe, y, threads())
+        return y
+
+    def flow_through_norm(self, dy: Raw, x: Raw, norm: Norm, out: OutPair) -> tuple[Raw, Raw, Raw]:
+        first, second, gate = dy.recipe
+        signs = gate and gate.storage.signs
+        if gate and (signs is None or signs.dims != x.dims):
+            return super().flow_through_norm(dy, x, norm, out)
+        kept = self.result(x.dims) if second or signs.forked else None
+        gradients = self._norm_grad(first, second, signs, kept, x, norm, out)
+        if kept:
+            dy.storage.fulfil(kept.storage)
+        return gradients
+
+    def flow_sum(self, dy: Raw, out: Raw | None) -> Raw:
+        first, second, gate = dy.recipe
+        if second or not gate:
+            return super().flow_sum(dy, out)
+        masked, out = self.result(dy.dims), self.result((dy.dims[1],), out=out)
+        loops.channel_sum(first, out, threads(), gate, masked)
+        dy.storage.fulfil(masked.storage)
+        return out

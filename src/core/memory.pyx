@@ -4,7 +4,19 @@ from cpython.buffer cimport PyBuffer_FillInfo
 from libc.stdlib cimport free
 from posix.stdlib cimport posix_memalign
 
+cdef extern from *:
+    """
+    #include <sys/mman.h>
+    #ifdef MADV_HUGEPAGE
+    #define singa_ask_for_huge_pages(block, size) madvise(block, size, MADV_HUGEPAGE)
+    #else
+    #define singa_ask_for_huge_pages(block, size) 0
+    #endif
+    """
+    int singa_ask_for_huge_pages(void*, size_t)
+
 cdef enum:
+    HUGE_PAGE = 2 << 20
     ALIGNMENT = 64
     CLASSES_PER_DOUBLING = 8
     CLASSES = 64 * CLASSES_PER_DOUBLING
@@ -41,13 +53,16 @@ cdef void release_cached() noexcept:
 cdef void* take_from_system(size_t capacity) noexcept:
     global system_allocations
     cdef void* block = NULL
+    cdef size_t alignment = HUGE_PAGE if capacity >= HUGE_PAGE else ALIGNMENT
     # Sizes that keep changing would otherwise fill the pool with blocks that nobody asks for.
     if cached > peak + ALWAYS_KEPT:
         release_cached()
-    if posix_memalign(&block, ALIGNMENT, capacity):
+    if posix_memalign(&block, alignment, capacity):
         release_cached()
-        if posix_memalign(&block, ALIGNMENT, capacity):
+        if posix_memalign(&block, alignment, capacity):
             return NULL
+    if capacity >= HUGE_PAGE:  # With small pages, a pass over a large tensor waits for the TLB.
+        singa_ask_for_huge_pages(block, capacity - capacity % HUGE_PAGE)
     system_allocations += 1
     return block
 

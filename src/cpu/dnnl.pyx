@@ -1,4 +1,4 @@
-"""oneDNN: convolution and matrix product in float32."""
+"""oneDNN: convolution, in float32 or bfloat16, and the matrix product."""
 
 import os
 import threading
@@ -20,13 +20,14 @@ cdef extern from "singa/dnnl.h" nogil:
     enum:
         dnnl_cpu, dnnl_stream_in_order, dnnl_f32, dnnl_format_tag_any, dnnl_forward_training
         dnnl_convolution_direct, dnnl_scratchpad_mode_user
-        dnnl_query_exec_arg_md
+        dnnl_query_exec_arg_md, dnnl_bf16, dnnl_cpu_isa_avx512_core_bf16
         DNNL_ARG_SRC, DNNL_ARG_DST, DNNL_ARG_WEIGHTS, DNNL_ARG_BIAS, DNNL_ARG_SCRATCHPAD
         DNNL_ARG_DIFF_SRC, DNNL_ARG_DIFF_DST, DNNL_ARG_DIFF_WEIGHTS
     const char* singa_load_dnnl(const char*)
     int omp_get_max_threads()
     void omp_set_num_threads(int)
     const char* dnnl_status2str(int)
+    int dnnl_get_effective_cpu_isa()
     int dnnl_engine_create(void**, int, size_t)
     int dnnl_stream_create(void**, void*, unsigned)
     int dnnl_stream_destroy(void*)
@@ -79,6 +80,12 @@ def load(path):
     check(dnnl_primitive_attr_create(&attributes), "start")
     # Scratch memory then comes from our pool.
     check(dnnl_primitive_attr_set_scratchpad_mode(attributes, dnnl_scratchpad_mode_user), "start")
+
+
+def has_bfloat16():
+    """Whether the CPU multiplies it. oneDNN would emulate that, more slowly than float32."""
+    cdef int needed = dnnl_cpu_isa_avx512_core_bf16
+    return dnnl_get_effective_cpu_isa() & needed == needed
 
 
 cdef int swap_threads(int threads) noexcept nogil:
@@ -164,21 +171,21 @@ cdef class Layout:
             dnnl_memory_desc_destroy(self.handle)
 
 
-cdef Layout layout(tuple dims, tuple strides):
+cdef Layout layout(tuple dims, tuple strides, bint narrow=False):
     """Without strides, oneDNN chooses."""
     cdef int64_t c_dims[12]
     cdef int64_t c_strides[12]
-    cdef int status, rank = len(dims)
+    cdef int status, rank = len(dims), dtype = dnnl_bf16 if narrow else dnnl_f32
     cdef Layout result = Layout()
     for axis in range(rank):
         c_dims[axis] = dims[axis]
         c_strides[axis] = strides[axis] if strides else 0
     if strides:
         status = dnnl_memory_desc_create_with_strides(
-            &result.handle, rank, c_dims, dnnl_f32, c_strides)
+            &result.handle, rank, c_dims, dtype, c_strides)
     else:
         status = dnnl_memory_desc_create_with_tag(
-            &result.handle, rank, c_dims, dnnl_f32, dnnl_format_tag_any)
+            &result.handle, rank, c_dims, dtype, dnnl_format_tag_any)
     check(status, f"describe a tensor of shape {dims}")
     return result
 
@@ -271,26 +278,22 @@ cdef Primitive describe(int direction, Layout x, Layout w, Layout y, Layout bias
     cdef int64_t[2] gaps = [window.dilation[0] - 1, window.dilation[1] - 1]
     cdef int64_t[2] before = window.padding[0::2]
     cdef int64_t[2] after = window.padding[1::2]
-    cdef Primitive forward = Primitive(), backward = Primitive()
-    check(
-        dnnl_convolution_forward_primitive_desc_create(
-            &forward.description, engine, dnnl_forward_training, dnnl_convolution_direct,
-            x.handle, w.handle, NULL if bias is None else bias.handle, y.handle,
-            stride, gaps, before, after, attributes),
-        "plan a convolution",
-    )
+    cdef Primitive result = Primitive()
     if direction == FORWARD:
-        return forward
-    if direction == INPUT_GRAD:
+        status = dnnl_convolution_forward_primitive_desc_create(
+            &result.description, engine, dnnl_forward_training, dnnl_convolution_direct,
+            x.handle, w.handle, NULL if bias is None else bias.handle, y.handle,
+            stride, gaps, before, after, attributes)
+    elif direction == INPUT_GRAD:
         status = dnnl_convolution_backward_data_primitive_desc_create(
-            &backward.description, engine, dnnl_convolution_direct, x.handle, w.handle, y.handle,
-            stride, gaps, before, after, forward.description, attributes)
+            &result.description, engine, dnnl_convolution_direct, x.handle, w.handle, y.handle,
+            stride, gaps, before, after, NULL, attributes)
     else:
         status = dnnl_convolution_backward_weights_primitive_desc_create(
-            &backward.description, engine, dnnl_convolution_direct, x.handle, w.handle, NULL,
-            y.handle, stride, gaps, before, after, forward.description, attributes)
-    check(status, "plan a convolution's gradient")
-    return backward
+            &result.description, engine, dnnl_convolution_direct, x.handle, w.handle, NULL,
+            y.handle, stride, gaps, before, after, NULL, attributes)
+    check(status, "plan a convolution")
+    return result
 
 
 cdef class Convolution:
@@ -298,6 +301,8 @@ cdef class Convolution:
 
     oneDNN chooses the layout of the weights, which are copied on the way in or out. The images
     stay as they are: copying them to its blocked layouts costs more than it gains.
+
+    If `narrow`, the images that it reads are bfloat16. Weights and results are always float32.
     """
 
     cdef Primitive primitive
@@ -305,7 +310,9 @@ cdef class Convolution:
     cdef int direction, threads
     cdef object lock
 
-    def __init__(self, int direction, tuple x, tuple w, tuple y, window, bint bias, int threads):
+    def __init__(
+        self, int direction, tuple x, tuple w, tuple y, window, bint bias, int threads, bint narrow
+    ):
         groups, w_strides = x[1] // w[1], channels_last(w)
         if groups > 1:
             w = (groups, w[0] // groups, *w[1:])
@@ -322,9 +329,9 @@ cdef class Convolution:
         try:
             self.primitive = describe(
                 direction,
-                layout(x, channels_last(x)),
-                layout(w, None),
-                layout(y, channels_last(y)),
+                layout(x, channels_last(x), narrow and direction != INPUT_GRAD),
+                layout(w, None, narrow and direction != WEIGHT_GRAD),
+                layout(y, channels_last(y), narrow and direction != FORWARD),
                 layout((y[1],), (1,)) if bias else None,
                 window,
             )

@@ -6,7 +6,7 @@ The backend has checked shapes and layouts. No result depends on the number of t
 
 from cython.parallel cimport prange
 from libc.math cimport INFINITY, expf, logf
-from libc.stdint cimport int32_t
+from libc.stdint cimport int32_t, uint16_t, uint32_t
 from libc.string cimport memcpy, memset
 
 from singa._core.memory cimport HostBlock
@@ -23,6 +23,22 @@ def copy(Tensor source, Tensor target, int threads):
     cdef Py_ssize_t at, size = source.size
     for at in prange(0, size, <int>CHUNK, nogil=True, num_threads=team(threads, size)):
         memcpy(new + at, old + at, min(<Py_ssize_t>CHUNK, size - at) * sizeof(float))
+
+
+cdef wide narrow_span(const uint32_t* x, uint16_t* y, Py_ssize_t size) noexcept nogil:
+    cdef Py_ssize_t i
+    cdef uint32_t rounded
+    for i in range(size):
+        rounded = (x[i] + 0x7FFFu + (x[i] >> 16 & 1u)) >> 16
+        y[i] = <uint16_t>(0x7FC0u if x[i] & 0x7FFFFFFFu > 0x7F800000u else rounded)
+
+
+def to_bfloat16(Tensor source, Tensor target, int threads):
+    cdef const uint32_t* bits = <uint32_t*>source.read_pointer()
+    cdef uint16_t* narrow = <uint16_t*>target.write_pointer()
+    cdef Py_ssize_t at, size = source.size
+    for at in prange(0, size, <int>CHUNK, nogil=True, num_threads=team(threads, size)):
+        narrow_span(bits + at, narrow + at, min(<Py_ssize_t>CHUNK, size - at))
 
 
 cdef enum Arithmetic:
@@ -134,28 +150,38 @@ def add_bias(Tensor x, Tensor bias, Tensor y, int threads):
 
 
 cdef wide sum_rows(const float* x, float* total, Py_ssize_t rows, Py_ssize_t width) noexcept nogil:
-    cdef Py_ssize_t row
+    cdef Py_ssize_t row, c
+    cdef const float* four
     memset(total, 0, width * sizeof(float))
-    for row in range(rows):
+    for row in range(rows // 4):  # Each row would otherwise wait for the store of the one before.
+        four = x + 4 * row * width
+        for c in range(width):
+            total[c] += (four[c] + four[width + c]) + (four[2 * width + c] + four[3 * width + c])
+    for row in range(rows - rows % 4, rows):
         add_span(total, x + row * width, total, width)
 
 
-def channel_sum(Tensor x, Tensor total, int threads):
-    """Sum in two levels, which also keeps the rounding error of a long sum small."""
+def channel_sum(Tensor x, Tensor total, int threads, Tensor gate=None, Tensor masked=None):
+    """Sum in two levels, which also keeps the rounding error of a long sum small.
+
+    With `gate`, x counts only where that is positive, and is stored in `masked` as it counts.
+    """
     cdef const float* source = <float*>x.read_pointer()
+    cdef const float* gates = NULL if gate is None else <float*>gate.read_pointer()
+    cdef float* kept = NULL if gate is None else <float*>masked.write_pointer()
+    cdef const float* counted = <const float*>kept if gates else source
     cdef float* target = <float*>total.write_pointer()
-    cdef Py_ssize_t group, width = total.size, rows = x.size // width, per_group = 256
+    cdef Py_ssize_t group, at, count, width = total.size, rows = x.size // width, per_group = 256
     cdef Py_ssize_t groups = (rows + per_group - 1) // per_group
     cdef Py_ssize_t padded = (width + 15) // 16 * 16  # Threads do not share a cache line.
     cdef HostBlock scratch = HostBlock(groups * padded * sizeof(float))
     cdef float* partial = <float*>scratch.pointer
     for group in prange(groups, nogil=True, num_threads=team(threads, x.size)):
-        sum_rows(
-            source + group * per_group * width,
-            partial + group * padded,
-            min(per_group, rows - group * per_group),
-            width,
-        )
+        at = group * per_group * width
+        count = min(per_group, rows - group * per_group)
+        if gates:
+            mask_span(source + at, gates + at, kept + at, count * width)
+        sum_rows(counted + at, partial + group * padded, count, width)
     memset(target, 0, width * sizeof(float))
     for group in range(groups):
         add_span(target, partial + group * padded, target, width)

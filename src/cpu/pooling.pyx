@@ -1,16 +1,20 @@
 # cython: boundscheck=False, wraparound=False, cdivision=True
-"""Max and average pooling of float32, channels-last images.
+"""Pooling, and other loops over the windows of float32, channels-last images.
 
 The backend has checked shapes and layouts. No result depends on the number of threads.
 """
 
 from cython.parallel cimport prange
-from libc.math cimport INFINITY
 from libc.stdint cimport int32_t
 from libc.string cimport memset
 
 from singa._core.tensor cimport Tensor
 from singa._core.threaded cimport team, wide
+
+cdef extern from "singa/largest.h" nogil:
+    void find_largest "singa_find_largest"(
+        const float* image, Py_ssize_t width, Py_ssize_t channels, Py_ssize_t top,
+        Py_ssize_t bottom, Py_ssize_t left, Py_ssize_t right, float* best, int32_t* where)
 
 cdef struct Pooling:
     Py_ssize_t channels, height, width, out_height, out_width
@@ -42,34 +46,17 @@ cdef inline Patch patch_at(const Pooling* p, Py_ssize_t row, Py_ssize_t column) 
     return patch
 
 
-cdef inline void keep_larger(
-    const float* x, int32_t pixel, float* best, int32_t* where, Py_ssize_t channels
-) noexcept nogil:
-    cdef Py_ssize_t c
-    cdef float value, so_far
-    cdef int32_t wins, previous
-    for c in range(channels):
-        value, so_far, previous = x[c], best[c], where[c]
-        wins = (value > so_far) | (value != value)
-        best[c] = value if wins else so_far
-        where[c] = pixel if wins else previous
-
-
 cdef wide pool_row(
     const Pooling* p, const float* image, Py_ssize_t out_row, float* best, int32_t* where
 ) noexcept nogil:
-    cdef Py_ssize_t out_column, row, column, c, pixel
+    cdef Py_ssize_t out_column
     cdef Patch patch
     for out_column in range(p.out_width):
         patch = patch_at(p, out_row, out_column)
-        pixel = patch.top * p.width + patch.left
-        for c in range(p.channels):
-            best[c] = -INFINITY
-            where[c] = <int32_t>pixel
-        for row in range(patch.top, patch.bottom):
-            for column in range(patch.left, patch.right):
-                pixel = row * p.width + column
-                keep_larger(image + pixel * p.channels, <int32_t>pixel, best, where, p.channels)
+        find_largest(
+            image, p.width, p.channels, patch.top, patch.bottom, patch.left, patch.right, best,
+            where,
+        )
         best += p.channels
         where += p.channels
 
@@ -171,3 +158,32 @@ def avg_pool_grad(Tensor dy, window, Tensor dx, int threads):
     cdef Py_ssize_t n, batch = dx.dims[0], image = dx.size // batch, pooled = dy.size // batch
     for n in prange(batch, nogil=True, num_threads=team(threads, dx.size)):
         spread_image(&p, gradient + n * pooled, target + n * image)
+
+
+cdef wide add_patches_of_image(const Pooling* p, const float* patch, float* image) noexcept nogil:
+    cdef Py_ssize_t out_pixel, row, i, top, left, run, channels = p.channels
+    cdef const float* source
+    cdef float* target
+    cdef Patch inside
+    memset(image, 0, p.height * p.width * channels * sizeof(float))
+    for out_pixel in range(p.out_height * p.out_width):
+        inside = patch_at(p, out_pixel // p.out_width, out_pixel % p.out_width)
+        top = out_pixel // p.out_width * p.stride_h - p.top
+        left = out_pixel % p.out_width * p.stride_w - p.left
+        run = (inside.right - inside.left) * channels
+        for row in range(inside.top, inside.bottom):
+            source = patch + ((row - top) * p.kernel_w + inside.left - left) * channels
+            target = image + (row * p.width + inside.left) * channels
+            for i in range(run):
+                target[i] += source[i]
+        patch += p.kernel_h * p.kernel_w * channels
+
+
+def add_patches(Tensor patches, window, Tensor y, Tensor x, int threads):
+    """x becomes the sum of its windows, one in each row of `patches`. y gives only its size."""
+    cdef Pooling p = geometry(x, window, y)
+    cdef const float* source = <float*>patches.read_pointer()
+    cdef float* target = <float*>x.write_pointer()
+    cdef Py_ssize_t n, batch = x.dims[0], image = x.size // batch, each = patches.size // batch
+    for n in prange(batch, nogil=True, num_threads=team(threads, patches.size)):
+        add_patches_of_image(&p, source + n * each, target + n * image)
