@@ -1,13 +1,17 @@
 """This process's share of its host: how many ranks run here, and how many threads it may use."""
 
-import math
 import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 local_ranks = 1
 """How many ranks of this job run on this host."""
 
 _threads = 0
+_SELF = Path("/proc/self")
 
 
 def cores() -> list[int]:
@@ -17,28 +21,35 @@ def cores() -> list[int]:
     return list(range(os.cpu_count() or 1))
 
 
+def limits() -> dict[str, Any]:
+    """The cores, and the cores' worth of time that each control group around this process has."""
+    return {"cores": cores(), "quotas": _quotas()}
+
+
 def threads() -> int:
     global _threads
     if not _threads:
-        _threads = _share(1)
+        own = limits()
+        _threads = _share(own, [own])
     return _threads
 
 
-def share_with(ranks_cores: list[list[int]]) -> None:
-    """Divide the host among its ranks, given the cores of each, this one's included."""
+def share_with(own: dict[str, Any], ranks: Sequence[dict[str, Any]]) -> None:
+    """Divide the host among its ranks, given the `limits` of each, this one's included."""
     global local_ranks, _threads
-    local_ranks = len(ranks_cores)
-    mine = set(cores())
-    _threads = _share(sum(not mine.isdisjoint(theirs) for theirs in ranks_cores))
-    if local_ranks > 1 and not _threads_asked_for():
+    local_ranks, _threads = len(ranks), _share(own, ranks)
+    if _threads < len(own["cores"]) and not _threads_asked_for():
         import threadpoolctl
 
         threadpoolctl.threadpool_limits(_threads, user_api="blas")
 
 
-def _share(rivals: int) -> int:
-    fair = min(len(cores()) / rivals, _container_quota() / local_ranks)
-    return _threads_asked_for() or max(1, int(fair))
+def _share(own: dict[str, Any], ranks: Sequence[dict[str, Any]]) -> int:
+    mine = set(own["cores"])
+    shares = [len(mine) / sum(not mine.isdisjoint(rank["cores"]) for rank in ranks)]
+    for group, quota in own["quotas"].items():
+        shares.append(quota / sum(group in rank["quotas"] for rank in ranks))
+    return _threads_asked_for() or max(1, int(min(shares)))
 
 
 def _threads_asked_for() -> int:
@@ -46,9 +57,37 @@ def _threads_asked_for() -> int:
     return int(outermost) if outermost.isdecimal() else 0
 
 
-def _container_quota() -> float:
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return int(quota) / int(period)
-    except (OSError, ValueError):  # No cgroup, or a quota of "max".
-        return math.inf
+def _quotas() -> dict[str, float]:
+    quotas = {}
+    with suppress(OSError, ValueError):  # The system has no control groups.
+        for folder, files in _control_groups():
+            with suppress(OSError, ValueError):  # This one has no quota, or one of "max".
+                quota, period = map(int, " ".join((folder / f).read_text() for f in files).split())
+                if quota > 0:
+                    identity = folder.stat()  # Ranks in two containers may see it under two paths.
+                    quotas[f"{identity.st_dev}:{identity.st_ino}"] = quota / period
+    return quotas
+
+
+def _control_groups() -> Iterator[tuple[Path, list[str]]]:
+    """This process's and all above it that it can see, with the files that hold their quotas."""
+    paths = {}
+    for line in os.fsdecode((_SELF / "cgroup").read_bytes()).splitlines():
+        _, controllers, path = line.split(":", 2)
+        paths |= dict.fromkeys(controllers.split(","), Path(path))
+    for line in os.fsdecode((_SELF / "mountinfo").read_bytes()).split("\n"):
+        mount, _, source = line.partition(" - ")
+        if source.startswith("cgroup2 "):
+            own, files = paths.get(""), ["cpu.max"]
+        elif source.startswith("cgroup ") and "cpu" in source.split()[-1].split(","):
+            own, files = paths.get("cpu"), ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        else:
+            continue
+        root, point = (Path(_unescaped(each)) for each in mount.split()[3:5])
+        below = own.relative_to(root) if own and own.is_relative_to(root) else Path()
+        for group in below, *below.parents:
+            yield point / group, files
+
+
+def _unescaped(field: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), field)

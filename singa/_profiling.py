@@ -1,26 +1,65 @@
-"""Timing of training steps, behind `Device.SetVerbosity` and `Device.PrintTimeProfiling`.
+"""Timing of training steps, behind `Device.SetVerbosity` and `Device.PrintTimeProfiling`,
+and the hooks that feed both that and the timeline.
 
-A timed span waits for its device at both ends, so profiling slows a GPU down and work that would
-overlap runs in turn. At verbosity 0 nothing is timed or waited for.
+A timed span waits for its device at both ends, so a verbosity slows a GPU down and work that would
+overlap runs in turn. At verbosity 0 nothing is waited for, with or without a timeline.
 """
 
 from __future__ import annotations
 
 import operator
+import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from time import perf_counter
+from typing import TYPE_CHECKING
 
 from singa.errors import ArgumentError
+
+if TYPE_CHECKING:
+    from singa._timeline import Recorder
 
 _OFF, _PHASES, _OPERATIONS, _COMMUNICATION = range(4)
 _NOTHING = nullcontext()
 
-active = False
-"""Whether a step is being timed. Hot loops test this before they build an operation's name."""
+active = True
+"""Whether operations may be timed. Hot loops test this before they build an operation's name.
+
+It starts as true, so that the first of them has SINGA_TIMELINE read.
+"""
 
 _step: _Step | None = None
+_recorder: Recorder | None = None
+_variable_read = False
+
+
+def timeline() -> Recorder | None:
+    if not _variable_read:
+        record_to(os.environ.get("SINGA_TIMELINE"))
+    return _recorder
+
+
+def record_to(path: str | None) -> Recorder | None:
+    """Whatever SINGA_TIMELINE says."""
+    global active, _recorder, _variable_read
+    _forget_timeline()
+    if path:
+        from singa._timeline import Recorder
+
+        _recorder = Recorder(path)
+    active, _variable_read = bool(_step or _recorder), True
+    return _recorder
+
+
+def _forget_timeline() -> None:
+    global active, _recorder, _variable_read
+    if _recorder:
+        _recorder.disown()
+    active, _recorder, _variable_read = True, None, False
+
+
+os.register_at_fork(after_in_child=_forget_timeline)
 
 
 class Profiler:
@@ -56,7 +95,12 @@ class Profiler:
 
     def step(self) -> AbstractContextManager[None]:
         """Around one training step. A step that raises, or lies within another, is not counted."""
-        return _NOTHING if not self._verbosity or self._in_step or active else self._counted_step()
+        counted = (
+            self._counted_step()
+            if self._verbosity and not self._in_step and not _step
+            else _NOTHING
+        )
+        return _both(recorder.step(), counted) if (recorder := timeline()) else counted
 
     @contextmanager
     def _counted_step(self) -> Iterator[None]:
@@ -77,7 +121,7 @@ class Profiler:
         try:
             yield
         finally:
-            active, _step = False, None
+            active, _step = _recorder is not None, None
         spans = step.spans
         if step.verbosity == _PHASES:
             backward = sum(seconds for name, seconds in spans if name == "backward")
@@ -135,19 +179,48 @@ class _Step:
 
 def phase(name: str) -> AbstractContextManager[None]:
     """Time spent outside `phase("backward")` counts as forward. Of nested ones the outer counts."""
-    step = _step
-    if step is None or step.verbosity != _PHASES or step.in_phase:
-        return _NOTHING
-    return step.phase(name)
+    step, recorder = _step, timeline()
+    timed = (
+        step.phase(name) if step and step.verbosity == _PHASES and not step.in_phase else _NOTHING
+    )
+    return _both(recorder.backward(), timed) if recorder and name == "backward" else timed
 
 
 def times_operations() -> bool:
     return _step is not None and _step.verbosity != _PHASES
 
 
-def operation(name: str, communication: bool = False) -> AbstractContextManager[None]:
-    """Around one operation, on any thread. It must have the same name in every step."""
-    step = _step
-    if step is None or step.verbosity not in (_OPERATIONS, _COMMUNICATION):
-        return _NOTHING
-    return step.span(name) if communication or step.verbosity == _OPERATIONS else _NOTHING
+def operation(
+    name: str, communication: bool = False, evaluating: bool = False
+) -> AbstractContextManager[None]:
+    """Around an operator, the "update" or an exchange. It has the same name in every step."""
+    step, recorder = _step, timeline()
+    timed: AbstractContextManager[None] = _NOTHING
+    if step and (
+        step.verbosity == _OPERATIONS or (step.verbosity == _COMMUNICATION and communication)
+    ):
+        timed = step.span(name)
+    if recorder is None or communication:  # An exchange records itself, where it runs.
+        return timed
+    return _both(
+        recorder.span(name) if name == "update" else recorder.operator(name, evaluating), timed
+    )
+
+
+def waiting() -> AbstractContextManager[None]:
+    """Around the program's wait for other ranks."""
+    return _recorder.span("wait") if _recorder else _NOTHING
+
+
+def _both(
+    outer: AbstractContextManager[None], inner: AbstractContextManager[None]
+) -> AbstractContextManager[None]:
+    return outer if inner is _NOTHING else _nested(outer, inner)
+
+
+@contextmanager
+def _nested(
+    outer: AbstractContextManager[None], inner: AbstractContextManager[None]
+) -> Iterator[None]:
+    with outer, inner:
+        yield

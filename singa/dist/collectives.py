@@ -6,6 +6,7 @@ They return at once, and each storage's gate orders every later use.
 import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import accumulate
 from typing import Any, ClassVar
 
@@ -16,7 +17,7 @@ from singa import _profiling
 from singa._core.tensor import NUMPY_TYPES, empty, kFloat32, kInt
 from singa._core.tensor import Tensor as Raw
 from singa.device import create_cpu_device
-from singa.dist import exchanges, uneven
+from singa.dist import exchanges, tracing, uneven
 from singa.dist.codec import BLOCK
 from singa.dist.exchanges import Described, Selection
 from singa.dist.group import Round
@@ -85,12 +86,14 @@ class Collectives:
         transport = self.job.transport(vectors[0].device())
         if self.job.uneven:
             uneven.announce(self.job, exchange, vectors[0])
-        work = transport.start(exchange, vectors, agreement, self.stats)
+        start = partial(transport.start, tracing.traced(exchange, vectors[0]), vectors, agreement)
         if _profiling.times_operations():
-            with _profiling.operation(
-                f"exchange of {vectors[0].size} elements", communication=True
-            ):
+            name = f"exchange of {vectors[0].size} elements"
+            with _profiling.operation(name, communication=True):
+                work = start(self.stats)
                 work.wait()
+        else:
+            work = start(self.stats)
         if self.group.size > 1:
             self.stats.exchanges += 1
         return _gate(work, vectors)

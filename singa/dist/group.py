@@ -12,7 +12,7 @@ import time
 import warnings
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar, NoReturn
 
@@ -113,6 +113,8 @@ class Group:
         """Set while the program is in a call that cannot be interrupted."""
         self.silent: set[int] = set()
         """The ranks whose heartbeats the watchdog misses."""
+        self.take_events: Callable[[list[str]], None] = lambda events: None
+        """On rank 0, gets what `send_events` sends."""
         self._rounds = 0
         self._arrived: dict[int, dict[int, tuple[str, Any]]] = defaultdict(dict)
         self._departed: set[int] = set()
@@ -227,6 +229,10 @@ class Group:
 
     # Messages.
 
+    def send_events(self, events: list[str]) -> None:
+        """A part of this rank's timeline."""
+        self._tell([0], "events", events)
+
     def _tell(self, peers: Iterable[int], *message: Any) -> None:
         encoded = json.dumps(message).encode()
         with self._sending:
@@ -251,6 +257,8 @@ class Group:
                         self._file(peer, *content)
                     case ["failure", reason]:
                         self.failure = self.failure or reason
+                    case ["events", events]:
+                        self.take_events(events)
                     case ["farewell"]:
                         self._departed.add(peer)
                     case None if peer not in self._departed:

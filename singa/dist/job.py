@@ -13,7 +13,7 @@ from singa import _host, _settings
 from singa._core.process import cancel_alarms, set_alarm
 from singa.backend.cuda import CudaBackend
 from singa.device import Device
-from singa.dist import launcher, supervisor
+from singa.dist import launcher, supervisor, tracing
 from singa.dist.codec import HostCodec
 from singa.dist.gpu_codec import GpuCodec
 from singa.dist.group import Alone, Channel, Group
@@ -42,13 +42,15 @@ class Job:
         multiprocessing.util.Finalize(None, self._leave, exitpriority=1)  # Children skip atexit.
         if isinstance(channel, MpiChannel):
             channel.before_finalize(self._leave)
-        places = self.group.gather("start-up", [_host_identity(), _host.cores()])
-        self.hosts = [host for host, _ in places]
+        limits = _host.limits()
+        places = self.group.gather("start-up", [_host_identity(), limits, tracing.wish()])
+        self.hosts = [host for host, _, _ in places]
         self.group.history.hosts = [host.split("\n")[0] for host in self.hosts]
         here = self.hosts[channel.rank]
         self.local_rank = self.hosts[: channel.rank].count(here)
         if channel.size > 1:
-            _host.share_with([cores for host, cores in places if host == here])
+            _host.share_with(limits, [theirs for host, theirs, _ in places if host == here])
+            tracing.begin(self.group, self.hosts, places[0][2])
 
     def transport(self, device: Device) -> Transport:
         """All ranks open a transport together."""
@@ -93,11 +95,14 @@ class Job:
         if self.group.failure:  # With a rank gone, NCCL's abort and MPI's may hang.
             self.group.noticed = True
             set_alarm(2 * GRACE_SECONDS, f"singa: rank {self.group.rank} is stuck at exit\n", 1)
+        tracing.flush()  # Closing may hang.
         for transport in self.transports.values():
             transport.close()
+        tracing.close()
         if orderly:
             cancel_alarms()
         self.group.leave(linger=orderly)
+        tracing.close()  # Other hosts' last events came with their farewells.
         if self._watchdog:
             self._watchdog.stop()
         self.group.failure = self.group.failure or "this rank has left the job"

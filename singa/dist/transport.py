@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Protocol
 
+from singa import _profiling
 from singa._core.tensor import Tensor as Raw
 from singa.dist.codec import Codec, Vector
 from singa.dist.group import POLL_SECONDS, Round
@@ -23,7 +24,8 @@ class Stats:
     def waiting(self) -> Iterator[None]:
         start = time.perf_counter()
         try:
-            yield
+            with _profiling.waiting():
+                yield
         finally:
             self.wait_seconds += time.perf_counter() - start
 

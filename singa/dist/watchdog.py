@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from singa import _settings
+from singa.dist import tracing
 from singa.dist.group import Group
 from singa.dist.history import naming
 from singa.errors import DistributedError
@@ -47,6 +48,7 @@ class Watchdog:
                 self._group.channel.orphan()
                 self._end("the process that started the job has ended")
             lost = self._listen()
+            tracing.flush()
             if ticks % self._period == 0:
                 group.beat(self._answered)
                 self._answered.clear()
