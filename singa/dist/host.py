@@ -3,8 +3,8 @@
 import queue
 import threading
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
@@ -55,22 +55,64 @@ class _HostLink(Link):
         return gathered
 
 
-class _Outcome(Future[None]):
-    def __init__(self, group: Group, stats: Stats) -> None:
-        super().__init__()
-        self._group, self.stats = group, stats
+class _Task:
+    """An exchange, from its start to its outcome."""
+
+    def __init__(
+        self,
+        transport: "HostTransport",
+        exchange: Exchange,
+        vectors: list[Array],
+        agreement: Round,
+        stats: Stats,
+    ) -> None:
+        self._transport, self._exchange, self._vectors = transport, exchange, vectors
+        self._agreement, self._stats = agreement, stats
+        self._done = False
+        self._error: BaseException | None = None
+        self._unfinished = threading.Lock()
+        self._unfinished.acquire()
+
+    def done(self) -> bool:
+        return self._done
 
     def wait(self) -> None:
-        with self.stats.waiting():
-            self._group.noticed |= self.exception() is not None
-            self.result()
+        if not self._done:
+            with self._stats.waiting():
+                self._transport.run_up_to(self)
+                with self._unfinished:
+                    pass
+        if self._error:
+            self._transport.group.noticed = True
+            raise self._error
+
+    def run(self) -> None:
+        group, agreement = self._transport.group, self._agreement
+        try:
+            agreement.values()
+            check = partial(group.check, Deadline(group.rank, agreement.topic))
+            if group.failure:  # An earlier exchange may have stopped half way.
+                check()
+            if self._vectors[0].size:
+                link = _HostLink(group.size, self._transport.wire, check, self._stats)
+                self._exchange(link, *self._vectors)
+        except BaseException as error:
+            self._error = error
+            group.abandon(f"rank {group.rank} failed in {agreement.topic}: {error!s}")
+        finally:
+            self._transport.tasks.popleft()
+            self._done, self._vectors = True, []
+            self._unfinished.release()
 
 
 class HostTransport(Transport):
     def __init__(self, group: Group, wire: Wire) -> None:
-        self.name, self.wire = wire.name, wire
-        self._group = group
-        self._queue: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self.name, self.wire, self.group = wire.name, wire, group
+        self.tasks: deque[_Task] = deque()
+        """The unfinished ones, of which only the first may be running."""
+        self._helper: int | None = None
+        self._running = threading.Lock()
+        self._calls: queue.SimpleQueue[bool] = queue.SimpleQueue()
         # Python would wait for an executor's thread before our exit hook could stop it.
         self._thread = threading.Thread(target=self._serve, name="singa-exchange", daemon=True)
         self._thread.start()
@@ -78,33 +120,31 @@ class HostTransport(Transport):
     def start(
         self, exchange: Exchange, tensors: Sequence[Raw], agreement: Round, stats: Stats
     ) -> Work:
-        outcome, vectors = _Outcome(self._group, stats), [CODEC.vector(each) for each in tensors]
-        self._queue.put(partial(self._run, exchange, vectors, agreement, outcome))
-        return outcome
+        task = _Task(self, exchange, [CODEC.vector(each) for each in tensors], agreement, stats)
+        self.tasks.append(task)
+        self._calls.put(True)
+        return task
+
+    def run_up_to(self, task: _Task) -> None:
+        """If the thread has not begun, its waiter does the work, and saves two hand-overs."""
+        if self._helper == threading.get_ident():
+            self.group.fail(f"a signal handler of rank {self.group.rank} waits within an exchange")
+        if self._running.acquire(blocking=False):
+            try:
+                self._helper = threading.get_ident()
+                while not task.done():
+                    self.tasks[0].run()
+            finally:
+                self._helper = None
+                self._running.release()
 
     def close(self) -> None:
-        self._queue.put(None)
+        self._calls.put(False)
         self._thread.join()
         self.wire.close()
 
     def _serve(self) -> None:
-        while run := self._queue.get():
-            run()
-            del run  # It holds the tensors.
-
-    def _run(
-        self, exchange: Exchange, vectors: list[Array], agreement: Round, outcome: _Outcome
-    ) -> None:
-        group = self._group
-        try:
-            agreement.values()
-            check = partial(group.check, Deadline(group.rank, agreement.topic))
-            if group.failure:  # An earlier exchange may have stopped half way.
-                check()
-            if vectors[0].size:
-                exchange(_HostLink(group.size, self.wire, check, outcome.stats), *vectors)
-        except BaseException as error:
-            group.abandon(f"rank {group.rank} failed in {agreement.topic}: {error}")
-            outcome.set_exception(error)
-        else:
-            outcome.set_result(None)
+        while self._calls.get():
+            with self._running:
+                if self.tasks:
+                    self.tasks[0].run()

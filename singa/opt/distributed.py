@@ -105,7 +105,7 @@ class DistOpt:
     @property
     def clip_norm(self) -> float | None:
         """The wrapped optimizer's. It clips the ranks' mean gradient."""
-        return getattr(self.opt, "clip_norm", None)
+        return self.opt.clip_norm
 
     @clip_norm.setter
     def clip_norm(self, limit: float | None) -> None:

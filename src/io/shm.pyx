@@ -111,8 +111,22 @@ cdef void sum_part(Segment self, const element* own, Py_ssize_t n) noexcept nogi
             so_far = total
 
 
+cdef void sum_in_both(Segment self, element* own, Py_ssize_t n) noexcept nogil:
+    """Of two ranks, each can return its sum in the cache lines that brought the other's term."""
+    cdef element* theirs = <element*>self.slot(1 - self.rank, self.rank)
+    cdef element total
+    cdef Py_ssize_t i
+    for i in range(n):
+        total = own[i] + theirs[i]
+        own[i] = total
+        theirs[i] = total
+
+
 cdef int all_reduce(Segment self, element* data, Py_ssize_t left, while_waiting) except -1 nogil:
     cdef Py_ssize_t chunk, part, peer, item = sizeof(element)
+    cdef bint in_both = False
+    if element is float:
+        in_both = self.size == 2
     while left:
         chunk = min(left, self.part // item * self.size)
         part = (chunk + self.size - 1) // self.size
@@ -121,10 +135,16 @@ cdef int all_reduce(Segment self, element* data, Py_ssize_t left, while_waiting)
                 memcpy(
                     self.slot(self.rank, peer), data + peer * part, item * span(chunk, part, peer))
         self.meet(while_waiting)
-        sum_part(self, data + self.rank * part, span(chunk, part, self.rank))
+        if in_both:
+            sum_in_both(self, data + self.rank * part, span(chunk, part, self.rank))
+        else:
+            sum_part(self, data + self.rank * part, span(chunk, part, self.rank))
         self.meet(while_waiting)
         for peer in range(self.size):
-            memcpy(data + peer * part, self.slot(peer, peer), item * span(chunk, part, peer))
+            if not (in_both and peer == self.rank):
+                memcpy(
+                    data + peer * part, self.slot(self.rank if in_both else peer, peer),
+                    item * span(chunk, part, peer))
         data += chunk
         left -= chunk
     return 0

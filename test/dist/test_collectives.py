@@ -1,6 +1,7 @@
 """The contract of the low-level collectives, on every transport."""
 
 import os
+import queue
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from support.ranks import worlds
 
 from singa import autograd, singa_wrap, tensor
 from singa.dist import mpi_wire
-from singa.errors import ArgumentError
+from singa.errors import ArgumentError, DistributedError
 
 SHAPES = [(3, 5), (1,), (2, 3, 4, 5), (0,), (1000,)]
 
@@ -244,3 +245,22 @@ def test_bad_arguments_change_nothing_and_the_job_goes_on(ranks, call, message):
         return tensor.to_numpy(t).tolist()
 
     assert ranks(refused) == [[ranks.size, 2 * ranks.size]] * ranks.size
+
+
+@worlds(2, transports=["shm"])
+def test_waiting_within_an_exchange_is_an_error_and_no_hang(doomed_ranks):
+    def interrupted(rank):
+        sgd, first, second = rank.optimizer(), rank.tensor([1.0]), rank.tensor([1.0])
+        transport = sgd.communicator.job.transport(rank.device)
+
+        class Interrupted:
+            def sum(self, values, check):
+                tensor.to_numpy(second)  # As a signal handler might.
+
+        transport.wire, transport._calls = Interrupted(), queue.SimpleQueue()  # The thread sleeps.
+        sgd.all_reduce(first)
+        sgd.all_reduce(second)
+        with pytest.raises(DistributedError, match="signal handler"):
+            tensor.to_numpy(first)
+
+    doomed_ranks(interrupted)
