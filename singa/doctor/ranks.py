@@ -1,0 +1,125 @@
+"""The checks that ranks make together."""
+
+import multiprocessing
+import socket
+import sys
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from singa import _host, _settings, device, tensor
+from singa.dist.communicator import Communicator
+from singa.dist.history import naming
+from singa.dist.rendezvous import NcclIdHolder
+from singa.doctor import host, probes
+from singa.doctor.findings import OK, Finding, ok, problem, warning
+from singa.errors import SingaError
+
+CHECK_EXCHANGE = (
+    "give all ranks the same SINGA_* variables, room in /dev/shm, and a network on which their"
+    " hosts reach each other. For GPUs, NCCL_DEBUG=WARN tells more"
+)
+_ELEMENTS = 100_003
+
+
+def compare(talk: Communicator, own: Sequence[Finding], settings: str) -> Iterator[Finding]:
+    """What the other ranks have found, and how they differ."""
+    library = next(each.text for each in own if each.topic == "MPI library").partition(",")[0]
+    versions = host.software() | {"MPI library": library}
+    lesser = {"Environment": sys.prefix, "Variables": settings or "none"}
+    mine = {
+        "facts": versions | lesser,
+        "findings": [each for each in own if each.level != OK],
+        "host": socket.gethostname(),
+        "cores": _host.cores(),
+        "threads": _host.threads(),
+    }
+    everyone: list[Any] = talk.job.group.gather("the doctor's findings", mine)
+    hosts = Counter(each["host"] for each in everyone)
+    places = ", ".join(f"{count} on {name}" for name, count in hosts.items())
+    yield ok("Ranks", f"{len(everyone)}: {places}")
+
+    finders = defaultdict(list)
+    for rank, each in enumerate(everyone):
+        for finding in each["findings"]:
+            finders[Finding(*finding)].append(rank)
+    for finding, ranks in finders.items():
+        if finding not in own:
+            yield finding._replace(text=f"{naming(ranks)}: {finding.text}")
+
+    for topic in versions | lesser:
+        holders = defaultdict(list)
+        for rank, each in enumerate(everyone):
+            holders[each["facts"].get(topic)].append(rank)
+        if len(holders) > 1:
+            lines = (f"{naming(ranks)}: {value}" for value, ranks in holders.items())
+            fix = "install the same on every host, and give the launcher that Python's full path"
+            if topic == "Variables":
+                fix = "pass them through the launcher: -genv for MPICH, -x for Open MPI"
+            report = problem if topic in versions else warning
+            yield report(topic, "\n".join(["the ranks differ", *lines]), fix)
+
+    for name in hosts:
+        here = [each for each in everyone if each["host"] == name]
+        cores = len({core for each in here for core in each["cores"]})
+        if (threads := sum(each["threads"] for each in here)) > cores:
+            text = f"on {name}, {len(here)} ranks have {threads} threads for {cores} cores"
+            yield warning("Threads", text, "start fewer ranks there, or unset OMP_NUM_THREADS")
+
+
+def all_reduce(talk: Communicator, use_gpus: bool, launched: bool) -> Iterator[Finding]:
+    yield _add_up(talk, device.create_cpu_device())
+    count = device.get_num_gpus() if use_gpus else 0
+    enough = talk.local_rank < count or (count > 0 and _settings.share_gpu())
+    everyone = talk.job.group.gather("counting GPUs", [count, enough])
+    short = [rank for rank, (_, has_one) in enumerate(everyone) if not has_one]
+    if not short:
+        yield _add_up(talk, device.create_cuda_gpu_on(talk.local_rank))
+    elif launched and any(count for count, _ in everyone):
+        yield warning(
+            "All-reduce",
+            f"NCCL was not tried: there is no usable GPU for {naming(short)}",
+            "let each rank see all of its host's GPUs, and start no more ranks than those,"
+            " or set SINGA_SHARE_GPU=1",
+        )
+    elif count:
+        yield ok("All-reduce", "NCCL was not tried with one GPU; SINGA_SHARE_GPU=1 would try it")
+
+
+def _add_up(talk: Communicator, dev: device.Device) -> Finding:
+    def data(rank: int) -> Any:
+        """Small integers, whose sum is exact in any order."""
+        return np.random.default_rng(rank).integers(1, 100, _ELEMENTS).astype(np.float32)
+
+    expected, transport = sum(map(data, range(talk.world_size))), talk.transport_name(dev)
+    right = True
+    for _ in range(2):  # The first also makes the connections.
+        values, start = tensor.from_numpy(data(talk.global_rank), dev), time.perf_counter()
+        talk.synch(values)
+        total, seconds = tensor.to_numpy(values), time.perf_counter() - start
+        right &= np.array_equal(total, expected)
+    verdicts = talk.job.group.gather("checking the sum", right)
+    what = f"{talk.world_size} ranks, {'CPU' if dev.id() < 0 else 'GPU'} tensors, by {transport}"
+    if wrong := [rank for rank, verdict in enumerate(verdicts) if not verdict]:
+        fix = "do not train on it. Try another SINGA_TRANSPORT, MPI or NCCL, and test the memory"
+        return problem("All-reduce", f"{what}: the sum is wrong on {naming(wrong)}", fix)
+    return ok("All-reduce", f"{what}: right, 400 kB in {1000 * seconds:.1f} ms")
+
+
+def on_two_local_ranks(use_gpus: bool) -> Iterator[Finding]:
+    """For a probe, which has not touched CUDA and so may fork."""
+
+    def be_rank(rank: int) -> None:
+        try:
+            for finding in all_reduce(Communicator(rank, 2, holder), use_gpus, launched=False):
+                probes.tell([finding] if rank == 0 else [])
+        except SingaError as error:
+            probes.tell([problem("All-reduce", str(error), CHECK_EXCHANGE)] if rank == 0 else [])
+
+    holder, fork = NcclIdHolder(), multiprocessing.get_context("fork")
+    for rank in range(2):
+        fork.Process(target=be_rank, args=(rank,)).start()  # The holder waits for them at exit.
+    return iter(())

@@ -1,0 +1,48 @@
+"""The SINGA_* variables."""
+
+import difflib
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from singa import _settings
+from singa.doctor.findings import Finding, ok, problem, warning
+from singa.errors import ArgumentError
+
+
+def _timeline() -> None:
+    path = Path(os.environ["SINGA_TIMELINE"])
+    if path.name and (os.path.isdir(path) or not os.access(path.parent, os.W_OK)):
+        raise ArgumentError(f"SINGA_TIMELINE={str(path)!r} is not a file that can be written")
+
+
+READERS: dict[str, Callable[[], object]] = {
+    "SINGA_DETERMINISTIC": _settings.deterministic,
+    "SINGA_DEVICE": _settings.cpu_only,
+    "SINGA_FUSE": _settings.fuse,
+    "SINGA_PRECISION": _settings.precision,
+    "SINGA_SHARE_GPU": _settings.share_gpu,
+    "SINGA_TIMELINE": _timeline,
+    "SINGA_TIMEOUT": _settings.timeout,
+    "SINGA_TRANSPORT": _settings.host_transport,
+}
+
+
+def values() -> str:
+    return " ".join(f"{name}={os.environ[name]}" for name in READERS if name in os.environ)
+
+
+def check() -> Iterator[Finding]:
+    """It unsets those that are wrong, which would otherwise fail every later check too."""
+    for name in sorted(os.environ):
+        if name in READERS:
+            try:
+                READERS[name]()
+            except ArgumentError as error:
+                del os.environ[name]
+                yield problem("Variables", str(error), f"correct or unset {name}")
+        elif name.upper().startswith("SINGA_") and not name.startswith("SINGA_TEST_"):
+            similar = difflib.get_close_matches(name.upper(), READERS, 1, cutoff=0.75)
+            fix = f"rename it to {similar[0]}" if similar else "unset it"
+            yield warning("Variables", f"singa does not read {name}", fix)
+    yield ok("Variables", values() or "no SINGA_* variable is in effect")
