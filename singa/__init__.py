@@ -2,6 +2,7 @@
 
 from importlib import import_module
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 from singa import autograd, device, initializer, layer, model, opt, singa_wrap, tensor
 from singa.compat import v1 as _v1
@@ -14,9 +15,17 @@ __version__ = singa_wrap.SINGA_VERSION
 _v1.explain_missing_modules()
 _launcher.end_job_on_exception()
 
+_ON_FIRST_USE = "checkpoint", "datasets", "sonnx", "zoo"
 
-def __getattr__(name: str) -> ModuleType:
-    """`singa.checkpoint` needs `singa.dist`, which is slow to import."""
-    if name == "checkpoint":
-        return import_module("singa.checkpoint")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+if TYPE_CHECKING:
+    from singa import checkpoint as checkpoint
+    from singa import datasets as datasets
+    from singa import sonnx as sonnx
+    from singa import zoo as zoo
+else:
+
+    def __getattr__(name: str) -> ModuleType:
+        """These are slow to import, or need an extra."""
+        if name in _ON_FIRST_USE:
+            return import_module(f"singa.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

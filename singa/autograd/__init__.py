@@ -3,7 +3,7 @@
 import sys
 from importlib import import_module
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from singa._core.tensor import Tensor as CTensor
 from singa.autograd.activation import (
@@ -222,16 +222,31 @@ _LAYERS = (
     "AvgPool1d", "AvgPool2d", "BatchNorm2d", "Conv2d", "LSTM", "Linear", "MaxPool1d", "MaxPool2d",
     "Pooling2d", "RNN", "RNN_Base", "SeparableConv2d",
 )  # fmt: skip
-__all__ += _LAYERS
 
+if TYPE_CHECKING:
+    from singa.compat.layer import Layer as Layer
+    from singa.layer import LSTM as LSTM
+    from singa.layer import RNN as RNN
+    from singa.layer import AvgPool1d as AvgPool1d
+    from singa.layer import AvgPool2d as AvgPool2d
+    from singa.layer import BatchNorm2d as BatchNorm2d
+    from singa.layer import Conv2d as Conv2d
+    from singa.layer import Linear as Linear
+    from singa.layer import MaxPool1d as MaxPool1d
+    from singa.layer import MaxPool2d as MaxPool2d
+    from singa.layer import Pooling2d as Pooling2d
+    from singa.layer import RNN_Base as RNN_Base
+    from singa.layer import SeparableConv2d as SeparableConv2d
+else:
+    __all__ += _LAYERS
 
-def __getattr__(name: str) -> Any:
-    """Classic programs find the layers here, though those are built on this package."""
-    if name in _LAYERS:
-        return getattr(import_module("singa.layer"), name)
-    if name == "Layer":
-        return import_module("singa.compat.layer").Layer
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    def __getattr__(name: str) -> Any:
+        """Classic programs find the layers here, though those are built on this package."""
+        if name in _LAYERS:
+            return getattr(import_module("singa.layer"), name)
+        if name == "Layer":
+            return import_module("singa.compat.layer").Layer
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 class _Autograd(ModuleType):

@@ -175,18 +175,23 @@ SINGA_VERSION = 5100
 USE_DIST = True
 USE_OPENCL = False
 
+if TYPE_CHECKING:
+    USE_CUDA: bool
+    USE_CUDNN: bool
+    USE_DNNL: bool
+else:
 
-def __getattr__(name: str) -> Any:
-    """What takes a library or a slow import to answer is answered only when asked."""
-    if name == "Communicator":
-        return import_module("singa.dist.communicator").Communicator
-    if name == "NcclIdHolder":
-        return import_module("singa.dist.rendezvous").NcclIdHolder
-    if name in ("USE_CUDA", "USE_CUDNN"):
-        return _device.get_num_gpus() > 0
-    if name == "USE_DNNL":
-        return _has_dnnl()
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    def __getattr__(name: str) -> Any:
+        """What takes a library or a slow import to answer is answered only when asked."""
+        if name == "Communicator":
+            return import_module("singa.dist.communicator").Communicator
+        if name == "NcclIdHolder":
+            return import_module("singa.dist.rendezvous").NcclIdHolder
+        if name in ("USE_CUDA", "USE_CUDNN"):
+            return _device.get_num_gpus() > 0
+        if name == "USE_DNNL":
+            return _has_dnnl()
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

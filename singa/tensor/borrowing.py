@@ -168,12 +168,15 @@ def _whole(array: Any) -> Any:
 class _HostMemory(np.ndarray[Any, Any]):
     """Bytes that can own a storage."""
 
-    ptr: int
+    @property
+    def ptr(self) -> int:
+        return self.ctypes.data
 
 
 def _borrow(array: Any, home: Device, dtype: int) -> Raw:
     """A vector over all of a dense array, which it keeps alive."""
     backend, (start, end) = home.backend, _extent(array)
+    owner: Any
     if isinstance(backend, CupyBackend):
         # Kernels take a storage's start to be aligned. No tensor reaches the bytes in front.
         first, cuda = start - start % _GPU_ALIGNMENT, backend.xp.cuda
@@ -182,7 +185,6 @@ def _borrow(array: Any, home: Device, dtype: int) -> Raw:
         octets = {"version": 3, "shape": (end - start,), "typestr": "|u1", "data": (start, False)}
         holder = SimpleNamespace(__array_interface__=octets, array=array)
         owner = np.asarray(holder).view(_HostMemory)
-        owner.ptr = start
     vector = borrowed(backend, owner, ((end - owner.ptr) // array.dtype.itemsize,), dtype, (1,))
     shared_ranges.note(start, end, vector.storage)
     return vector
