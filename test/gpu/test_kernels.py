@@ -2,47 +2,13 @@
 
 import numpy as np
 import pytest
+from gpu.comparing import LAYOUTS, PLAIN, agree, call, raw
 from support.arrays import assert_close, assert_equal, normal
-from support.devices import require_gpu
 
-from singa import device, tensor
-from singa._core.tensor import Tensor as Raw
-from singa._core.tensor import channels_last, combine
-from singa.backend.cpu import NumpyBackend
+from singa._core.tensor import combine
 from singa.backend.settings import Window
 
 pytestmark = pytest.mark.gpu
-
-PLAIN = device.Device(-1, NumpyBackend)
-LAYOUTS = ["row-major", "channels-last", "misaligned"]
-
-
-@pytest.fixture
-def gpu():
-    require_gpu()
-    return device.create_cuda_gpu()
-
-
-def raw(array, dev, layout="channels-last"):
-    whole = tensor.from_numpy(np.zeros(array.size + 1, array.dtype), dev).data
-    strides = None if layout == "row-major" else channels_last(array.shape)
-    result = whole.window(int(layout == "misaligned"), array.shape, strides)
-    result.copy_from_array(array)
-    return result
-
-
-def call(dev, method, *arguments, layout="channels-last"):
-    arguments = [raw(x, dev, layout) if isinstance(x, np.ndarray) else x for x in arguments]
-    results = getattr(dev.backend, method)(*arguments)
-    return [each.to_array() for each in ([results] if isinstance(results, Raw) else results)]
-
-
-def agree(gpu, method, *arguments, layout="channels-last"):
-    tuned, plain = (call(dev, method, *arguments, layout=layout) for dev in (gpu, PLAIN))
-    for actual, expected in zip(tuned, plain, strict=True):
-        # A sum's rounding error goes with the size of its terms, not with its own.
-        assert_close(actual, expected, method, rtol=0, atol=1e-5 * max(1, abs(expected).max()))
-    return plain
 
 
 def check_batch_norm(gpu, dims, layout="channels-last"):
@@ -83,6 +49,16 @@ def test_reductions_repeat_exactly(gpu):
     x = normal(6, 64, 20, 20)
     first, *others = (call(gpu, "channel_moments", x) for _ in range(3))
     assert_equal(others, [first, first])
+
+
+@pytest.mark.parametrize("dims", [(1, 3), (300, 5), (3, 36, 7, 7)])
+def test_the_statistics_launch_moves_the_running_ones(gpu, dims):
+    x, results = normal(*dims) + 2, []
+    for dev in gpu, PLAIN:
+        running = [raw(normal(dims[1], seed=seed), dev) for seed in (1, 2)]
+        moments = dev.backend.tracked_moments(raw(x, dev), *running, 0.3)
+        results.append([each.to_array() for each in (*moments, *running)])
+    assert_close(*results, rtol=1e-5, atol=1e-6)
 
 
 def test_running_statistics(gpu):
@@ -195,7 +171,7 @@ def test_per_channel_and_relu(gpu, dims, layout):
     agree(gpu, "relu_grad", normal(*dims, seed=1), y, layout=layout)
 
 
-@pytest.mark.parametrize(("rows", "classes"), [(1, 2), (9, 32), (70, 33), (3, 1000)])
+@pytest.mark.parametrize(("rows", "classes"), [(1, 2), (9, 32), (70, 33), (3, 1000), (2060, 2)])
 def test_loss(gpu, rows, classes):
     x = normal(rows, classes) * 10
     agree(gpu, "softmax_cross_entropy", x, np.arange(rows, dtype=np.int32) * 7 % classes)

@@ -3,8 +3,10 @@
 import ast
 import ctypes
 import inspect
+import re
 import subprocess
 import sys
+from functools import cache
 
 import pytest
 from gpu.simulation import environment
@@ -22,8 +24,9 @@ def path_of(library):
         missing(library)
 
 
+@cache
 def compile_with_nvrtc(source, architecture):
-    """The machine code, which is empty after an error, and the compiler's messages."""
+    """The machine code, which is empty after an error, the compiler's messages, and the PTX."""
     nvrtc, program, size = ctypes.CDLL(path_of("nvrtc")), ctypes.c_void_p(), ctypes.c_size_t()
 
     def fetch(what):
@@ -36,23 +39,51 @@ def compile_with_nvrtc(source, architecture):
     flags = f"-arch={architecture} -ftz=true -Xptxas=-warn-spills -Xptxas=-warn-lmem-usage"
     options = (ctypes.c_char_p * 4)(*flags.encode().split())
     failed = nvrtc.nvrtcCompileProgram(program, len(options), options)
-    results = b"" if failed else fetch("CUBIN").raw, fetch("ProgramLog").value.decode()
+    code, ptx = (b"", "") if failed else (fetch("CUBIN").raw, fetch("PTX").value.decode())
+    results = code, fetch("ProgramLog").value.decode(), ptx
     nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
     return results
 
 
-@pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
-@pytest.mark.parametrize("file", sorted(kernels.sources()))
-def test_kernels_compile_without_a_warning_or_a_spill(file, architecture):
-    source = kernels.sources()[file]
-    code, messages = compile_with_nvrtc(source, architecture)
+FIRST, *OTHERS = kernels.VARIANTS
+TYPED = sorted(file for file, text in kernels.sources().items() if "#define WIDTH" in text)
+
+
+@pytest.mark.parametrize(
+    ("file", "variant", "architecture"),
+    [(file, FIRST, each) for file in sorted(kernels.sources()) for each in ("sm_75", "sm_90")]
+    + [(file, variant, "sm_90") for file in TYPED for variant in OTHERS],
+)
+def test_kernels_compile_without_a_warning_or_a_spill(file, variant, architecture):
+    source = kernels.sources(variant)[file]
+    code, messages, _ = compile_with_nvrtc(source, architecture)
     assert messages == ""
     compiled = {name[6:].decode() for name in code.split(b"\0") if name.startswith(b".text.")}
     assert compiled >= set(kernels.signatures(source)) != set()
 
 
+@pytest.mark.parametrize("variant", [each for each in kernels.VARIANTS if each.width > 1])
+@pytest.mark.parametrize("file", TYPED)
+def test_activations_move_16_bytes_at_a_time(file, variant):
+    *_, ptx = compile_with_nvrtc(kernels.sources(variant)[file], "sm_90")
+    for kernel in ptx.split(".entry ")[1:]:
+        name = kernel.partition("(")[0]
+        wide = set(re.findall(r"\b(ld|st)\.global\S*\.v4\.[fub]32", kernel))
+        exceptions = {"channel_moments": {"ld"}, "space_to_depth": {"st"}, "depth_to_space": set()}
+        assert wide >= exceptions.get(name, {"ld", "st"}), name
+
+
+def adds_floats_atomically(source):
+    return bool(re.search(r"\b(atom|red)\.\S*f(16|32|64)", compile_with_nvrtc(source, "sm_90")[2]))
+
+
+def test_no_kernel_adds_floats_in_the_order_that_threads_arrive():
+    assert adds_floats_atomically("__global__ void race(float* x) { atomicAdd(x, 1); }")
+    assert [file for file, text in kernels.sources().items() if adds_floats_atomically(text)] == []
+
+
 def test_a_broken_kernel_does_not_compile():
-    code, messages = compile_with_nvrtc("__global__ void broken() { nowhere = 1; }", "sm_90")
+    code, messages, _ = compile_with_nvrtc("__global__ void broken() { nowhere = 1; }", "sm_90")
     assert not code
     assert "nowhere" in messages
 
