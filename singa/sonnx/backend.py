@@ -20,7 +20,7 @@ from singa.sonnx.step import Step
 from singa.sonnx.values import OPSET, HostValue
 from singa.tensor import Tensor
 
-_BEYOND_SINGA = "Exp", "Resize", "Round"  # So that whatever is exported can be imported.
+_BEYOND_SINGA = "CastLike", "Exp", "Resize", "Round"  # Our exports, or PyTorch's, have these.
 
 
 class SingaBackend(Backend):
@@ -62,7 +62,8 @@ class SingaBackend(Backend):
         Classic programs give the opset where current ones give the device.
         """
         if isinstance(device, int):
-            device, opset_version = "CPU", device
+            opset_version = device
+            device = "CPU"
         node = _as_node(kwargs.get("onnx_node", node))
         names = [name for name in node.inputs if name]
         if not isinstance(inputs, Mapping):

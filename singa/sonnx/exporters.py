@@ -32,7 +32,7 @@ def exporter_of(operator: Operator) -> Exporter | None:
     kind = type(operator)
     for base in kind.__mro__:
         if base in _EXPORTERS:
-            return _EXPORTERS[base] if kind.forward is base.forward else None  # type: ignore[attr-defined]
+            return _EXPORTERS[base] if kind.forward is base.forward else None
     return None
 
 

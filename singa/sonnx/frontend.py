@@ -53,9 +53,9 @@ class SingaFrontend:
             for index, result in enumerate(results):
                 wires.setdefault(Origin(call, index), result)
         _name_outputs(graph, [wires[source_of(each)] for each in y], given)
-        declared = ([each.declaration() for each in ports] for ports in (taken, given))
+        first, last = ([each.declaration() for each in ports] for ports in (taken, given))
         model = helper.make_model(
-            helper.make_graph(graph.nodes, model_name, *declared),
+            helper.make_graph(graph.nodes, model_name, first, last),
             producer_name="sonnx",
             ir_version=_IR_VERSION,
             opset_imports=[helper.make_opsetid("", OPSET)],
@@ -85,7 +85,7 @@ class SingaFrontend:
         cls, op: Operator, X: list[onnx.ValueInfoProto], W: list[onnx.TensorProto]
     ) -> None:
         """Append the settings that those nodes take as inputs to W, and declare them in X."""
-        call = op._last_node and op._last_node()
+        call = op._last_node() if op._last_node else None
         if call is None:
             raise ArgumentError(f"handle_special_ops: {op.name} has no results")
         for each in _alone(call).initializers:

@@ -60,8 +60,8 @@ class Step:
             if isinstance(value, onnx.TensorProto):
                 array_of(value)
             if name in importer.choices and value not in importer.choices[name]:
-                is_type = name == "to" and isinstance(value, int)
-                refused.append(f"{name}={type_name(value) if is_type else value}")
+                shown = type_name(value) if name == "to" and isinstance(value, int) else value
+                refused.append(f"{name}={shown}")
             elif name not in importer.keywords and name not in importer.choices:
                 refused.append(f"the attribute {name}")
         unknown = [role for role in self.node.attr_inputs.values() if role not in importer.keywords]
@@ -154,10 +154,9 @@ def _check_form(node: OnnxNode, schema: onnx.defs.OpSchema) -> None:
     for name, kind_number in node.attribute_types.items():
         if name not in schema.attributes:
             raise DataError(f"{problem}: it has the attribute {name!r}")
-        if kind_number != int(schema.attributes[name].type):
-            raise DataError(
-                f"{problem}: its {name} is not of type {schema.attributes[name].type.name}"
-            )
+        due: Any = schema.attributes[name].type
+        if kind_number != int(due):
+            raise DataError(f"{problem}: its {name} is not of type {due.name}")
     for name, attribute in schema.attributes.items():
         if attribute.required and name not in node.attrs:
             raise DataError(f"{problem}: it lacks the attribute {name}")

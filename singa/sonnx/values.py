@@ -29,7 +29,7 @@ NP_TYPE_TO_SINGA_SUPPORT_TYPE: dict[DType, DType] = {
     **dict.fromkeys(map(np.dtype, ("float32", "float16", "float64", "bool")), np.dtype("float32")),
     **dict.fromkeys(_INTEGERS, np.dtype("int32")),
 }
-NUMPY_TYPE_OF = {
+NUMPY_TYPE_OF: dict[int, DType] = {
     helper.np_dtype_to_tensor_dtype(each): each for each in NP_TYPE_TO_SINGA_SUPPORT_TYPE
 }
 
@@ -38,7 +38,7 @@ _ENDLESS = 2**62  # Exporters write the ends of int64's range for "to the end of
 
 def type_name(onnx_type: int) -> str:
     known = onnx_type in TensorProto.DataType.values()
-    return str(TensorProto.DataType.Name(onnx_type) if known else onnx_type)  # type: ignore[arg-type]
+    return str(TensorProto.DataType.Name(onnx_type) if known else onnx_type)
 
 
 def numpy_type(onnx_type: int) -> DType:

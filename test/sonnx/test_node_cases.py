@@ -18,11 +18,11 @@ MODULES = {"And": "and_", "Or": "or_", "Not": "not_", "BatchNormalization": "bat
 
 # These are refused when they are loaded, by an error that has this text.
 REFUSED = {
-    "cast_*BFLOAT16*": "BFLOAT16",  # No tensor stores these types, and NumPy has none of them.
+    "cast*BFLOAT16*": "BFLOAT16",  # No tensor stores these types, and NumPy has none of them.
     "onehot_with_bfloat16_values": "BFLOAT16",
-    "cast_*FLOAT[468]E*": "FLOAT[468]E",
-    "cast_*INT[24]*": "INT[24]",
-    "cast_*STRING*": "STRING",
+    "cast*FLOAT[468]E*": "FLOAT[468]E",
+    "cast*INT[24]*": "INT[24]",
+    "cast*STRING*": "STRING",
     "equal_string*": "STRING",
     "identity_sequence": "sequence type",  # These are not tensors.
     "identity_opt": "optional type",

@@ -129,7 +129,16 @@ def _truth(x: Tensor) -> Tensor:
 
 @imports("Cast", to=_CAST_TARGETS)
 def cast(x: Value, *, to: int | str) -> Value:
-    dtype, tensor = _CAST_TARGETS[to], x.tensor
+    return _converted(x, _CAST_TARGETS[to])
+
+
+@imports("CastLike")
+def cast_like(x: Value, model: Value) -> Value:
+    return _converted(x, model.dtype)
+
+
+def _converted(x: Value, dtype: DType) -> Value:
+    tensor = x.tensor
     if dtype == BOOL:
         tensor = _truth(tensor)
     elif dtype == NUMPY_TYPE_OF[TensorProto.FLOAT16]:

@@ -38,7 +38,7 @@ class _Axis(NamedTuple):
         starts = np.arange(self.steps)[:, None] * self.stride - self.before
         return starts + np.arange(self.kernel) * self.dilation
 
-    def count(self, with_padding: bool) -> Array:
+    def counted(self, with_padding: bool) -> Array:
         """For each step, how many of those positions an average counts."""
         cells = self.cells()
         low, high = (-self.before, self.after) if with_padding else (0, 0)
@@ -176,8 +176,8 @@ def average_pool(
         y = _pool_each_axis(x.tensor, axes, False)
     correction = np.ones(())
     for axis in axes:
-        divided_by = axis.count(with_padding=False) if is_direct else axis.kernel
-        due = np.maximum(axis.count(bool(count_include_pad)), 1)
+        divided_by = axis.counted(with_padding=False) if is_direct else axis.kernel
+        due = np.maximum(axis.counted(bool(count_include_pad)), 1)
         correction = np.multiply.outer(correction, divided_by / due)
     if (correction != 1).any():
         y = autograd.mul(y, constant_tensor(correction, y.device, float32))
