@@ -76,14 +76,15 @@ def test_a_resnet_from_pytorch_trains_as_it_does_there(opset, mode, dev):
     x, labels = tensor.from_numpy(X, dev), tensor.from_numpy(LABELS, dev)
     ours.compile([x], is_train=True)
     assert set(ours.get_params()) == set(dict(theirs.named_parameters()))
-    their_sgd, sgd = torch.optim.SGD(theirs.parameters(), 0.1, 0.9), opt.SGD(0.1, 0.9)
+    sgd = opt.SGD(0.1)
     for _ in range(3):
-        their_sgd.zero_grad()
+        theirs.zero_grad()
         loss = torch.nn.functional.cross_entropy(
             theirs(torch.tensor(X)), torch.tensor(LABELS).long()
         )
         loss.backward()
-        their_sgd.step()
+        for each in theirs.parameters():  # torch.optim takes seconds to import.
+            each.data -= 0.1 * each.grad
         our_loss = autograd.softmax_cross_entropy(ours.forward(x), labels)
         assert_close(our_loss, [loss.item()])
         for parameter, gradient in autograd.backward(our_loss):
