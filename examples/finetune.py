@@ -1,7 +1,6 @@
 """Fine-tune a pretrained ResNet on a folder of images, alone or across the ranks of mpiexec."""
 
 import argparse
-import json
 import sys
 import time
 from pathlib import Path
@@ -11,7 +10,7 @@ import numpy as np
 import shared_code  # noqa: F401
 from cli import brief_errors, fail
 from finetune_flags import STAGES, finetune_flags
-from finetune_metrics import History, write_metrics
+from finetune_results import History, check_destinations, write_metrics, write_network
 from ranks import Rank
 from resuming import StopSignal
 from training import Score, progress
@@ -50,7 +49,7 @@ def is_class(folder: Path) -> bool:
 
 def freeze_trunk(network: zoo.ResNet, last: str) -> list[layer.Layer]:
     """Returns the layers that are left to train."""
-    stem: list[layer.Layer] = [network.conv1, network.bn1]
+    stem: list[layer.Layer] = [network.conv1, network.bn1, network.maxpool]
     stages = [stem, [network.layer1], [network.layer2], [network.layer3], [network.layer4]]
     count = STAGES.index(last)
     for each in (each for stage in stages[:count] for each in stage):
@@ -87,8 +86,8 @@ class Run:
         self.history: History = []
         self.unfinished = np.zeros(3)  # The totals of an epoch that was stopped.
 
-        for folder in args.out, *([args.onnx.parent] if args.onnx else []):
-            folder.mkdir(parents=True, exist_ok=True)
+        if rank.index == 0:
+            check_destinations(args)
         self.checkpoint = args.out / "checkpoint"
         resumes = rank.total(self.checkpoint.exists()) != [0]
         if not resumes:
@@ -101,6 +100,7 @@ class Run:
             self.resume()
         # The flags win over the checkpoint, so that more --epochs stretch the schedule.
         configure(self.dist.opt, args, steps=args.epochs * len(self.batches))
+        self.graphed_step = rank.graphed(self.step)
 
     def announce_data(self) -> None:
         parts = {name: each for name, each in self.data._asdict().items() if each is not None}
@@ -165,7 +165,7 @@ class Run:
         for images, labels in progress(
             self.batches, len(self.batches) - self.steps_done(), self.rank
         ):
-            logits, loss = self.step(images, labels)
+            logits, loss = self.graphed_step(images, labels)
             score.add(logits, labels, loss)
             if stop.agreed():
                 self.unfinished += score.totals(self.rank)
@@ -200,22 +200,14 @@ class Run:
             if self.rank.index == 0 and epoch < self.args.epochs:
                 write_metrics(self.history, self.args.out)
 
-    def write_results(self) -> None:
-        side, path = self.args.image_size, self.args.out / "model.safetensors"
-        write_metrics(self.history, self.args.out)
-        facts = {"classes": self.data.train.classes, "image_size": side}
-        facts |= {"mean": zoo.IMAGENET_MEAN, "std": zoo.IMAGENET_STD}
-        metadata = {name: json.dumps(each) for name, each in facts.items()}
-        zoo.save_weights(self.network, path, metadata | {"architecture": self.args.model})
-        print(f"Wrote {path}")
-
 
 @brief_errors()
 def finetune(args: argparse.Namespace) -> None:
     run = Run(args)
     run.fit()
     if run.rank.index == 0:
-        run.write_results()
+        write_metrics(run.history, args.out)
+        write_network(run.network, run.data.train.classes, run.rank.device, args)
     if run.data.test is not None:
         loss, accuracy = run.evaluate(run.data.test)
         run.rank.print(f"test_loss {loss:.4g}, test_accuracy {accuracy:.4g}")
@@ -224,5 +216,5 @@ def finetune(args: argparse.Namespace) -> None:
 if __name__ == "__main__":
     try:
         finetune(finetune_flags(__doc__).parse_args())
-    except OSError as error:
+    except (ImportError, OSError) as error:
         fail(error)

@@ -49,5 +49,6 @@ def finetune_flags(description: str | None) -> Parser:
     add("--warm-up", type=from_zero(1), default=0.1, help="the share of steps with a rising rate")
     add("--label-smoothing", type=from_zero(1), default=0.1, help="of the training loss")
     add("--clip-norm", type=from_zero(), default=1.0, help="of the mean gradient; 0: no clipping")
+    parser.add_no_graph()
     parser.set_defaults(exchange="dense")
     return parser

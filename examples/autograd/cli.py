@@ -10,6 +10,7 @@ from typing import NoReturn
 from singa.errors import ArgumentError, DataError, DeviceError
 
 EXCHANGES = "dense", "half", "partial", "topk", "threshold"
+PRECISIONS = "tf32", "fp32", "bf16"
 
 
 def fail(message: object, status: int = 1) -> NoReturn:
@@ -62,6 +63,12 @@ class Parser(argparse.ArgumentParser):
         add, devices = self.add_argument, ("auto", "cpu", "cuda")
         add("--device", choices=devices, default="auto", help="auto: GPUs, if there are enough")
         add("--seed", type=seed, default=0, help="of the parameters, shuffling and augmentation")
+        meaning = "of a GPU's convolutions and products; None: SINGA_PRECISION, or else tf32"
+        add("--precision", dest="arithmetic", choices=PRECISIONS, help=meaning)
+
+    def add_no_graph(self) -> None:
+        meaning = "on a GPU, run every step eagerly rather than replay a CUDA graph"
+        self.add_argument("--no-graph", action="store_true", help=meaning)
 
     def add_epochs(self, epochs: int, default_data: str) -> None:
         self.add_count("--epochs", epochs, "passes over the data")

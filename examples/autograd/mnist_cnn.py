@@ -30,6 +30,7 @@ def mnist_flags(description: str | None, lr: float) -> Parser:
     parser = flags(description, lr, batch_size=64)
     parser.add_epochs(10, default_data="the download in /tmp, or else a packaged sample")
     parser.add_checkpoint()
+    parser.add_no_graph()
     return parser
 
 

@@ -4,14 +4,17 @@ import argparse
 import multiprocessing
 import signal
 from collections.abc import Callable
+from typing import TypeVar
 
 import numpy as np
 
 from singa import device, layer, opt, singa_wrap, tensor
+from singa.model import graph
 from singa.tensor import Tensor
 
 Optimizer = opt.SGD | opt.DistOpt
 Program = Callable[[Optimizer, argparse.Namespace], None]
+Results = TypeVar("Results")
 
 
 def make_sgd(args: argparse.Namespace) -> opt.SGD:
@@ -52,6 +55,8 @@ class Rank:
         if args.device == "auto" and not use_gpu:  # GPUs only if every rank has its own.
             use_gpu = self.total(device.get_num_gpus() <= gpu) == [0]
         self.device = device.create_cuda_gpu_on(gpu) if use_gpu else device.create_cpu_device()
+        if arithmetic := getattr(args, "arithmetic", None):
+            device.set_precision(arithmetic)
         # The same parameters on every rank, but not the same shuffles.
         device.get_default_device().SetRandSeed(args.seed)
         self.random = np.random.default_rng([args.seed, self.index])
@@ -66,6 +71,10 @@ class Rank:
         else:
             top_k = self.args.exchange == "topk"
             self.dist.backward_and_sparse_update(loss, spars=self.args.spars, topK=top_k)
+
+    def graphed(self, step: Callable[..., Results]) -> Callable[..., Results]:
+        """A GPU records it and then replays it, so all that varies must be in its tensors."""
+        return step if getattr(self.args, "no_graph", False) else graph(step)
 
     def reunite(self, model: layer.Layer) -> None:
         """Average the parameters, if partial updates have let the ranks drift apart."""

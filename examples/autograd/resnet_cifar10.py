@@ -16,6 +16,7 @@ def cifar10_flags(description: str | None, epochs: int, exchange: str) -> Parser
     parser = resnet_flags(description, lr=0.005)
     parser.add_epochs(epochs, default_data="the download in this folder, or else in /tmp")
     parser.add_checkpoint()
+    parser.add_no_graph()
     parser.add_exchange(exchange)
     return parser
 

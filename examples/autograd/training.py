@@ -3,7 +3,6 @@
 import sys
 import time
 from collections.abc import Callable, Iterable
-from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -87,6 +86,17 @@ def plain_step(
     return logits, loss
 
 
+def graphed_step(model: layer.Layer, rank: Rank) -> Step:
+    """`plain_step`, of which a GPU replays the training steps."""
+    train = rank.graphed(lambda images, labels: plain_step(model, rank, images, labels, True))
+
+    def step(images: Tensor, labels: Tensor, training: bool) -> tuple[Tensor, Tensor]:
+        autograd.training = training
+        return train(images, labels) if training else plain_step(model, rank, images, labels, False)
+
+    return step
+
+
 def run_epoch(
     step: Step, rank: Rank, batches: datasets.Batches, training: Progress | None
 ) -> tuple[float, float]:
@@ -109,7 +119,7 @@ def fit(
     test: datasets.Batches,
     step: Step | None = None,
 ) -> None:
-    step = step or partial(plain_step, model, rank)
+    step = step or graphed_step(model, rank)
     place = Progress(model, rank)
     while place.epoch < rank.args.epochs:
         rank.print(f"Starting Epoch {place.epoch}:")

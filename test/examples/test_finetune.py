@@ -16,10 +16,12 @@ from support.devices import require_module
 from singa import autograd, datasets, tensor, zoo
 
 Image = require_module("PIL.Image")
+onnxruntime = require_module("onnxruntime")
 require_module("matplotlib")
-require_module("safetensors")
+safetensors = require_module("safetensors.numpy")
 
 FINETUNE = Path(__file__).parents[2] / "examples" / "finetune.py"
+WEIGHTS = "model.safetensors"
 COLOURS = {"blå": (40, 40, 200), "grön": (40, 200, 40), "röd": (200, 40, 40)}
 
 
@@ -37,7 +39,7 @@ def folder(tmp_path_factory):
 
 
 def command(folder, out, *more):
-    flags = "--device cpu --image-size 8 --batch-size 2 --freeze layer4 --lr 0.01 --epochs 3"
+    flags = "--device cpu --image-size 8 --batch-size 2 --freeze layer4 --lr 0.02 --epochs 2"
     weights = "--weights", folder / "start.safetensors"
     return [sys.executable, FINETUNE, folder, "--out", out, *flags.split(), *weights, *more]
 
@@ -50,26 +52,36 @@ def metrics(out):
 @pytest.fixture(scope="module")
 def finished(folder, tmp_path_factory):
     out = tmp_path_factory.mktemp("out")
-    status, output = jobs.run([*jobs.mpiexec(2), *command(folder, out)])
+    status, output = jobs.run([*jobs.mpiexec(2), *command(folder, out, "--onnx", out / "net.onnx")])
     assert status == 0, output
     return out, output
 
 
-def logits_and_labels(out, folder):
+@pytest.fixture(scope="module")
+def network(finished):
+    return zoo.resnet18(weights=finished[0])
+
+
+def logits_and_labels(network, folder):
     images = datasets.ImageFolder(folder, 8)
     ((x, y),) = datasets.Loader(images, 99, mean=zoo.IMAGENET_MEAN, std=zoo.IMAGENET_STD)
     autograd.training = False
-    return x, tensor.to_numpy(zoo.resnet18(weights=out)(x)), tensor.to_numpy(y)
+    return [tensor.to_numpy(each) for each in (x, network(x), y)]
 
 
-def test_two_ranks_learn_and_report_what_the_saved_network_scores(folder, finished):
+def changed(before, after):
+    before, after = (safetensors.load_file(each) for each in (before, after))
+    return {name for name in before if not np.array_equal(before[name], after[name])}
+
+
+def test_two_ranks_learn_and_report_what_the_saved_network_scores(folder, finished, network):
     out, output = finished
     assert "ranks: 2, transport: shared memory, data: 3 classes, 48 train, 9 val, 15 test" in output
     rows = metrics(out)
-    assert [row["epoch"] for row in rows] == ["1", "2", "3"]
+    assert [row["epoch"] for row in rows] == ["1", "2"]
     test = re.search(r"test_loss (\S+), test_accuracy (\S+)", output).groups()
     for part, reported in ("val", (rows[-1]["val_loss"], rows[-1]["val_accuracy"])), ("test", test):
-        _, logits, labels = logits_and_labels(out, folder / part)
+        _, logits, labels = logits_and_labels(network, folder / part)
         losses = np.logaddexp.reduce(logits, 1) - logits[np.arange(len(labels)), labels]
         accuracy = (logits.argmax(1) == labels).mean()
         assert_allclose(np.float64(reported), [losses.mean(), accuracy], rtol=1e-3)
@@ -79,12 +91,16 @@ def test_two_ranks_learn_and_report_what_the_saved_network_scores(folder, finish
 
 
 def test_only_what_is_not_frozen_changes(folder, finished):
-    network = zoo.resnet18(3)
-    metadata = zoo.load_weights(network, finished[0] / "model.safetensors")
+    assert changed(folder / "start.safetensors", finished[0] / WEIGHTS) == {"fc.weight", "fc.bias"}
+
+
+def test_onnxruntime_gives_the_same_logits(folder, finished, network):
+    session = onnxruntime.InferenceSession(finished[0] / "net.onnx")
+    images, logits, _ = logits_and_labels(network, folder / "test")
+    assert_allclose(session.run(["logits"], {"images": images})[0], logits, atol=1e-4)
+    metadata = zoo.load_weights(network, finished[0] / WEIGHTS)
+    assert metadata == session.get_modelmeta().custom_metadata_map | {"format": "pt"}
     assert json.loads(metadata["classes"]) == list(COLOURS)
-    start = zoo.get_weights(zoo.resnet18(weights=folder / "start.safetensors"))
-    changed = {n for n, w in zoo.get_weights(network).items() if not np.array_equal(w, start[n])}
-    assert changed == {"fc.weight", "fc.bias"}
 
 
 def test_a_stopped_run_ends_as_an_unbroken_one(folder, finished, tmp_path):
@@ -101,20 +117,18 @@ def test_a_stopped_run_ends_as_an_unbroken_one(folder, finished, tmp_path):
     status, output = jobs.run([*jobs.mpiexec(2), python, *words])
     assert (status, "after 1 epochs and 20 images" in output) == (0, True), output
     assert metrics(tmp_path) == metrics(finished[0])
-    ours, theirs = (zoo.resnet18(weights=each).fc.W for each in (tmp_path, finished[0]))
-    assert_array_equal(tensor.to_numpy(ours), tensor.to_numpy(theirs))
+    assert not changed(finished[0] / WEIGHTS, tmp_path / WEIGHTS)
 
 
 def test_one_process_goes_on_for_longer_with_more_layers(folder, finished, tmp_path):
     shutil.copy(finished[0] / "checkpoint", tmp_path)
-    more = "--epochs 4 --freeze layer3 --batch-size 24 --schedule constant --lr 0.002"
+    more = "--epochs 3 --freeze layer3 --batch-size 24 --schedule constant --lr 0.002"
     status, output = jobs.run(command(folder, tmp_path, *more.split()))
     assert status == 0, output
     *earlier, last = metrics(tmp_path)
-    assert (earlier, last["epoch"], last["lr"]) == (metrics(finished[0]), "4", "0.002")
-    before, after = (zoo.get_weights(zoo.resnet18(weights=at)) for at in (finished[0], tmp_path))
-    changed = {name[:6] for name in before if not np.array_equal(before[name], after[name])}
-    assert changed == {"layer4", "fc.wei", "fc.bia"}
+    assert (earlier, last["epoch"], last["lr"]) == (metrics(finished[0]), "3", "0.002")
+    trained = {name.split(".")[0] for name in changed(finished[0] / WEIGHTS, tmp_path / WEIGHTS)}
+    assert trained == {"layer4", "fc"}
 
 
 def test_every_unreadable_image_is_named_before_training(folder, tmp_path):

@@ -4,7 +4,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from singa import datasets, layer, opt, tensor
+from singa import datasets, device, layer, opt, tensor
 
 
 def parameter_count(network):
@@ -51,3 +51,13 @@ def test_an_epoch_s_score_counts_every_batch(example, rank):
     losses = np.log(np.exp(logits).sum(1)) - logits[np.arange(141), labels]
     assert loss == pytest.approx(losses[:140].sum() / 2 + losses[140])
     assert accuracy == (logits.argmax(1) == labels).mean()
+
+
+def test_the_precision_flag_reaches_the_devices(example, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["program", "--device", "cpu", "--precision", "bf16"])
+    before = device.get_precision()
+    try:
+        example("ranks").Rank(opt.SGD(), example("cli").flags(None, 0.1, 2).parse_args())
+        assert device.get_precision() == "bf16" != before
+    finally:
+        device.set_precision(before)
