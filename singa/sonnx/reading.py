@@ -130,6 +130,9 @@ def _named_nodes(graph: onnx.GraphProto) -> list[OnnxNode]:
             nodes.append(node := OnnxNode(each))
         except ValueError as error:
             raise DataError(f"an attribute of node {position} is malformed ({error})") from None
+        texts = node.name, node.op_type, node.domain, *node.inputs, *node.outputs, *node.attrs
+        if not all(isinstance(text, str) for text in texts):  # Protobuf gives bytes for those.
+            raise DataError(f"a name in node {position} is not UTF-8")
         node.name = names.new(node.name or f"{node.op_type}_{position}")
     return nodes
 

@@ -99,6 +99,12 @@ def test_a_file_that_is_no_model(tmp_path, content):
         sonnx.load(path)
 
 
+def test_a_name_that_is_not_text():
+    content = model_of([node("Relu", ["x"], ["y"], "mine")], {"x": X}).SerializeToString()
+    with pytest.raises(DataError, match="node 0 is not UTF-8"):
+        sonnx.prepare(onnx.load_from_string(content.replace(b"mine", b"min\xff")))
+
+
 def test_mangled_files_raise_only_our_errors(tmp_path):
     autograd.training, draw, path = False, random.Random(0), tmp_path / "net.onnx"
     for _ in range(60):

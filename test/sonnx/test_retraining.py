@@ -138,6 +138,19 @@ def test_what_trains():
     assert_equal(states["forward"], 3 * ones)
 
 
+def test_a_classic_program_flags_every_initializer():
+    nodes = [
+        node("BatchNormalization", ["x", "scale", "bias", "mean", "var"], ["a"]),
+        node("Reshape", ["a", "shape"], ["y"]),
+    ]
+    stored = dict.fromkeys(["scale", "bias", "mean", "var"], np.ones(2, "f"))
+    rep = sonnx.prepare(model_of(nodes, {"x": X}, shape=[-1, 2], **stored))
+    for each in rep.tensor_map.values():
+        each.requires_grad = each.stores_grad = True
+    found = autograd.gradients(autograd.reduce_sum(rep.run([tensor.from_numpy(X)])[0]))
+    assert {each.name for each in found} == {"scale", "bias"}
+
+
 class NewHead(Classifier):
     def __init__(self):
         super().__init__(GOLDEN)
