@@ -14,7 +14,7 @@ from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import kInt
 from singa.dist.codec import HostCodec
 from singa.dist.group import Deadline, Group, Round
-from singa.dist.transport import Exchange, Link, Stats, Transport, Work
+from singa.dist.transport import EXCHANGE_THREAD, Exchange, Link, Stats, Transport, Work
 
 Array = NDArray[Any]
 Check = Callable[[], None]
@@ -114,7 +114,7 @@ class HostTransport(Transport):
         self._running = threading.Lock()
         self._calls: queue.SimpleQueue[bool] = queue.SimpleQueue()
         # Python would wait for an executor's thread before our exit hook could stop it.
-        self._thread = threading.Thread(target=self._serve, name="singa-exchange", daemon=True)
+        self._thread = threading.Thread(target=self._serve, name=EXCHANGE_THREAD, daemon=True)
         self._thread.start()
 
     def start(

@@ -1,17 +1,21 @@
 """What a transport is: it runs exchanges beside the computation, in the order of their start."""
 
 import os
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 from singa import _profiling
 from singa._core.tensor import Tensor as Raw
 from singa.dist.codec import Codec, Vector
 from singa.dist.group import POLL_SECONDS, Round
+
+EXCHANGE_THREAD = "singa-exchange"
+_TRIES_BETWEEN_NAPS = 8  # MPI moves only some tens of kilobytes at a try.
 
 
 @dataclass
@@ -19,14 +23,16 @@ class Stats:
     bytes_sent: int = 0
     exchanges: int = 0
     wait_seconds: float = 0.0
+    program_waits: ClassVar[bool] = False
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        start = time.perf_counter()
+        start, Stats.program_waits = time.perf_counter(), True
         try:
             with _profiling.waiting():
                 yield
         finally:
+            Stats.program_waits = False
             self.wait_seconds += time.perf_counter() - start
 
 
@@ -116,14 +122,23 @@ def poll(
     while_waiting: Callable[[], None] = lambda: None,
     longest_nap: float = 1e-3,
 ) -> None:
-    """Wait without holding on to a core, and without adding more than an eighth to the wait."""
+    """Wait without holding on to a core, and without adding more than an eighth to the wait.
+
+    While the program computes, the exchange thread only naps, and for longer: each waking takes
+    the program's core, and a thread that has yielded it gets it back only after a time slice.
+    """
     start = checked = time.monotonic()
+    beside_program = threading.current_thread().name == EXCHANGE_THREAD
     while not finished():
         now = time.monotonic()
         if now - checked > POLL_SECONDS:
             checked = now
             while_waiting()
-        if now - start < 5e-4:
+        if beside_program and not Stats.program_waits:
+            if any(finished() for _ in range(_TRIES_BETWEEN_NAPS)):
+                return
+            time.sleep(min(max((now - start) / 16, 3e-4), 1e-3))
+        elif now - start < 5e-4:
             os.sched_yield()
         else:
             time.sleep(min((now - start) / 8, longest_nap))

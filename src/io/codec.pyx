@@ -5,6 +5,7 @@ They run beside backward, on the exchange thread alone. float16 comes as uint16.
 """
 
 from libc.stdint cimport int32_t, uint16_t, uint32_t
+from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy, memset
 
 cdef extern from "singa/half.h" nogil:
@@ -14,6 +15,9 @@ cdef extern from "singa/half.h" nogil:
     void singa_widen(const uint16_t*, float*, size_t)
     void singa_sum_halves(const uint16_t*, size_t, size_t, uint16_t*, size_t)
 
+cdef extern from "singa/magnitudes.h" nogil:
+    size_t singa_find_above(const float*, size_t, int32_t, int32_t*)
+
 cdef enum:
     BLOCK = 128
     INFINITE = 0x7f800000
@@ -21,6 +25,7 @@ cdef enum:
     DIGITS = 1 << DIGIT_BITS
     LANES = 2  # Counters for each digit, so that a run of equal values does not wait on one.
     SPAN = 1024
+    SAMPLING = 61  # A prime, so that the sample falls on all columns of a matrix.
 
 BLOCK_SIZE = BLOCK
 
@@ -100,29 +105,69 @@ def count(const float[::1] values, int32_t least):
 def find_cut(const float[::1] values, Py_ssize_t wanted):
     """The `wanted`-th largest magnitude, and how many that equal it are wanted.
 
+    A sample suggests a bar that a few more than the wanted pass, and only those are searched.
+    If it has misled, all are.
+    """
+    cdef Py_ssize_t size = values.shape[0], sampled = size // SAMPLING, found = 0
+    cdef Py_ssize_t rank = wanted // SAMPLING * 5 // 4 + 16, room = 2 * rank * SAMPLING
+    cdef float* passed = <float*>malloc(room * sizeof(float)) if 2 * room < size else NULL
+    cdef int32_t least
+    with nogil:
+        if passed:
+            least = nth_largest(&values[0], sampled, SAMPLING, &rank)
+            found = copy_above(&values[0], size, least, passed, room)
+        if passed and wanted <= found <= room:
+            least = nth_largest(passed, found, 1, &wanted)
+        else:
+            least = nth_largest(&values[0], size, 1, &wanted)
+        free(passed)
+    return least, wanted
+
+
+cdef Py_ssize_t copy_above(
+    const float* values, Py_ssize_t size, int32_t bar, float* passed, Py_ssize_t room
+) noexcept nogil:
+    """Returns how many there are, or some number above `room` if they do not fit."""
+    cdef int32_t positions[SPAN]
+    cdef Py_ssize_t at = 0, found = 0, here, i
+    while at < size:
+        here = singa_find_above(values + at, min(<Py_ssize_t>SPAN, size - at), bar, positions)
+        if found + here > room:
+            return found + here
+        for i in range(here):
+            passed[found + i] = values[at + positions[i]]
+        found += here
+        at += SPAN
+    return found
+
+
+cdef int32_t nth_largest(
+    const float* values, Py_ssize_t size, Py_ssize_t stride, Py_ssize_t* wanted
+) noexcept nogil:
+    """It leaves in `wanted` how many that equal the result are wanted.
+
     It is found a digit at a time, by counting. numpy.partition slows down thirtyfold when most
     values are equal, as the zeros of a gradient are.
     """
     cdef Py_ssize_t counts[DIGITS][LANES]
     cdef Py_ssize_t i, here, _round
     cdef int32_t head, digit, prefix = 0, shift = 3 * DIGIT_BITS
-    with nogil:
-        for _round in range(3):
-            shift -= DIGIT_BITS
-            memset(counts, 0, sizeof(counts))
-            for i in range(values.shape[0]):
-                head = magnitude(values[i]) >> shift
-                if head >> DIGIT_BITS == prefix:
-                    counts[head & (DIGITS - 1)][i & (LANES - 1)] += 1
-            for digit in range(DIGITS - 1, -1, -1):
-                here = 0
-                for i in range(<int>LANES):
-                    here += counts[digit][i]
-                if here >= wanted:
-                    break
-                wanted -= here
-            prefix = prefix << DIGIT_BITS | digit
-    return prefix, wanted
+    for _round in range(3):
+        shift -= DIGIT_BITS
+        memset(counts, 0, sizeof(counts))
+        for i in range(size):
+            head = magnitude(values[i * stride]) >> shift
+            if head >> DIGIT_BITS == prefix:
+                counts[head & (DIGITS - 1)][i & (LANES - 1)] += 1
+        for digit in range(DIGITS - 1, -1, -1):
+            here = 0
+            for i in range(<int>LANES):
+                here += counts[digit][i]
+            if here >= wanted[0]:
+                break
+            wanted[0] -= here
+        prefix = prefix << DIGIT_BITS | digit
+    return prefix
 
 
 def select(
@@ -133,16 +178,12 @@ def select(
     cdef Py_ssize_t at = 0, i, j, size, found, filled = 0, room = pairs.shape[0] if moves else 0
     cdef int32_t candidates[SPAN]
     cdef float span[SPAN]
-    cdef int32_t bar
     with nogil:
         while at < values.shape[0]:
-            size, found = min(<Py_ssize_t>SPAN, values.shape[0] - at), 0
+            size = min(<Py_ssize_t>SPAN, values.shape[0] - at)
             memcpy(span, &values[at], size * sizeof(float))
             memset(&values[at], 0, size * sizeof(float))
-            bar = least - (ties > 0)
-            for i in range(size):  # With no branch, which would be mispredicted.
-                candidates[found] = <int32_t>i
-                found += magnitude(span[i]) > bar
+            found = singa_find_above(span, size, least - (ties > 0), candidates)
             for j in range(found):
                 i = candidates[j]
                 if magnitude(span[i]) == least:
