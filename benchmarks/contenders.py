@@ -53,8 +53,8 @@ def add_arguments(parser: argparse.ArgumentParser, rows: Sequence[str]) -> None:
     add = parser.add_argument
     add("--rows", nargs="+", choices=ROWS, default=rows, metavar="ROW", help=" ".join(rows))
     add("--rate", help="run on two hosts joined at this rate, such as 1gbit or 100mbit; needs root")
-    add("--share", type=float, default=0.01, help="of the entries, for topk")
-    add("--least", type=float, default=0.05, help="the least magnitude sent, for threshold")
+    add("--share", type=float, default=0.04, help="of the entries, for topk")
+    add("--least", type=float, default=0.02, help="the least magnitude sent, for threshold")
 
 
 def require_torch(parser: argparse.ArgumentParser, rows: Sequence[str]) -> None:

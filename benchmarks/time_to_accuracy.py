@@ -8,6 +8,7 @@ row's ranks must hold the same bits.
 import argparse
 import math
 import statistics
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -51,15 +52,16 @@ def race(args: argparse.Namespace, seed: int, *data: Any) -> dict[str, list[list
             each, feed, (steps, seconds, _) = rows[row], feeds[row], curves[row][-1]
             seconds += args.every * jobs.timed(lambda: each.train(*next(feed)), args.every)  # noqa: B023
             curves[row].append([steps + args.every, seconds, accuracy(each, data[2], data[3])])
+            if jobs.world().rank == 0:
+                print(
+                    "{}: step {}, {:.1f} s, {:.2%}".format(row, *curves[row][-1]), file=sys.stderr
+                )
     contenders.require_agreement(rows)
     return {row: curve[1:] for row, curve in curves.items()}
 
 
 def measure(args: argparse.Namespace) -> list[Any]:
-    images, labels, test_images, test_labels = datasets.load_mnist(args.data)[:4]
-    data = []
-    for pixels, digits in (images, labels), (test_images, test_labels):
-        data += [pixels.reshape(-1, 1, 28, 28) / np.float32(255), digits.astype(np.int32)]
+    data = datasets.load_mnist(args.data)[:4]
     for each in contenders.build("mnist", args.lr, args).values():  # Kernels and connections.
         each.train(*next(batches(data[0], data[1], 0)))
     return [race(args, seed, *data) for seed in args.seeds]
