@@ -82,6 +82,7 @@ def check(name, case, dev):
             np.testing.assert_allclose(ours, due, case.rtol, case.atol, err_msg=name, strict=True)
 
 
+@pytest.mark.real_gpu  # Making the cases takes too long to do again for the simulator.
 def test_the_cases(all_cases, dev):
     failures = []
     for name, case in all_cases.items():
