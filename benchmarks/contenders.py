@@ -32,7 +32,8 @@ ROWS = {
 }
 ALONE, TORCH = ("alone", "torch-alone"), ("ddp", "torch-alone")
 
-Images, Labels = NDArray[np.float32], NDArray[np.int32]
+Images = NDArray[np.float32]
+Labels = NDArray[np.int32]
 
 
 class Contender(Protocol):

@@ -35,9 +35,8 @@ def main() -> None:
         pid: sorted(e["ts"] for e in spans if e["pid"] == pid and e["name"] == "forward")
         for _, _, pid in tracks
     }
-    lengths = [
-        later - start for start, later in pairwise(min(starts.values(), key=len, default=[]))
-    ]
+    fewest: list[int] = min(starts.values(), key=len) if starts else []
+    lengths = [later - start for start, later in pairwise(fewest)]
     if not lengths:
         parser.error("the trace has fewer than two steps")
     step = lengths.index(sorted(lengths)[len(lengths) // 2])

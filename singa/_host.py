@@ -71,7 +71,7 @@ def _quotas() -> dict[str, float]:
 
 def _control_groups() -> Iterator[tuple[Path, list[str]]]:
     """This process's and all above it that it can see, with the files that hold their quotas."""
-    paths = {}
+    paths: dict[str, Path] = {}
     for line in os.fsdecode((_SELF / "cgroup").read_bytes()).splitlines():
         _, controllers, path = line.split(":", 2)
         paths |= dict.fromkeys(controllers.split(","), Path(path))

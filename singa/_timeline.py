@@ -17,7 +17,9 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from time import perf_counter as now
+
+now = time.perf_counter
+"""One clock for all the processes of a host."""
 
 PROGRAM, EXCHANGES = 1, 2
 """The tracks."""

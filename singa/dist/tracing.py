@@ -17,7 +17,7 @@ _EVENTS_PER_MESSAGE = 32  # MPI delivers a short message without waiting for its
 def wish() -> list[str] | None:
     """What this rank tells the others at start-up."""
     recorder = _profiling.timeline()
-    return recorder and [recorder.file.path, recorder.file.run]
+    return [recorder.file.path, recorder.file.run] if recorder else None
 
 
 def begin(group: Group, hosts: Sequence[str], first_wish: Sequence[str] | None) -> None:
