@@ -4,9 +4,17 @@ from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from singa import autograd, device, initializer, layer, model, opt, singa_wrap, tensor
-from singa.compat import v1 as _v1
-from singa.dist import launcher as _launcher
+try:
+    from singa import autograd, device, initializer, layer, model, opt, singa_wrap, tensor
+    from singa.compat import v1 as _v1
+    from singa.dist import launcher as _launcher
+except ImportError as error:
+    if not (error.name or "").startswith("singa._core"):
+        raise
+    raise ImportError(
+        f"{__path__[0]} is not built for this Python ({error}). Python looks in the working folder"
+        " first, so leave the clone to use the singa that pip installed, or run: pip install -e ."
+    ) from None
 
 __all__ = ["autograd", "device", "initializer", "layer", "model", "opt", "singa_wrap", "tensor"]
 

@@ -194,3 +194,12 @@ def test_shared_memory_that_is_missing_or_small(tmp_path, monkeypatch):
     small = shutil.disk_usage(tmp_path)._replace(free=1 << 20)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: small)
     assert [each.level for each in host.shared_memory(tmp_path)] == [PROBLEM]
+
+
+@pytest.mark.parametrize(
+    ("cores", "threads", "fix"),
+    [([range(64)] * 2, 32, ""), ([range(64)] * 2, 64, "fewer ranks"), ([[0], [1]], 1, "--bind-to")],
+)
+def test_ranks_with_too_many_threads_or_too_few_cores(cores, threads, fix):
+    ranks = [{"cores": each, "threads": threads, "all cores": 64} for each in cores]
+    assert [fix in each.fix for each in together.crowding("node", ranks)] == [True] * bool(fix)

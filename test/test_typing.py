@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import pkgutil
 import subprocess
 import sys
 from pathlib import Path
@@ -30,6 +31,7 @@ follow_imports = normal
 
 UNSTUBBED = r"""
 .*\.__(test|pyx_capi)__  # Cython's own.
+singa\._core\.(?!tensor\.)\w+\.(k[A-Z]\w+|NUMPY_TYPES)  # Imported from `tensor`.
 .*\.HostBlock\.__(init|buffer)__  # Slots, which have no signature at run time.
 singa\._core\.(cudnn\.Descriptor|dnnl\.(Layout|Primitive|Reorder))  # Used by no other module.
 singa\._core\.updates\.step  # The stub calls the parameter `settings` by its type's name.
@@ -67,6 +69,11 @@ def test_a_wheel_has_the_marker_and_a_stub_for_each_compiled_module(installed):
     assert stubs == {path.stem for path in ROOT.glob("src/*/*.pyx")} != set()
 
 
+def test_a_copy_without_the_compiled_modules_says_so(installed):
+    result = python("-m", "singa", "doctor", cwd=installed)
+    assert "is not built for this Python" in result.stderr
+
+
 def test_the_stubs_match_the_compiled_modules(tmp_path):
     require_module("mypy")
     settings, allowed = tmp_path / "mypy.ini", tmp_path / "allowed"
@@ -76,6 +83,10 @@ def test_the_stubs_match_the_compiled_modules(tmp_path):
     lenient = "--ignore-disjoint-bases", "--ignore-positional-only"
     result = python("-m", "mypy.stubtest", "singa._core", *options, *lenient, cwd=ROOT)
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+def is_from_onnx(name):
+    return getattr(pkgutil.resolve_name(name), "__module__", "").split(".")[0] == "onnx"
 
 
 def test_a_typed_script_sees_every_public_name_and_no_other(installed, tmp_path):
@@ -95,4 +106,4 @@ def test_a_typed_script_sees_every_public_name_and_no_other(installed, tmp_path)
     *notes, summary = result.stdout.splitlines()
     assert summary.startswith("Success"), [each for each in notes if "Revealed" not in each]
     untyped = [name for name, note in zip(names, notes, strict=True) if note.endswith('"Any"')]
-    assert not untyped
+    assert not [name for name in untyped if not is_from_onnx(name)]

@@ -96,7 +96,7 @@ def own_launcher(found: Finding) -> Iterator[Finding]:
 def cure_for_start(error: str) -> str:
     if "does not load" in error:
         return f"on every host, {GET_MPI}"
-    if "THREAD_MULTIPLE" in error:
+    if "did not grant" in error:
         return "use an MPI that is built with threads, and unset MPI4PY_RC_THREAD_LEVEL"
     if "MPI sees" not in error:
         return "see that rank's own output, and start every rank with one Python's full path"

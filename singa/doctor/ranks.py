@@ -1,6 +1,7 @@
 """The checks that ranks make together."""
 
 import multiprocessing
+import os
 import socket
 import sys
 import time
@@ -36,6 +37,7 @@ def compare(talk: Communicator, own: Sequence[Finding], settings: str) -> Iterat
         "host": socket.gethostname(),
         "cores": _host.cores(),
         "threads": _host.threads(),
+        "all cores": os.cpu_count() or 1,
     }
     everyone: list[Any] = talk.job.group.gather("the doctor's findings", mine)
     hosts = Counter(each["host"] for each in everyone)
@@ -63,11 +65,18 @@ def compare(talk: Communicator, own: Sequence[Finding], settings: str) -> Iterat
             yield report(topic, "\n".join(["the ranks differ", *lines]), fix)
 
     for name in hosts:
-        here = [each for each in everyone if each["host"] == name]
-        cores = len({core for each in here for core in each["cores"]})
-        if (threads := sum(each["threads"] for each in here)) > cores:
-            text = f"on {name}, {len(here)} ranks have {threads} threads for {cores} cores"
-            yield warning("Threads", text, "start fewer ranks there, or unset OMP_NUM_THREADS")
+        yield from crowding(name, [each for each in everyone if each["host"] == name])
+
+
+def crowding(name: str, ranks: Sequence[Any]) -> Iterator[Finding]:
+    """Whether the ranks of a host have too many threads, or too few cores."""
+    cores, exist = len({core for each in ranks for core in each["cores"]}), ranks[0]["all cores"]
+    if (threads := sum(each["threads"] for each in ranks)) > cores:
+        text = f"on {name}, {len(ranks)} ranks have {threads} threads for {cores} cores"
+        yield warning("Threads", text, "start fewer ranks there, or unset OMP_NUM_THREADS")
+    elif cores <= min(2 * len(ranks), exist / 4):  # One core may show as two.
+        text = f"on {name}, {len(ranks)} ranks may use only {cores} of {exist} cores"
+        yield warning("Threads", text, "give Open MPI --bind-to none, or Slurm --cpus-per-task")
 
 
 def all_reduce(talk: Communicator, use_gpus: bool, launched: bool) -> Iterator[Finding]:
