@@ -50,7 +50,8 @@ def is_class(folder: Path) -> bool:
 def freeze_trunk(network: zoo.ResNet, last: str) -> list[layer.Layer]:
     """Returns the layers that are left to train."""
     stem: list[layer.Layer] = [network.conv1, network.bn1, network.maxpool]
-    stages = [stem, [network.layer1], [network.layer2], [network.layer3], [network.layer4]]
+    stages = [stem]
+    stages += [network.layer1], [network.layer2], [network.layer3], [network.layer4]
     count = STAGES.index(last)
     for each in (each for stage in stages[:count] for each in stage):
         each.freeze()
@@ -140,9 +141,7 @@ class Run:
             self.unfinished = saved["unfinished"]
         # Another number of ranks, or batch size, gives an epoch another number of steps.
         self.dist.opt.iter = epoch * len(self.batches) + self.steps_done()
-        self.rank.print(
-            f"Resuming from {self.checkpoint} after {epoch} epochs and {position} images"
-        )
+self.rank.print(f"Resuming from {self.checkpoint}: epochs {epoch}, images {position}")
 
     def steps_done(self) -> int:
         """In this epoch."""

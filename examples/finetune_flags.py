@@ -23,7 +23,7 @@ def from_zero(below: float = math.inf) -> Callable[[str], float]:
 
 
 def finetune_flags(description: str | None) -> Parser:
-    parser = flags(description, lr=1e-3, batch_size=32)
+    parser = flags(description, lr=3e-3, batch_size=32)
     add = parser.add_argument
     meaning = "has a folder for each class; or has train/ and perhaps val/ and test/, which do"
     add("folder", type=Path, metavar="FOLDER", help=meaning)

@@ -43,7 +43,7 @@ class Loader(Batches):
             raise ArgumentError(
                 f"Loader: data must be an ImageFolder or (images, labels), not {data!r:.80}"
             )
-        super().__init__(*pair, batch_size, device, random=None, **preparation)
+        super().__init__(pair[0], pair[1], batch_size, device, random=None, **preparation)
         self._train, self._seed = train, at_least(0, "Loader: seed", seed)
         self._rank = at_least(0, "Loader: rank", rank)
         self._ranks = at_least(
@@ -55,7 +55,8 @@ class Loader(Batches):
                 f"Loader: a step takes {self._ranks} x {self._batch_size} images, and there are"
                 f" only {len(self._labels)}; use a smaller batch"
             )
-        self.set_epoch(0)
+        self.epoch = self.position = 0
+        self._spent = False
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch."""

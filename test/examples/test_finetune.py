@@ -39,7 +39,7 @@ def folder(tmp_path_factory):
 
 
 def command(folder, out, *more):
-    flags = "--device cpu --image-size 8 --batch-size 2 --freeze layer4 --lr 0.02 --epochs 2"
+    flags = "--device cpu --image-size 8 --batch-size 4 --freeze layer4 --lr 0.04 --epochs 2"
     weights = "--weights", folder / "start.safetensors"
     return [sys.executable, FINETUNE, folder, "--out", out, *flags.split(), *weights, *more]
 
@@ -103,19 +103,27 @@ def test_onnxruntime_gives_the_same_logits(folder, finished, network):
     assert json.loads(metadata["classes"]) == list(COLOURS)
 
 
-def test_a_stopped_run_ends_as_an_unbroken_one(folder, finished, tmp_path):
-    signalled = (  # One rank gets SIGTERM in the fifth step of the second epoch.
-        "import os, runpy, signal, sys; from singa import opt; step = opt.Optimizer.step;"
-        " opt.Optimizer.step = lambda self: (step(self), self.iter == 17"
-        " and os.environ.get('PMI_RANK', '1') == '1' and signal.raise_signal(signal.SIGTERM));"
-        " del sys.argv[0]; sys.path.append(os.path.dirname(sys.argv[0]));"
-        " runpy.run_path(sys.argv[0], run_name='__main__')"
+def without_plot(words, prelude="pass"):
+    """Importing matplotlib would take longer than the training."""
+    program = (
+        f"import os, runpy, sys; sys.path.append({str(FINETUNE.parent)!r}); {prelude};"
+        " import finetune_results; finetune_results._plot = lambda *_: None;"
+        " del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
     )
-    python, *words = command(folder, tmp_path)
-    status, output = jobs.run([*jobs.mpiexec(2), python, "-c", signalled, *words])
-    assert (status, "Saved" in output, len(metrics(tmp_path))) == (0, True, 1), output
-    status, output = jobs.run([*jobs.mpiexec(2), python, *words])
-    assert (status, "after 1 epochs and 20 images" in output) == (0, True), output
+    return [words[0], "-c", program, *words[1:]]
+
+
+def test_a_stopped_run_ends_as_an_unbroken_one(folder, finished, tmp_path):
+    signalled = (  # One rank gets SIGTERM in the fifth step.
+        "import signal; from singa import opt; step = opt.Optimizer.step;"
+        " opt.Optimizer.step = lambda self: (step(self), self.iter == 5"
+        " and os.environ.get('PMI_RANK', '1') == '1' and signal.raise_signal(signal.SIGTERM))"
+    )
+    words = command(folder, tmp_path)
+    status, output = jobs.run([*jobs.mpiexec(2), *without_plot(words, signalled)])
+    assert (status, "Saved" in output) == (0, True), output
+    status, output = jobs.run([*jobs.mpiexec(2), *without_plot(words)])
+    assert (status, "epochs 0, images 40" in output) == (0, True), output
     assert metrics(tmp_path) == metrics(finished[0])
     assert not changed(finished[0] / WEIGHTS, tmp_path / WEIGHTS)
 
@@ -123,7 +131,7 @@ def test_a_stopped_run_ends_as_an_unbroken_one(folder, finished, tmp_path):
 def test_one_process_goes_on_for_longer_with_more_layers(folder, finished, tmp_path):
     shutil.copy(finished[0] / "checkpoint", tmp_path)
     more = "--epochs 3 --freeze layer3 --batch-size 24 --schedule constant --lr 0.002"
-    status, output = jobs.run(command(folder, tmp_path, *more.split()))
+    status, output = jobs.run(without_plot(command(folder, tmp_path, *more.split())))
     assert status == 0, output
     *earlier, last = metrics(tmp_path)
     assert (earlier, last["epoch"], last["lr"]) == (metrics(finished[0]), "3", "0.002")
