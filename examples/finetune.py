@@ -141,7 +141,7 @@ class Run:
             self.unfinished = saved["unfinished"]
         # Another number of ranks, or batch size, gives an epoch another number of steps.
         self.dist.opt.iter = epoch * len(self.batches) + self.steps_done()
-self.rank.print(f"Resuming from {self.checkpoint}: epochs {epoch}, images {position}")
+        self.rank.print(f"Resuming from {self.checkpoint}: epochs {epoch}, images {position}")
 
     def steps_done(self) -> int:
         """In this epoch."""
