@@ -38,14 +38,14 @@ class Case(NamedTuple):
 
 class Stopwatch:
     def __init__(self, dev: device.Device, args: argparse.Namespace) -> None:
-        self.device, self.calls, self.rounds = dev, args.calls, args.rounds
+        self.device, self.calls, self.rounds = dev, int(args.calls), int(args.rounds)
         size = max(1, int(args.copy_mib * 2**18))
         source, target = tensor.Tensor((size,), dev), tensor.Tensor((size,), dev)
         source.gaussian(0, 1)
         self.copy = partial(dev.backend.copy, target.data, source.data)
         self.copy_bytes = 8 * size
         self.copy()
-        self.backlog = self._seconds([])
+        self.backlog: float = self._seconds([])
         self.bytes_per_second = self.copy_bytes / self.seconds([self.copy])
 
     def seconds(self, calls: list[Call]) -> float:

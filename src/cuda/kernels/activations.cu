@@ -19,11 +19,14 @@ KERNEL gated_sum(const Elements* first, const Elements* second, const Elements* 
   y[at] = elements_of([&](int i) { return !gate || gates[i] > 0 ? firsts[i] + seconds[i] : 0; });
 }
 
-KERNEL from_float(const Several<float>* x, Elements* y, long long count) {
+// Bit for bit as the plain conversion, and as the optimizer rounds a weight.
+KERNEL from_float(const Several<float>* x, Several<Element>* y, long long count) {
   const long long at = thread_index();
   if (at >= count) return;
   const Several<float> xs = x[at];
-  y[at] = elements_of([&](int i) { return xs.at[i]; });
+  Several<Element> ys;
+  EACH(i, V) ys.at[i] = element_of(xs.at[i]);
+  y[at] = ys;
 }
 
 KERNEL to_float(const Elements* x, Several<float>* y, long long count) {

@@ -58,7 +58,8 @@ __device__ unsigned tickets[SHARED_TILES];
 
 // A tile's last block to finish adds all its partial sums in a fixed order, which is deterministic
 // and takes no further launch. Returns the channel whose `total` this thread holds, or -1.
-__device__ inline int grid_sum(const Place& at, float2 (&sums)[V], float2* partials, float2& total) {
+__device__ inline int grid_sum(const Place& at, float2 (&sums)[V], float2* partials,
+                               float2& total) {
   const int t = threadIdx.x;
   total = block_sum(sums);
   if (at.groups > 1) {

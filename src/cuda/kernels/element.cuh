@@ -1,31 +1,36 @@
 // For the files that are compiled once for each kind of activation. backend/kernels.py defines
-// NARROW, which makes the elements bfloat16, and WIDTH, the adjacent ones that a thread moves in one
-// access. Arithmetic is always in float32.
+// NARROW, which makes the elements bfloat16, and WIDTH, the adjacent ones that a thread moves in
+// one access. Arithmetic is always in float32.
 
 constexpr int V = WIDTH;
 
 #if NARROW
 typedef unsigned short Element;
 
-// Two bfloat16, rounded to the nearest with ties to even.
+// To the nearest, with ties to even.
+__device__ inline Element element_of(float value) {
+  const unsigned bits = __float_as_uint(value);
+  return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+// The same in one instruction, whose NaN has other bits.
 __device__ inline unsigned rounded_pair(float low, float high) {
 #if __CUDA_ARCH__ >= 800
   unsigned pair;
   asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
   return pair;
 #else
-  auto rounded = [](float value) {
-    const unsigned bits = __float_as_uint(value);
-    return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-  };
-  return rounded(low) | rounded(high) << 16;
+  return element_of(low) | unsigned(element_of(high)) << 16;
 #endif
 }
 
-__device__ inline float value_of(Element element) { return __uint_as_float(unsigned(element) << 16); }
+__device__ inline float value_of(Element element) {
+  return __uint_as_float(unsigned(element) << 16);
+}
 #else
 typedef float Element;
 
+__device__ inline Element element_of(float value) { return value; }
 __device__ inline float value_of(Element element) { return element; }
 #endif
 
@@ -47,11 +52,7 @@ struct alignas(sizeof(Element) * V) Elements {
 
   __device__ float operator[](int i) const { return value_of(at[i]); }
   __device__ void set(const float (&values)[V]) {
-#if NARROW
-    at[0] = rounded_pair(values[0], 0);
-#else
-    EACH(i, V) at[i] = values[i];
-#endif
+    EACH(i, V) at[i] = element_of(values[i]);
   }
 };
 #endif

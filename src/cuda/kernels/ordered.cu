@@ -2,8 +2,8 @@
 
 // dx[outer][indices[j]][inner] += dy[outer][j][inner], for j in order. dx has `length` places along
 // the axis. They are dealt out to `parts` threads, a power of two, each of which reads all indices.
-KERNEL add_in_order(const float* dy, const int* indices, float* dx, long long outer, long long count,
-                    long long length, long long inner, int parts) {
+KERNEL add_in_order(const float* dy, const int* indices, float* dx, long long outer,
+                    long long count, long long length, long long inner, int parts) {
   const long long at = thread_index(), slice = at / inner / parts;
   if (slice >= outer) return;
   const int part = at / inner % parts;

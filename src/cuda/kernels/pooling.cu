@@ -69,7 +69,9 @@ __device__ inline int cell_of(int row, int column, int out_row, int out_column, 
 }
 
 // A winner is the cell that gave a maximum. backend/grids.py repeats this.
-__device__ inline bool winners_are_bytes(const Pooling& p) { return p.kernel_h * p.kernel_w <= 256; }
+__device__ inline bool winners_are_bytes(const Pooling& p) {
+  return p.kernel_h * p.kernel_w <= 256;
+}
 
 template <class Cell> __device__ void store(void* winners, long long at, const int (&cells)[V]) {
   Several<Cell> stored;
