@@ -203,12 +203,10 @@ def test_nan_spreads_as_it_would(fused, place, value):
 def test_a_block_takes_one_kernel_each_way(fused, monkeypatch):
     calls = []
     for name in "affine", "flow", "flow_through_norm":
-
-        def spy(*arguments, name=name, kernel=getattr(fused.backend, name)):
-            calls.append(name)
-            return kernel(*arguments)
-
-        monkeypatch.setattr(fused.backend, name, spy)
+        kernel = getattr(fused.backend, name)
+        monkeypatch.setattr(
+            fused.backend, name, lambda *a, n=name, k=kernel: calls.append(n) or k(*a)
+        )
     a, b, x, r = norm(fused), norm(fused, seed=1), image(fused), image(fused, seed=1)
     r.stores_grad = False
     y = autograd.globalaveragepool(GRAPHS["two blocks"](a, b, x, r))
