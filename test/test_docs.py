@@ -68,10 +68,9 @@ def test_the_samples_run(page, tmp_path, monkeypatch):
         assert min(accuracies(output).values()) > 80
 
 
-def test_the_samples_for_several_ranks_run_under_mpiexec(tmp_path, monkeypatch):
-    samples = blocks("docs/extending.md") + blocks("docs/tutorial.md")
-    samples = [each for each in samples if "multiprocessing" not in each[1]]
-    assert accuracies(run(samples, tmp_path, monkeypatch, jobs.mpiexec(2)))[2] > 80
+def test_the_sample_transport_sums_between_ranks(tmp_path, monkeypatch):
+    samples = [*blocks("docs/extending.md"), (0, "print(np.asarray(t)[0], end=';')")]
+    assert run(samples, tmp_path, monkeypatch, jobs.mpiexec(2)).count("11.0") == 2
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, sketches=True)])

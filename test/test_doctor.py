@@ -170,7 +170,6 @@ def test_why_there_is_no_gpu(driver, cause, level, fix, monkeypatch):
     def count_gpus():
         raise DeviceError(cause)
 
-    monkeypatch.delenv("SINGA_DEVICE", raising=False)
     monkeypatch.setattr(gpus, "_driver_version", lambda: driver)
     monkeypatch.setattr(cuda, "count_gpus", count_gpus)
     *_, finding = gpus.check(0)

@@ -8,6 +8,7 @@ import os
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from singa import _settings
 from singa._core.process import cancel_alarms, set_alarm
@@ -32,12 +33,15 @@ def examine(seconds: float) -> int:
     os.environ.pop("SINGA_TIMELINE", None)  # The user's last trace is there.
 
     with ThreadPoolExecutor() as pool:
-        checks = (
-            (host.onednn, "oneDNN", host.REINSTALL_ONEDNN, seconds),
-            (gpus.check, "GPUs", gpus.CHECK_DRIVER, seconds, _number(_LOCAL_RANK)),
-            (mpi.library, "MPI library", mpi.GET_MPI, seconds),
-        )
-        on_cpu, on_gpus, library = pool.map(lambda check: probes.apart(*check), checks)
+        probe = partial(pool.submit, probes.apart)
+        cpu_probe = probe(host.onednn, "oneDNN", host.REINSTALL_ONEDNN, seconds)
+        mpi_probe = probe(mpi.library, "MPI library", mpi.GET_MPI, seconds)
+        if _settings.cpu_only():
+            on_gpus = [ok("GPUs", "not used, since SINGA_DEVICE=cpu")]
+        else:
+            local_rank = _number(_LOCAL_RANK)
+            on_gpus = probes.apart(gpus.check, "GPUs", gpus.CHECK_DRIVER, seconds, local_rank)
+    on_cpu, library = cpu_probe.result(), mpi_probe.result()
     report.add(on_cpu + on_gpus + library)
     use_gpus = any(each.topic == "GPU kernels" for each in on_gpus) and not _fails(on_gpus)
 

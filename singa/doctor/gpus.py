@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from importlib import metadata
 
-from singa import _settings, device
+from singa import device
 from singa._core import cudnn, nccl
 from singa.backend import cuda
 from singa.doctor.findings import Finding, install, ok, problem, warning
@@ -55,9 +55,6 @@ def _version(package: str) -> str | None:
 
 
 def check(local_rank: int) -> Iterator[Finding]:
-    if _settings.cpu_only():
-        yield ok("GPUs", "not used, since SINGA_DEVICE=cpu")
-        return
     yield from packages()
     if (driver := _driver_version()) is None:
         if shutil.which("nvidia-smi"):

@@ -2,12 +2,12 @@
 
 from singa._core.tensor import Tensor as CTensor
 from singa.tensor.base import Tensor, float16, float32, from_raw_tensor, int32, unwrap
-from singa.tensor.borrowing import from_dlpack
 from singa.tensor.creation import (
     _call_singa_func,
     bernoulli,
     copy_data_to_from,
     copy_from_numpy,
+    from_dlpack,
     from_numpy,
     from_raw_tensors,
     gaussian,

@@ -15,7 +15,6 @@ from singa._core.tensor import Tensor as CTensor
 from singa.device import Device, get_default_device
 from singa.errors import ArgumentError
 from singa.ops import checks, elementwise, indexing, linalg, sampling
-from singa.tensor import lending
 
 float32, float16, int32 = _raw.kFloat32, _raw.kFloat16, _raw.kInt
 
@@ -134,19 +133,15 @@ class Tensor:
     def __iter__(self) -> Iterator[Tensor]:
         return (self[row] for row in range(len(self)))
 
-    # Other libraries' arrays.
+    # Other libraries' arrays. `lending` is imported late, since most programs never need it.
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         """A row-major copy. Only `copy=False` shares the memory."""
         if copy is not False:
             return np.asarray(self.data.to_array(), dtype)
-        on_host = self.__dlpack_device__()[0] == lending.CPU
-        if not on_host or (dtype is not None and dtype != _raw.NUMPY_TYPES[self.dtype]):
-            raise lending.SharingError(
-                f"a {self.dtype_name[self.dtype]} Tensor on {self.device} cannot become that array"
-                " without a copy"
-            )
-        return np.asarray(lending.view(self.data))
+        from singa.tensor import lending
+
+        return lending.host_view(self.data, dtype)
 
     def __dlpack__(
         self,
@@ -156,9 +151,13 @@ class Tensor:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
+        from singa.tensor import lending
+
         return lending.capsule(self.data, stream, max_version, dl_device, copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
+        from singa.tensor import lending
+
         return lending.dlpack_device(self.device)
 
     @property
@@ -172,16 +171,18 @@ class Tensor:
     def __array_interface__(self) -> dict[str, Any]:
         if vars(_numpy_converts).pop("tensor", None) == id(self):
             raise AttributeError("NumPy converts a Tensor by __array__")
-        return self._interface(lending.CPU)
+        return self._interface(on_gpu=False)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        return self._interface(lending.CUDA)
+        return self._interface(on_gpu=True)
 
-    def _interface(self, kind: int) -> dict[str, Any]:
+    def _interface(self, on_gpu: bool) -> dict[str, Any]:
         """Its user holds only this Tensor, which `to_type` and the like give other memory."""
+        from singa.tensor import lending
+
         self._lent = self._lent or {}
-        return lending.interface(self.data, kind, self._lent)
+        return lending.interface(self.data, on_gpu, self._lent)
 
     # SINGA lets programs assign these attributes.
 

@@ -34,12 +34,8 @@ class _Ready:
         return self._capsule
 
 
-def from_dlpack(x: Any, /, *, device: Device | None = None, copy: bool | None = None) -> Tensor:
-    """A tensor over the memory of a NumPy, CuPy, PyTorch or other DLPack array.
-
-    What cannot be shared is copied, and converted as by `from_numpy`. With `copy=False` that is an
-    error instead, and `copy=True` always copies. The device is the array's, unless one is given.
-    """
+def take(x: Any, device: Device | None, copy: bool | None) -> Tensor:
+    """`tensor.from_dlpack`."""
     if device is not None and not isinstance(device, Device):
         raise ArgumentError(f"from_dlpack: {device!r} is not a device; get one from singa.device")
     home = _home_of(x)
@@ -52,7 +48,7 @@ def from_dlpack(x: Any, /, *, device: Device | None = None, copy: bool | None = 
         if isinstance(x, Tensor):
             raw = x.data.Clone() if copy else Raw(x.data)
         else:
-            raw = _take(x, home, copy)
+            raw = _share_or_copy(x, home, copy)
         raw.ToDevice(device)
     return from_raw_tensor(raw)
 
@@ -68,7 +64,7 @@ def _home_of(x: Any) -> Device:
     return lending.device_for("from_dlpack", *x.__dlpack_device__())
 
 
-def _take(x: Any, home: Device, copy: bool | None) -> Raw:
+def _share_or_copy(x: Any, home: Device, copy: bool | None) -> Raw:
     array, writable = (x, x.flags.writeable) if isinstance(x, np.ndarray) else _open(x, home)
     if array.dtype.kind not in "biuf":
         raise SharingError(f"from_dlpack: a tensor cannot hold {array.dtype} values")

@@ -33,6 +33,17 @@ def dtype_for(dtype: np.dtype[Any]) -> int:
     return int32 if dtype.kind in "iu" else float16 if dtype == np.float16 else float32
 
 
+def from_dlpack(x: Any, /, *, device: Device | None = None, copy: bool | None = None) -> Tensor:
+    """A tensor over the memory of a NumPy, CuPy, PyTorch or other DLPack array.
+
+    What cannot be shared is copied, and converted as by `from_numpy`. With `copy=False` that is an
+    error instead, and `copy=True` always copies. The device is the array's, unless one is given.
+    """
+    from singa.tensor import borrowing  # Most programs never need it.
+
+    return borrowing.take(x, device, copy)
+
+
 def to_numpy(t: Tensor) -> NDArray[Any]:
     return raw_of("to_numpy", t).to_array()
 

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from singa import _settings
 from singa._core import driver
@@ -71,6 +72,15 @@ def view(raw: Raw) -> Any:
     return array
 
 
+def host_view(raw: Raw, dtype: Any) -> NDArray[Any]:
+    own = NUMPY_TYPES[raw.dtype]
+    if isinstance(raw.backend, CupyBackend) or (dtype is not None and dtype != own):
+        raise SharingError(
+            f"a {own} Tensor on {raw.device()} cannot become that array without a copy"
+        )
+    return np.asarray(view(raw))
+
+
 def capsule(
     raw: Raw,
     stream: int | None,
@@ -101,10 +111,10 @@ def capsule(
     return array.__dlpack__(stream=NO_STREAM, max_version=max_version)
 
 
-def interface(raw: Raw, kind: int, kept: dict[int, Any]) -> dict[str, Any]:
+def interface(raw: Raw, on_gpu: bool, kept: dict[int, Any]) -> dict[str, Any]:
     """Version 3 of NumPy's array interface or of CUDA's. It holds nothing alive: `kept` does."""
-    if dlpack_device(raw.device())[0] != kind:
-        name = "__array_interface__" if kind == CPU else "__cuda_array_interface__"
+    if isinstance(raw.backend, CupyBackend) != on_gpu:
+        name = "__cuda_array_interface__" if on_gpu else "__array_interface__"
         raise AttributeError(f"a tensor on {raw.device()} has no {name}")
     array, dtype = view(raw), NUMPY_TYPES[raw.dtype]
     address = raw.read_address() if raw.size else 0

@@ -1,7 +1,7 @@
 """The order of streams when GPU memory is shared, and our calls against the real CuPy."""
 
 import ast
-import importlib
+import importlib.util
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 from gpu.simulation import ROOT, host_waits, named, recording, run_function
-from support.devices import require_module
+from support.devices import missing
 
 from singa import device, tensor
 
@@ -88,7 +88,7 @@ def relabelled(stream, max_version):
     return capsule
 
 memory, gpu = np.zeros((4, 5), "f"), types.SimpleNamespace(backend=Backend(), id=lambda: 0)
-raw = borrowing._take(types.SimpleNamespace(__dlpack__=relabelled), gpu, copy=False)
+raw = borrowing._share_or_copy(types.SimpleNamespace(__dlpack__=relabelled), gpu, copy=False)
 view = raw.export()
 stream = cupy.cuda.Stream.from_external(types.SimpleNamespace(__cuda_stream__=lambda: (0, 0)))
 print((view.shape, view.strides, view.data.ptr - memory.ctypes.data, raw.storage.owner.ptr % 16,
@@ -97,7 +97,8 @@ print((view.shape, view.strides, view.data.ptr - memory.ctypes.data, raw.storage
 
 
 def test_the_real_cupy_opens_a_capsule_and_views_it():
-    require_module("cupy")
+    if not importlib.util.find_spec("cupy"):
+        missing("cupy")
     output = subprocess.check_output([sys.executable, "-c", WITH_REAL_CUPY], cwd=ROOT, text=True)
     *facts, signature = ast.literal_eval(output)
     assert facts == [(5, 3), (4, 20), 20, 0, 0]
