@@ -430,3 +430,15 @@ def test_lending_waits_for_a_collective(ranks):
         return first, second, array.min(), array.max()
 
     assert ranks(add_up) == [(11, 3, 6, 6)] * 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dev", ["cuda"], indirect=True)
+def test_a_foreign_write_to_a_weight_reaches_its_bfloat16_use(dev, xp, monkeypatch):
+    monkeypatch.setattr(dev.backend, "precision", "bf16")
+    dense, x = layer.Linear(8, 8, bias=False), tensor.ones((8, 8), dev)
+    dense(x)
+    weights = xp.from_dlpack(dense.W)
+    opt.SGD(0.1)(autograd.reduce_sum(dense(x)))
+    weights[...] = 2
+    assert_equal(dense(x), np.full((8, 8), 16))
