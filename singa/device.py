@@ -6,7 +6,7 @@ import operator
 import os
 import platform
 from collections.abc import Callable, Iterable
-from functools import cache, cached_property
+from functools import cache, partial
 from typing import Any, NoReturn
 from weakref import WeakSet
 
@@ -14,10 +14,13 @@ import numpy as np
 
 from singa import _host, _settings
 from singa._core import tensor as _raw
+from singa._core.storage import recording
 from singa._profiling import Profiler
 from singa.backend import cuda
 from singa.backend.array import ArrayBackend
 from singa.backend.cpu import CpuBackend
+from singa.backend.cuda_random import Key
+from singa.backend.gpu import CupyBackend
 from singa.errors import ArgumentError, DeviceError
 
 _HOST_ID = -1
@@ -37,6 +40,7 @@ class Device:
         if not isinstance(device, Device):
             self._id: int = id
             self._graph_enabled = False
+            self._random: np.random.Generator | None = None
             self.backend: ArrayBackend = device(self)
             self.profiler = Profiler(self.Sync)
             _devices.add(self)
@@ -49,13 +53,39 @@ class Device:
             return create_cpu_device, ()
         return create_cuda_gpu_on, (self._id,)
 
-    @cached_property
+    @property
     def random(self) -> np.random.Generator:
-        """Runs on the host for every device, so that a seed gives the same numbers on all.
+        """Runs on the host for every device, so that a seed gives the same first weights on all.
 
         Unseeded, the host's starts from the same state in every process, and a GPU's does not.
         """
-        return np.random.default_rng(0 if self._id == _HOST_ID else None)
+        if step := recording():
+            step.obstruct("it draws random numbers on the host")
+        return self._generator()
+
+    @random.setter
+    def random(self, generator: np.random.Generator) -> None:
+        if step := recording():
+            step.obstruct("it seeds a device")
+        self._random = generator
+
+    def _generator(self) -> np.random.Generator:
+        if self._random is None:
+            self._random = np.random.default_rng(0 if self._id == _HOST_ID else None)
+        return self._random
+
+    def random_key(self) -> Key:
+        """The next 64 bits of `random`, from which a kernel makes as many numbers as it needs."""
+
+        def draw() -> int:
+            return int(self._generator().bit_generator.random_raw()) - 2**63
+
+        step = recording()
+        if step is None:
+            return Key(draw())
+        bits = self._generator().bit_generator
+        step.on_rollback(partial(setattr, bits, "state", bits.state))
+        return Key(*step.live(draw, Key.pack))
 
     def id(self) -> int:
         return self._id
@@ -72,6 +102,7 @@ class Device:
     def Reset(self) -> None:
         """Put the graph flag and the profiler back as they started."""
         self.Sync()
+        self.ResetGraph()
         self._graph_enabled = False
         self.profiler.reset()
 
@@ -87,7 +118,9 @@ class Device:
         """Nothing is left to run."""
 
     def ResetGraph(self) -> None:
-        """Nothing is left to forget."""
+        """Free the memory of this device's CUDA graphs, which are captured again when needed."""
+        if isinstance(self.backend, CupyBackend):
+            self.backend.release_graphs()
 
     # Profiling of the training steps of a Model.
 

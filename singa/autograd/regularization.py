@@ -3,6 +3,8 @@
 from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import combine
 from singa.autograd.operator import Builtin, Mode
+from singa.backend import cuda_random
+from singa.backend.gpu import CupyBackend
 from singa.ops import checks, sampling
 from singa.tensor import Tensor
 
@@ -25,7 +27,8 @@ def _seed_and_ratio(seed: float, ratio: float) -> tuple[int, float]:
 class Dropout(Builtin):
     """In training, zeroes each element with probability `ratio` and scales the rest to make up.
 
-    Each call draws a new mask from the device's generator, which `seed` does not disturb.
+    Each call draws a new mask from the device's generator, which `seed` does not disturb. A GPU
+    draws only a key there, and computes the mask from it in both passes.
     """
 
     what = "dropout"
@@ -39,16 +42,25 @@ class Dropout(Builtin):
         self.dropped = Mode.training and self.ratio > 0
         if not self.dropped:
             return x
+        if isinstance(x.backend, CupyBackend):
+            self.save(x.device().random_key(), x.strides, self.ratio)
+            return self._masked(x)
         mask = x.empty_like()
         sampling.bernoulli(1 - self.ratio, mask)
         if self.ratio < 1:
             mask /= 1 - self.ratio
         self.save(mask)
-        return combine("multiply", x, mask)
+        return self._masked(x)
 
     def backward(self, dy: Raw) -> Raw:
         dy = self.checked(dy)
-        return combine("multiply", dy, self.saved[0]) if self.dropped else dy
+        return self._masked(dy) if self.dropped else dy
+
+    def _masked(self, values: Raw) -> Raw:
+        if isinstance(self.saved[0], Raw):
+            return combine("multiply", values, self.saved[0])
+        key, strides, ratio = self.saved
+        return cuda_random.dropout(values.with_strides(strides), key, ratio)
 
 
 def dropout(x: Tensor, seed: float = 0, ratio: float = _HALF) -> Tensor:

@@ -13,7 +13,6 @@ from singa.backend.updates import Rule, Update, Updates
 if TYPE_CHECKING:
     from singa.backend.cuda import CudaBackend
 
-_RULE = struct.Struct(f"{len(Rule._fields)}f0q")
 _UPDATE, _MOST_UPDATES, _UPDATE_SPAN = struct.Struct("5Q2q"), 64, 4 * BLOCK_THREADS
 _VECTOR, _MOST_VECTORS, _VECTOR_SPAN = struct.Struct("Q2q"), 160, 32 * BLOCK_THREADS
 
@@ -21,8 +20,8 @@ _VECTOR, _MOST_VECTORS, _VECTOR_SPAN = struct.Struct("Q2q"), 160, 32 * BLOCK_THR
 class CudaUpdates(Updates):
     backend: CudaBackend
 
-    def step_floats(self, updates: list[Update], rule: Rule, norm: Raw | None) -> None:
-        kernels, numbers = self.backend.kernels, _RULE.pack(*rule)
+    def step_floats(self, updates: list[Update], rule: Rule, norm: Raw | None, live: Raw | None) -> None:
+        kernels, numbers = self.backend.kernels, rule.packed()
         for start in range(0, len(updates), _MOST_UPDATES):
             table, blocks = [], 0
             for value, gradient, first, second in updates[start : start + _MOST_UPDATES]:
@@ -39,7 +38,7 @@ class CudaUpdates(Updates):
                 table.append(entry)
                 blocks += -(-value.size // _UPDATE_SPAN)
             kernel = kernels.sgd if second is None else kernels.adaptive
-            kernel(blocks * BLOCK_THREADS, numbers + b"".join(table), len(table), None, norm)
+            kernel(blocks * BLOCK_THREADS, numbers + b"".join(table), len(table), live, norm)
 
     def norm_of_floats(self, tensors: list[Raw], result: Raw) -> None:
         kernels, done = self.backend.kernels, 0

@@ -5,38 +5,54 @@ Only `synchronize` and `download` make the host wait.
 
 from __future__ import annotations
 
+import gc
 import struct
 from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
 
 import numpy as np
 from numpy.typing import NDArray
 
 from singa._core import driver
+from singa._core.storage import recording
 from singa._core.tensor import NUMPY_TYPES
 from singa._core.tensor import Tensor as Raw
 from singa.backend.array import ArrayBackend, bad_label
 from singa.backend.settings import Shape
+from singa.errors import DeviceError
 
 if TYPE_CHECKING:
+    from singa.backend.capture import Graph
     from singa.device import Device
 
 
+class OutOfMemoryError(DeviceError, MemoryError):
+    """A GPU has no room for a tensor. Nothing is damaged, and smaller ones can still be made."""
+
+
 class CupyBackend(ArrayBackend):
+    in_use = False
+    """Whether this process has a GPU."""
+
     def __init__(self, device: Device, cupy: Any) -> None:
         super().__init__(device)
         self._cupy, gpu = cupy, cupy.cuda.Device(device.id())
         gpu.use()
         self.bus_id: str = gpu.pci_bus_id
         self.multiprocessors: int = gpu.attributes["MultiProcessorCount"]
-        self.context = driver.Context(device.id(), cupy.cuda.get_current_stream().ptr)
+        self.stream = cupy.cuda.get_current_stream()
+        self.context = driver.Context(device.id(), self.stream.ptr)
+        """Its stream is that one, except during the capture of a graph."""
+        self.graphs: WeakSet[Graph] = WeakSet()
         self.wait_for: Callable[[Callable[[], bool]], None] | None = None
         """How to wait for the GPU when it may be stuck in an exchange. The transport sets it."""
-        self._uploads: deque[tuple[driver.Event, Any]] = deque()
+        self._held: deque[tuple[driver.Event, Any]] = deque()
         self._complaint_memory = cupy.cuda.alloc_pinned_memory(16)
         self._complaint = np.frombuffer(self._complaint_memory, np.int64, 2)
         self._complaint[:] = 0
+        CupyBackend.in_use = True
 
     @property
     def xp(self) -> Any:
@@ -45,21 +61,55 @@ class CupyBackend(ArrayBackend):
         return self._cupy
 
     def allocate(self, nbytes: int) -> Any:
-        return self.xp.cuda.alloc(nbytes)
+        try:
+            return self.xp.cuda.alloc(nbytes)
+        except MemoryError:
+            pass
+        if step := recording():
+            step.obstruct("the GPU has too little memory for it")
+        self.release_graphs()
+        gc.collect()
+        try:
+            return self.xp.cuda.alloc(nbytes)
+        except MemoryError:
+            free, total = self.xp.cuda.runtime.memGetInfo()
+            used = self.xp.get_default_memory_pool().used_bytes()
+            raise OutOfMemoryError(
+                f"{self.device} is out of memory: a tensor needs {_size(nbytes)}, other tensors"
+                f" hold {_size(used)}, and {_size(free)} of {_size(total)} are free."
+                " Use a smaller batch."
+            ) from None
+
+    def release_graphs(self) -> None:
+        """Free the memory of all CUDA graphs. Their steps are recorded again when next taken."""
+        for graph in list(self.graphs):
+            graph.release()
+        self.synchronize()
+
+    def hold(self, memory: object) -> None:
+        """Keep it alive until the GPU has done what is queued."""
+        self._forget_finished()
+        self._held.append((driver.Event(self.context, self.stream.ptr), memory))
+
+    def _forget_finished(self) -> None:
+        while self._held and self._held[0][0].query():
+            self._held.popleft()
 
     def view(self, owner: Any, offset: int, shape: Shape, strides: Shape | None, dtype: Any) -> Any:
         return self.xp.ndarray(shape, dtype, owner + offset if offset else owner, strides)
 
     def upload(self, target: Raw, array: NDArray[Any]) -> None:
         """Through pinned memory, since a copy from any other may wait for the stream."""
-        while self._uploads and self._uploads[0][0].query():
-            self._uploads.popleft()
         dtype = NUMPY_TYPES[target.dtype]
         pinned = self.xp.cuda.alloc_pinned_memory(target.MemSize())
         strides = [stride * dtype.itemsize for stride in target.strides]
         np.ndarray(target.dims, dtype, pinned, 0, strides)[...] = array
+        if step := recording():
+            target.storage.prepare_write()
+            step.note_upload(pinned, target.MemSize())
         self.context.upload(target, pinned.ptr)
-        self._uploads.append((driver.Event(self.context, self.context.stream), pinned))
+        if self.context.stream == self.stream.ptr:  # Otherwise the graph holds it.
+            self.hold(pinned)
 
     def download(self, source: Raw) -> NDArray[Any]:
         array = np.empty(source.dims or (0,), NUMPY_TYPES[source.dtype])
@@ -74,9 +124,21 @@ class CupyBackend(ArrayBackend):
     def synchronize(self) -> None:
         self._wait_out_exchanges()
         self.context.synchronize()
+        self._forget_finished()
+        self._raise_complaint()
+
+    def launch(self, graph: Any) -> None:
+        """Queue a graph that CuPy has captured."""
+        self.context.activate()
+        graph.launch(self.stream)
+
+    def report_errors(self) -> None:
+        """Raise what the GPU has found wrong so far, without waiting for more."""
         self._raise_complaint()
 
     def _wait_out_exchanges(self) -> None:
+        if step := recording():
+            step.obstruct("it waits for the GPU, or reads a value back")
         if self.wait_for is not None:
             self.wait_for(driver.Event(self.context, self.context.stream).query)
 
@@ -88,3 +150,7 @@ class CupyBackend(ArrayBackend):
             classes, label, row = struct.unpack("qfi", self._complaint.tobytes())
             self._complaint[0] = 0
             raise bad_label(label, row, classes)
+
+
+def _size(nbytes: int) -> str:
+    return f"{nbytes / 2**20:,.1f} MiB" if nbytes >> 20 else f"{nbytes:,} bytes"

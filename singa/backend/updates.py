@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -34,6 +35,10 @@ class Rule(NamedTuple):
     grad_scale: float = 1
     clip_norm: float = 0
 
+    def packed(self) -> bytes:
+        """As the GPU's kernels take it."""
+        return struct.pack("13f0q", *self)
+
 
 Update = tuple[Raw, Raw, Raw | None, Raw | None]
 """A value, its gradient, and the running first and second moments, all of one shape and layout."""
@@ -45,8 +50,13 @@ class Updates:
     def __init__(self, backend: ArrayBackend) -> None:
         self.backend = backend
 
-    def step(self, updates: Sequence[Update], rule: Rule, norm: Raw | None = None) -> None:
-        """Update in place. With the `norm` of all the step's gradients, clip them first."""
+    def step(
+        self, updates: Sequence[Update], rule: Rule, norm: Raw | None = None, live: Raw | None = None
+    ) -> None:
+        """Update in place. With the `norm` of all the step's gradients, clip them first.
+
+        In a CUDA graph, `live` holds the packed rule, and changes between replays.
+        """
         floats: list[Update] = []
         widened: list[tuple[Raw, Raw]] = []
 
@@ -62,7 +72,7 @@ class Updates:
                 update = wide(value), _as_floats(gradient), first and wide(first), second
             if value.size:
                 floats.append(update)
-        self.step_floats(floats, rule, norm)
+        self.step_floats(floats, rule, norm, live)
         for narrow, values in widened:
             with np.errstate(over="ignore"):
                 self.backend.copy(narrow, values)
@@ -81,7 +91,7 @@ class Updates:
 
         return self.backend.evaluate(scale, norm)
 
-    def step_floats(self, updates: list[Update], rule: Rule, norm: Raw | None) -> None:
+    def step_floats(self, updates: list[Update], rule: Rule, norm: Raw | None, live: Raw | None) -> None:
         sqrt, scale = self.backend.xp.sqrt, rule.grad_scale
         if norm is not None:
             scale = self.clipping_scale(norm, scale, rule.clip_norm).read()

@@ -8,6 +8,7 @@ from typing import Any
 
 from singa import _settings
 from singa._core import driver, nccl
+from singa._core.storage import recording
 from singa._core.tensor import Tensor as Raw
 from singa.backend.cuda import CudaBackend, library_path
 from singa.backend.kernels import Kernels
@@ -40,14 +41,21 @@ class _StreamWork:
     """An exchange on the communication stream. Waiting for it does not block the host."""
 
     def __init__(self, compute: driver.Context, end: driver.Event, memory: list[Any]) -> None:
-        self._compute, self._end = compute, end
+        self._compute = compute
+        self._end: driver.Event | None = end
         self._memory = memory  # CuPy would hand freed memory to the compute stream at once.
 
     def done(self) -> bool:
-        return self._end.query()
+        return self._end is None or self._end.query()
 
     def wait(self) -> None:
-        self._end.hold(self._compute.stream)
+        if self._end is not None:
+            self._end.hold(self._compute.stream)
+
+    def join_capture(self) -> None:
+        """An event of a capture means nothing after it."""
+        self.wait()
+        self._end, self._memory = None, []
 
 
 class NcclTransport(Transport):
@@ -60,6 +68,9 @@ class NcclTransport(Transport):
         self._context = backend.context.beside()
         self._kernels = Kernels(backend.xp, self._context)
         self._running: deque[_StreamWork] = deque()
+        self._agreement: Round | None = None
+        self.captures = 0
+        """How many steps the ranks have agreed to capture."""
         _arrange_sharing(group, hosts, backend.bus_id)
         try:
             nccl.load(library_path("nccl"))
@@ -76,21 +87,61 @@ class NcclTransport(Transport):
     def start(
         self, exchange: Exchange, tensors: Sequence[Raw], agreement: Round, stats: Stats
     ) -> Work:
-        with stats.waiting():
-            agreement.values()  # The ranks meet on the host; no GPU is waited for.
-        self._forget_finished()
+        if agreement is not self._agreement:
+            self._meet(agreement, stats)
         compute, own = self._backend.context, self._context
         codec = GpuCodec(self._backend, own, self._kernels, partial(self._wait_to_read, stats))
         vectors = [codec.vector(each) for each in tensors]
+        if step := recording():
+            step.note_exchange(agreement, self._join, self.watch_graph)
+        if not (step and step.capturing):
+            self._forget_finished()
         driver.Event(compute, compute.stream).hold(own.stream)
         if tensors[0].size:
             with self._group.blocking(agreement.topic):  # NCCL connects on first use.
                 exchange(_NcclLink(self._group.size, codec, self._communicator, stats), *vectors)
-        self._running.append(_StreamWork(compute, driver.Event(own, own.stream), codec.memory))
-        return self._running[-1]
+        work = _StreamWork(compute, driver.Event(own, own.stream), codec.memory)
+        if step and step.capturing:
+            step.before_end(work.join_capture)
+        else:
+            self._running.append(work)
+        return work
+
+    def _meet(self, agreement: Round, stats: Stats) -> None:
+        """On the host; no GPU is waited for."""
+        with stats.waiting():
+            if any(isinstance(each, str) for each in agreement.values()):
+                # Others used that round to `vote`, and now take the step as this rank does.
+                self._group.propose(agreement.topic, optional=True).values()
+        self._agreement = agreement
+
+    def vote(self, topic: str, wish: str) -> list[str | None]:
+        """Every rank's wish for the step with this topic, or None from those that have begun it.
+
+        NCCL needs all ranks to capture a collective, or to replay that capture, or to do neither.
+        """
+        wishes = self._group.propose(topic, wish, optional=True).values()
+        if self._running:  # A graph's exchanges are not on our stream, so they do not queue there.
+            self._running[-1].wait()
+        return wishes
+
+    def _join(self) -> None:
+        """Whatever has forked from a capture must join it, even half an exchange."""
+        own = self._context
+        driver.Event(own, own.stream).hold(self._backend.context.stream)
+
+    def watch_graph(self) -> None:
+        """The graph just launched has exchanges. Later ones follow it, and waits are watched."""
+        self._forget_finished()
+        compute = self._backend.context
+        end = driver.Event(compute, compute.stream)
+        end.hold(self._context.stream)
+        self._running.append(_StreamWork(compute, end, []))
 
     def _wait_to_read(self, stats: Stats) -> None:
         """In the middle of an exchange, which is not yet among the running ones."""
+        if step := recording():
+            step.obstruct("its exchange reads a value back")
         queued = driver.Event(self._context, self._context.stream)
         self._running.append(_StreamWork(self._backend.context, queued, []))
         with stats.waiting():

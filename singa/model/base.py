@@ -15,6 +15,7 @@ from singa.errors import ArgumentError, DataError
 from singa.layer.base import Layer
 from singa.layer.discovery import held_states
 from singa.model import states_file
+from singa.model.graphs import Graphs
 from singa.ops import checks
 from singa.tensor import Tensor, from_numpy, to_numpy
 
@@ -24,7 +25,7 @@ _NAMES_SHOWN = 5
 class Model(Layer):
     """Subclasses give `forward` and `train_one_batch`; a call runs the latter while training.
 
-    `graph_mode` and `sequential` are only recorded: every call runs the method.
+    In `graph_mode` a GPU replays the training step as a CUDA graph. `sequential` has no effect.
     """
 
     TENSOR_DICT_FILENAME = f"/{states_file.ARRAYS}"
@@ -35,9 +36,10 @@ class Model(Layer):
     graph_mode = True
     sequential = False
     _trained_parameters: "weakref.WeakValueDictionary[int, Tensor] | None" = None
+    _graphs: Graphs | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_trained_parameters": None}
+        return super().__getstate__() | {"_trained_parameters": None, "_graphs": None}
 
     def compile(
         self,
@@ -54,7 +56,7 @@ class Model(Layer):
             self.forward(*inputs)
         finally:
             autograd.training = training
-        self._trained_parameters = None
+        self._trained_parameters = self._graphs = None
         self.training = autograd.training = bool(is_train)
         self.graph_mode, self.sequential = use_graph, sequential
 
@@ -80,7 +82,12 @@ class Model(Layer):
             return self.forward(*input, **kwargs)
         tensors = (each for each in (*input, *kwargs.values()) if isinstance(each, Tensor))
         with next((each.device for each in tensors), get_default_device()).profiler.step():
-            results = self.train_one_batch(*input, **kwargs)
+            if self.graph_mode:
+                if self._graphs is None:
+                    self._graphs = Graphs(_train_one_batch, type(self).__name__)
+                results = self._graphs.call((self, *input), kwargs)
+            else:
+                results = self.train_one_batch(*input, **kwargs)
         if self._trained_parameters is None:
             self._trained_parameters = weakref.WeakValueDictionary(
                 (id(p), p) for p in _parameters_of(results)
@@ -147,6 +154,10 @@ class Model(Layer):
         names |= {each: path for path, each in held_states(self).items()}
         reached = set(states.values())
         return [name for each, name in names.items() if each.stores_grad and each not in reached]
+
+
+def _train_one_batch(model: Model, /, *input: Any, **kwargs: Any) -> Any:
+    return model.train_one_batch(*input, **kwargs)
 
 
 @contextmanager

@@ -17,7 +17,7 @@ class _Adaptive(FusedOptimizer):
         super().__init__(lr, clip_norm=clip_norm)
         self.epsilon, self.weight_decay = epsilon, weight_decay
 
-    def _rule(self, parameter: Tensor | None) -> Rule:
+    def _rule(self, parameter: Tensor) -> Rule:
         return Rule(
             self.setting("lr", parameter),
             self.setting("weight_decay", parameter),
@@ -44,7 +44,7 @@ class RMSProp(_Adaptive):
         self.rho = rho
         self.running_average: dict[str, Tensor] = {}
 
-    def _rule(self, parameter: Tensor | None) -> Rule:
+    def _rule(self, parameter: Tensor) -> Rule:
         rho = self.setting("rho", parameter)
         return super()._rule(parameter)._replace(second_keep=rho, second_gain=1 - rho)
 
@@ -94,7 +94,7 @@ class Adam(_Adaptive):
         self.m: dict[str, Tensor] = {}
         self.v: dict[str, Tensor] = {}
 
-    def _rule(self, parameter: Tensor | None) -> Rule:
+    def _rule(self, parameter: Tensor) -> Rule:
         beta_1, beta_2 = self.setting("beta_1", parameter), self.setting("beta_2", parameter)
         if not (beta_1 < 1 and beta_2 < 1):  # A schedule may get there.
             raise ArgumentError(
@@ -129,6 +129,6 @@ class AdamW(Adam):
     ) -> None:
         super().__init__(lr, beta_1, beta_2, epsilon, weight_decay, clip_norm=clip_norm)
 
-    def _rule(self, parameter: Tensor | None) -> Rule:
+    def _rule(self, parameter: Tensor) -> Rule:
         rule = super()._rule(parameter)
         return rule._replace(weight_decay=0, shrink=1 - rule.lr * rule.weight_decay)

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from singa import _profiling
+from singa._core.storage import recording
 from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import combine, from_array
 from singa.autograd.engine import BackwardPass
@@ -120,8 +121,7 @@ class Optimizer:
 
     def register(self, param_group: Iterable[Tensor], config: Mapping[str, Any]) -> None:
         """Give these parameters settings of their own."""
-        for parameter in param_group:
-            self._configs[parameter] = dict(config)
+        self._configs.update(dict.fromkeys(param_group, dict(config)))
 
     def device_check(self, *inputs: Tensor) -> None:
         """Move the others, in place, to the first one's device."""
@@ -144,11 +144,18 @@ class Optimizer:
                 self.update_all(pairs)
 
     def step(self) -> None:
+        if recorded := recording():
+            before = self.iter, self._lr_until_next_step
+            recorded.on_host(self._count_step, undo=lambda: self._go_to(*before))
+        else:
+            self._count_step()
+
+    def _count_step(self) -> None:
         self._take_writes()
         self._go_to(self.iter + 1)
 
-    def _go_to(self, step: int) -> None:
-        self.iter, self._lr_until_next_step = step, None
+    def _go_to(self, step: int, lr_until_next_step: float | None = None) -> None:
+        self.iter, self._lr_until_next_step = step, lr_until_next_step
         for name in self._shown:  # The program may have kept the tensor.
             getattr(self, name)
 

@@ -1,7 +1,9 @@
 """What the built-in optimizers share: one pass, in place, over all the parameters of a step."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
+from singa._core.storage import recording
 from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import empty
 from singa.backend.array import ArrayBackend
@@ -14,8 +16,8 @@ Moments = tuple[dict[str, Tensor] | None, dict[str, Tensor] | None]
 
 
 class FusedOptimizer(Optimizer):
-    def _rule(self, parameter: Tensor | None) -> Rule:
-        """This step's numbers, for a parameter with settings of its own or for all the others."""
+    def _rule(self, parameter: Tensor) -> Rule:
+        """This step's numbers for a parameter, and for all that share its settings."""
         raise NotImplementedError
 
     def _moments(self, rule: Rule) -> Moments:
@@ -39,20 +41,37 @@ class FusedOptimizer(Optimizer):
         grad_scale: float,
         norms: Mapping[ArrayBackend, Raw],
     ) -> None:
-        usual = self._rule(None)
-        groups: dict[tuple[ArrayBackend, Rule], list[tuple[Tensor, Raw]]] = {}
-        key = None
+        groups: dict[tuple[ArrayBackend, int], list[tuple[Tensor, Raw]]] = {}
         for pair in pairs:
-            parameter = pair[0]
-            rule = self._rule(parameter) if parameter in self._configs else usual
-            if key != (key := (parameter.data.backend, rule)):  # Hashing a rule is slow.
-                group = groups.setdefault(key, [])
-            group.append(pair)
-        # All are checked before any is changed.
-        passes = [(*key, self._updates(group, key[1])) for key, group in groups.items()]
-        for backend, rule, updates in passes:
-            rule = rule._replace(grad_scale=grad_scale, clip_norm=self.clip_norm or 0)
-            backend.updates.step(updates, rule, norms.get(backend))
+            key = pair[0].data.backend, id(self._configs.get(pair[0]))
+            groups.setdefault(key, []).append(pair)
+        passes = []  # All are checked before any is changed.
+        for (backend, _), group in groups.items():
+            rule, live = self._rule_now(group, grad_scale)
+            passes.append((backend, self._updates(group, rule), rule, live))
+        for backend, updates, rule, live in passes:
+            backend.updates.step(updates, rule, norms.get(backend), live)
+
+    def _rule_now(
+        self, group: Sequence[tuple[Tensor, Raw]], grad_scale: float
+    ) -> tuple[Rule, Raw | None]:
+        """Also where a CUDA graph finds the rule of each replay."""
+        make = partial(self._whole_rule, group[0][0], grad_scale)
+        recorded = recording()
+        if recorded is None:
+            return make(), None
+        parameters = [parameter for parameter, _ in group]
+        recorded.note_update(self)
+        recorded.on_host(lambda: self.last_updated.update(dict.fromkeys(parameters, self.iter)))
+        purpose = id(self), id(self._configs.get(parameters[0])), grad_scale, self.iter
+        return recorded.live(make, Rule.packed, purpose)
+
+    def _whole_rule(self, parameter: Tensor, grad_scale: float) -> Rule:
+        return self._rule(parameter)._replace(grad_scale=grad_scale, clip_norm=self.clip_norm or 0)
+
+    def shape_of_step(self) -> tuple[bool, ...]:
+        """What decides the kernels and tensors of a step, rather than their numbers."""
+        return (self.clip_norm is None,)
 
     def _updates(self, pairs: Sequence[tuple[Tensor, Raw]], rule: Rule) -> list[Update]:
         """With second moments all is float32: float16 would lose squares and epsilon."""

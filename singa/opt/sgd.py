@@ -45,7 +45,7 @@ class SGD(FusedOptimizer):
     def nesterov(self, nesterov: bool) -> None:
         self.default_config["nesterov"] = nesterov
 
-    def _rule(self, parameter: Tensor | None) -> Rule:
+    def _rule(self, parameter: Tensor) -> Rule:
         return Rule(
             self.setting("lr", parameter),
             self.setting("weight_decay", parameter),
@@ -56,3 +56,8 @@ class SGD(FusedOptimizer):
 
     def _moments(self, rule: Rule) -> Moments:
         return self.moments if rule.first_keep else None, None
+
+    def shape_of_step(self) -> tuple[bool, ...]:
+        one_of_each = {id(config): parameter for parameter, config in self._configs.items()}
+        momenta = (self.setting("momentum", each) for each in (None, *one_of_each.values()))
+        return *super().shape_of_step(), *map(bool, momenta)

@@ -5,9 +5,47 @@ then a `recipe`, which a later operation may fuse with its own work, or exist on
 (`narrow`). Reading settles all that. Writing first computes the recipes that read this storage,
 and forgets what was derived from its values: `narrow`, and `signs`, a backend's mask of which
 values are positive.
+
+While a step is being recorded for a CUDA graph, the gate tells the recording of every access.
 """
 
+from cpython.pythread cimport PyThread_get_thread_ident
 from cpython.weakref cimport PyWeakref_NewRef
+
+CREATE, READ, WRITE = range(3)
+
+cdef object watcher = None
+cdef long watched_thread = 0
+
+
+def start_recording(new):
+    """For the calling thread. False if there is a recording already."""
+    global watcher, watched_thread
+    if watcher is not None:
+        return False
+    watcher, watched_thread = new, PyThread_get_thread_ident()
+    return True
+
+
+def stop_recording(old):
+    global watcher
+    if watcher is old:
+        watcher = None
+
+
+def recording():
+    """The calling thread's, or None."""
+    if watcher is not None and PyThread_get_thread_ident() == watched_thread:
+        return watcher
+    return None
+
+
+cdef int report(Storage storage, access) except -1:
+    if PyThread_get_thread_ident() == watched_thread:
+        watcher.note(storage, access)
+    else:
+        watcher.keep_out(storage.backend)
+    return 0
 
 
 cdef Storage unallocated(backend, Py_ssize_t nbytes):
@@ -15,6 +53,8 @@ cdef Storage unallocated(backend, Py_ssize_t nbytes):
     storage.backend = backend
     storage.nbytes = nbytes
     storage.written = True
+    if watcher is not None:
+        report(storage, CREATE)
     return storage
 
 
@@ -57,6 +97,8 @@ cdef class Storage:
 
     cpdef int compute(self) except -1:
         """Make the values exist, in either precision."""
+        if watcher is not None:
+            report(self, READ)
         work = self.pending
         if work is not None:
             self.pending = None  # The work may itself write here.
@@ -70,7 +112,7 @@ cdef class Storage:
         return 0
 
     cpdef int settle(self) except -1:
-        if self.pending is not None or self.owner is None:
+        if self.pending is not None or self.owner is None or watcher is not None:
             self.compute()
             if self.owner is None:
                 wide = self.backend.widen(self.narrow)
@@ -78,20 +120,32 @@ cdef class Storage:
                     self.own(wide.owner)
         return 0
 
-    cpdef int prepare_write(self) except -1:
+    @property
+    def settled(self):
+        """Whether reading it would launch nothing and wait for nothing."""
+        return self.pending is None and self.owner is not None
+
+    def compute_readers(self):
         cdef Storage reader
+        for reference in self.readers or ():
+            reader = reference()
+            if reader is not None and reader.recipe is not None:
+                reader.compute()
+        self.readers = None
+
+    cpdef int prepare_write(self) except -1:
         self.settle()
         if self.readers is not None:
-            for reference in self.readers:
-                reader = reference()
-                if reader is not None and reader.recipe is not None:
-                    reader.compute()
-            self.readers = None
+            self.compute_readers()
+        if watcher is not None:
+            report(self, WRITE)
         self.narrow = self.signs = None
         self.written = True
         return 0
 
     def export(self):
         """Others may now write here unseen, so nothing is deferred on it or derived from it."""
+        if recording() is not None:
+            watcher.obstruct("it shares a tensor with another library")
         self.prepare_write()
         self.exported = True

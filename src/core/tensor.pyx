@@ -9,6 +9,7 @@ import numpy as np
 
 from singa._core.storage cimport Storage, allocated, unallocated
 
+from singa._core.storage import recording
 from singa.errors import ArgumentError
 
 kFloat32, kFloat16, kInt = 0, 1, 2
@@ -98,6 +99,8 @@ cpdef Tensor empty(backend, tuple dims, int dtype, tuple strides=None):
 
 def borrowed(backend, owner, tuple dims, int dtype, tuple strides):
     """A tensor over another library's memory, which starts at `owner.ptr`."""
+    if (step := recording()) is not None:
+        step.obstruct("it shares a tensor with another library")
     cdef Storage storage = unallocated(backend, count(dims) * item_size(dtype))
     storage.own(owner)
     storage.exported = True

@@ -5,6 +5,7 @@ from libc.string cimport memcpy
 
 from singa._core.tensor cimport Tensor
 
+from singa._core.storage import recording
 from singa.errors import DeviceError
 
 cdef extern from "singa/driver.h" nogil:
@@ -45,6 +46,13 @@ cdef int check(int status, str call) except -1:
     return 0
 
 
+cdef int announce_wait() except -1:
+    step = recording()
+    if step is not None:
+        step.obstruct("it waits for the GPU, or reads a value back")
+    return 0
+
+
 cdef class Context:
     """A GPU's primary context, which CuPy uses too, and a stream on it."""
 
@@ -71,8 +79,12 @@ cdef class Context:
         result.handle, result.stream = self.handle, <size_t>stream
         return result
 
+    def use_stream(self, size_t stream):
+        self.stream = stream
+
     def synchronize(self):
         cdef int status
+        announce_wait()
         self.activate()
         with nogil:
             status = cuStreamSynchronize(<void*>self.stream)
@@ -88,6 +100,7 @@ cdef class Context:
         )
 
     def download(self, unsigned char[::1] target, Tensor source):
+        announce_wait()
         cdef uint64_t address = <uint64_t>source.read_pointer()
         cdef void* host = &target[0]
         cdef int status

@@ -86,7 +86,7 @@ KERNEL cooperate(int* out) {
 
 def cooperate():
     backend = device.create_cuda_gpu().backend
-    module = backend.xp.RawModule(code=kernels.sources()["sgd.cu"] + COOPERATING)
+    module = backend.xp.RawModule(code=kernels.sources()["updates.cu"] + COOPERATING)
     out = empty(backend, (513,), kInt)
     out.SetFloatValue(0)
     Kernel(backend.context, "cooperate", module.get_function("cooperate").kernel, b"w")(512, out)

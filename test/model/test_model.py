@@ -7,6 +7,7 @@ import pytest
 from support.arrays import assert_close, assert_equal, normal
 
 from singa import autograd, layer, model, module, opt, tensor
+from singa.errors import ArgumentError
 
 
 class Net(model.Model):
@@ -168,3 +169,18 @@ def test_classic_module(dev):
     assert losses[-1].l1() < losses[0].l1() / 2
     net.train(False)
     assert (net.training, autograd.training, other.training) == (False, False, True)
+
+
+def test_the_graph_decorator_just_runs_on_the_cpu():
+    calls = []
+
+    @model.graph
+    def step(x):
+        """Its own words."""
+        calls.append(x)
+        return x + len(calls)
+
+    assert [step(tensor.ones((1,))).l1() for _ in range(4)] == [2, 3, 4, 5]
+    assert (step.__name__, step.__doc__) == ("step", "Its own words.")
+    with pytest.raises(ArgumentError, match="expected a function"):
+        model.graph(True)

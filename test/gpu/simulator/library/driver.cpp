@@ -9,7 +9,7 @@ static bool recording;
 static std::string recorded;
 
 void record(const char* format, ...) {
-  if (!recording) return;
+  if (!recording || in_graph) return;
   char line[256];
   va_list values;
   va_start(values, format);
@@ -22,6 +22,7 @@ void record(const char* format, ...) {
 extern "C" void sim_record(const char* line) { record("%s", line); }
 extern "C" void sim_start_recording() { recorded.clear(), recording = true; }
 extern "C" const char* sim_stop_recording() { return recording = false, recorded.c_str(); }
+extern "C" const char* sim_capture_error() { return capture_error.c_str(); }
 extern "C" const char* sim_fault() { return fault.c_str(); }
 
 // Devices. A context is its GPU's number, plus one.
@@ -39,8 +40,9 @@ int cuInit(unsigned) {
   return first == getpid() ? 0 : 3;  // CUDA does not survive a fork.
 }
 
-int cuGetErrorString(int, const char** text) {
-  *text = fault.empty() ? "initialization error" : fault.c_str();
+int cuGetErrorString(int status, const char** text) {
+  *text = status >= 900 ? capture_error.c_str() : "initialization error";
+  if (!fault.empty()) *text = fault.c_str();
   return 0;
 }
 
@@ -81,6 +83,8 @@ static bool lies_on(int gpu, const void* address, size_t size) {
 
 bool on_gpu(const void* start, size_t size) { return !size || lies_on(current_gpu, start, size); }
 
+extern "C" bool sim_on_gpu(const void* start) { return on_gpu(start, 1); }
+
 extern "C" char* sim_allocate(size_t size, bool pinned) {
   std::lock_guard lock(one_at_a_time);
   void* block;
@@ -107,11 +111,6 @@ extern "C" void sim_check_pointer(const void* pointer) {
 
 // Streams and events.
 
-struct Event {
-  int id;
-  Stream point;
-};
-
 Stream& stream_of(void* handle) {
   static std::map<int, Stream> defaults;
   if (handle) return *static_cast<Stream*>(handle);
@@ -134,6 +133,7 @@ int cuStreamCreateWithPriority(void** stream, unsigned flags, int) {
 
 int cuStreamSynchronize(void* stream) {
   ENTER;
+  if (Graph* graph = stream_of(stream).capture) return invalidate(graph, "a capture was waited for");
   record("cuStreamSynchronize stream=%d", stream_of(stream).id);
   REQUIRE(drain(stream_of(stream), true), "the host would wait for ever behind an exchange");
   return 0;
@@ -150,6 +150,7 @@ int cuEventRecord(void* handle, void* stream) {
   ENTER;
   auto& event = *static_cast<Event*>(handle);
   REQUIRE(event.point.gpu == stream_of(stream).gpu, "the event and the stream are on two GPUs");
+  if (stream_of(stream).capture) return capture_record(event, stream_of(stream));
   event.point = stream_of(stream);
   record("cuEventRecord event=%d stream=%d", event.id, event.point.id);
   return 0;
@@ -158,6 +159,7 @@ int cuEventRecord(void* handle, void* stream) {
 int cuStreamWaitEvent(void* stream, void* handle, unsigned) {
   ENTER;
   auto& event = *static_cast<Event*>(handle);
+  if (event.point.capture || stream_of(stream).capture) return capture_wait(stream_of(stream), event);
   record("cuStreamWaitEvent event=%d stream=%d", event.id, stream_of(stream).id);
   drain(event.point, true);  // What remains lacks a rank, and the stream is stuck behind it.
   for (auto& each : event.point.unfinished) stream_of(stream).unfinished.push_back(each);
@@ -167,6 +169,7 @@ int cuStreamWaitEvent(void* stream, void* handle, unsigned) {
 int cuEventQuery(void* handle) {
   ENTER;
   auto& event = *static_cast<Event*>(handle);
+  if (event.point.capture) return invalidate(event.point.capture, "a captured event was queried");
   record("cuEventQuery event=%d", event.id);
   return drain(event.point, false) ? 0 : CUDA_ERROR_NOT_READY;
 }
@@ -183,6 +186,7 @@ int cuMemcpyHtoDAsync_v2(uint64_t target, const void* source, size_t size, void*
   ENTER;
   REQUIRE(on_gpu((void*)target, size), "the target is not on this GPU");
   REQUIRE(lies_on(PINNED, source, size), "a copy from pageable memory may make the host wait");
+  CAPTURE(stream, [=](void* on) { return cuMemcpyHtoDAsync_v2(target, source, size, on); });
   record("cuMemcpyHtoDAsync bytes=%zu stream=%d", size, stream_of(stream).id);
   memcpy((void*)target, source, size);
   return 0;
@@ -191,6 +195,7 @@ int cuMemcpyHtoDAsync_v2(uint64_t target, const void* source, size_t size, void*
 int cuMemcpyDtoHAsync_v2(void* target, uint64_t source, size_t size, void* stream) {
   ENTER;
   REQUIRE(on_gpu((void*)source, size), "the source is not on this GPU");
+  if (Graph* graph = stream_of(stream).capture) return invalidate(graph, "a capture was read from");
   REQUIRE(drain(stream_of(stream), true), "the host would wait for ever behind an exchange");
   record("cuMemcpyDtoHAsync bytes=%zu stream=%d", size, stream_of(stream).id);
   memcpy(target, (void*)source, size);
@@ -201,10 +206,22 @@ struct Function {
   std::string name;
   KernelEntry entry;
   int gpu;
+  const size_t* sizes;  // Of its parameters, and then 0.
 };
 
-extern "C" Function* sim_load_function(const char* name, KernelEntry entry) {
-  return new Function{name, entry, current_gpu};
+extern "C" Function* sim_load_function(const char* name, KernelEntry entry, const size_t* sizes()) {
+  return new Function{name, entry, current_gpu, sizes()};
+}
+
+static Call frozen_launch(Function& function, unsigned blocks, unsigned threads, void** arguments) {
+  std::vector<std::vector<char>> values;
+  for (size_t i = 0; function.sizes[i]; i++)
+    values.emplace_back((char*)arguments[i], (char*)arguments[i] + function.sizes[i]);
+  return [=, &function](void* on) mutable {
+    std::vector<void*> addresses;
+    for (auto& each : values) addresses.push_back(each.data());
+    return cuLaunchKernel(&function, blocks, 1, 1, threads, 1, 1, 0, on, addresses.data(), nullptr);
+  };
 }
 
 int cuLaunchKernel(void* handle, unsigned blocks, unsigned grid_y, unsigned grid_z,
@@ -215,6 +232,7 @@ int cuLaunchKernel(void* handle, unsigned blocks, unsigned grid_y, unsigned grid
   REQUIRE(function.gpu == current_gpu, "the kernel was loaded on another GPU");
   REQUIRE(blocks && threads && threads <= 1024, "an invalid grid");
   REQUIRE(grid_y * grid_z * block_y * block_z == 1 && !shared, "not simulated");
+  CAPTURE(stream, frozen_launch(function, blocks, threads, arguments));
   record("cuLaunchKernel kernel=%s blocks=%u stream=%d", function.name.c_str(), blocks,
          stream_of(stream).id);
   if (stream) drain(stream_of(stream), true);  // It follows the exchanges on its own stream.

@@ -93,8 +93,11 @@ bool finish(Exchange& exchange, bool wait) {
   auto parts = exchange.communicator->receive(exchange.round, wait);
   if (parts.empty()) return false;
   for (auto& part : parts)
-    if (part.size() != exchange.bytes + 1 || part.back() != exchange.type)
+    if (part.size() != exchange.bytes + 2 || part.back() != exchange.type)
       return fail("the ranks' exchanges differ in size or type");
+  for (auto& part : parts)
+    if (part[exchange.bytes] != parts[0][exchange.bytes])
+      return fail("only some ranks have captured an exchange");
   if (std::string(exchange.target, exchange.bytes) != std::string(exchange.bytes, '\xff'))
     return fail("a buffer was written during its exchange");
   if (exchange.type == ncclFloat32) add_up<float>(exchange, parts);
@@ -149,10 +152,12 @@ int ncclAllReduce(const void* source, void* target, size_t count, int type, int 
   REQUIRE(op == ncclSum && stream.id, "not simulated");
   REQUIRE(stream.gpu == self->gpu, "the stream is another GPU's");
   REQUIRE(on_gpu(source, bytes) && on_gpu(target, bytes), "a buffer is not on this GPU");
+  CAPTURE(stream_handle,
+          [=](void* on) { return ncclAllReduce(source, target, count, type, op, handle, on); });
   record("ncclAllReduce address=%zu count=%zu stream=%d", size_t(target), count, stream.id);
   if (is_being_exchanged((const char*)source, bytes))
     for (auto& earlier : stream.unfinished) finish(*earlier, true);
-  int round = self->send_to_all(std::string((const char*)source, bytes) + char(type));
+  int round = self->send_to_all(std::string((const char*)source, bytes) + char(in_graph) + char(type));
   memset(target, 0xff, bytes);
   auto exchange = std::make_shared<Exchange>(Exchange{self, round, type, (char*)target, bytes});
   auto& queue = stream.unfinished;
@@ -169,6 +174,7 @@ int ncclAllGather(const void* source, void* target, size_t count, int type, void
   size_t bytes = 4 * count;
   REQUIRE(type == ncclInt32, "not simulated");
   REQUIRE(on_gpu(source, bytes) && on_gpu(target, bytes * self->size), "a buffer is too small");
+  CAPTURE(stream, [=](void* on) { return ncclAllGather(source, target, count, type, handle, on); });
   memset(target, 0, bytes * self->size);
   memcpy(static_cast<char*>(target) + bytes * self->rank, source, bytes);
   return ncclAllReduce(target, target, count * self->size, type, ncclSum, handle, stream);

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -48,11 +49,37 @@ struct Exchange;
 bool finish(Exchange& exchange, bool wait);
 bool is_being_exchanged(const char* start, size_t size);
 
+struct Graph;
 struct Stream {
   int id, gpu;
   std::vector<std::shared_ptr<Exchange>> unfinished;
+  Graph* capture = nullptr;
+  std::map<int, size_t> follows;  // In a capture: the last node of each stream that it is behind.
 };
 Stream& stream_of(void* handle);
+
+struct Event {
+  int id;
+  Stream point;
+  std::shared_ptr<Event> twin;  // What stands for a captured event in its graph.
+};
+
+// Stream capture. Its errors are not sticky: they only spoil the capture.
+using Call = std::function<int(void* stream)>;
+constexpr int NOT_CAPTURED = -1;
+inline bool in_graph;
+inline std::string capture_error;
+int capture(void* stream, Call call);
+int capture_record(Event& event, Stream& stream);
+int capture_wait(Stream& stream, Event& event);
+int invalidate(Graph* graph, const std::string& why, int status = 0);
+#define CAPTURE(stream, ...) \
+  if (int status = capture(stream, __VA_ARGS__); status != NOT_CAPTURED) return status
+
+// These compute at once. graphs.cpp has the functions that programs call, which may be captured.
+#define cublasSgemmEx run_sgemm_ex
+#define cublasSgemm_v2 run_sgemm
+#define cudnnBackendExecute run_convolution
 
 // With `check`, it only checks the pointers among the arguments.
 using KernelEntry = void (*)(void** arguments, bool check);

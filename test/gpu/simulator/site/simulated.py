@@ -13,6 +13,11 @@ library.sim_allocate.argtypes = ctypes.c_size_t, ctypes.c_bool
 library.sim_free.argtypes = library.cuCtxSetCurrent.argtypes = (ctypes.c_void_p,)
 library.sim_allocate.restype = library.sim_load_function.restype = ctypes.c_void_p
 library.sim_stop_recording.restype = library.sim_fault.restype = ctypes.c_char_p
+library.sim_capture_error.restype = ctypes.c_char_p
+library.sim_on_gpu.restype = library.sim_is_capturing.restype = ctypes.c_bool
+
+memory = SimpleNamespace(capacity=1 << 33, used=0)
+"""The bytes of all GPUs together. A test may lower the capacity."""
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 Like CuPy's, these arrays mix neither with NumPy's nor with another GPU's. Each operation is
 recorded as `cupy`, and each one that would make the host wait as `host_read`.
+During a capture an operation gives only its result's shape, and runs when the graph is launched.
 """
 
 import numpy as _np
@@ -20,6 +21,11 @@ _VIEWS = "reshape swapaxes transpose view"
 _COMPARISONS = "eq ne lt le gt ge"
 _ARITHMETIC = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
 _HOST_READS = "__bool__ __float__ __int__ item tolist"
+_IN_PLACE = {"__setitem__", "at", *(f"__i{each}__" for each in _ARITHMETIC.split())}
+
+
+def get_default_memory_pool():
+    return cuda._DEFAULT_POOL
 
 
 class ndarray:
@@ -58,7 +64,16 @@ def _note_masks(key):
     """The host must learn how many elements a mask selects."""
     parts = key if isinstance(key, tuple) else (key,)
     if any(isinstance(each, ndarray) and each.dtype == bool for each in parts):
+        _refuse_in_capture("host_read")
         _library.sim_record(b"host_read by=mask")
+
+
+def _refuse_in_capture(name):
+    if cuda._current_stream().is_capturing():
+        if name.startswith("host_read"):
+            raise RuntimeError("the current stream is capturing, so D2H transfers are disallowed")
+        if "matmul" in name or name == "einsum":
+            raise NotImplementedError("calling cuBLAS API during stream capture is unsupported")
 
 
 def _wrap(value, gpu):
@@ -85,12 +100,55 @@ def _compute(function, record="cupy op"):
     def call(*args, **kwargs):
         if fault := _library.sim_fault():
             raise cuda.runtime.CUDARuntimeError(fault.decode())
-        _library.sim_record(f"{record}={function.__name__}".encode())
+        _refuse_in_capture(record if record.startswith("host_read") else function.__name__)
+        args, kwargs = _unwrap(args), {name: _unwrap(each) for name, each in kwargs.items()}
         with _np.errstate(all="ignore"):
-            result = function(*_unwrap(args), **{k: _unwrap(v) for k, v in kwargs.items()})
+            if cuda._current_stream().is_capturing():
+                result = _capture(function, args, kwargs)
+            else:
+                cuda._current_stream()._captures(None)  # It raises beside another's capture.
+                _library.sim_record(f"{record}={function.__name__}".encode())
+                result = function(*args, **kwargs)
         return _wrap(result, _library.sim_current_gpu())
 
     return call
+
+
+def _capture(function, args, kwargs):
+    if function.__name__ in _IN_PLACE or kwargs.get("out") is not None:
+        result, target = args[0] if kwargs.get("out") is None else kwargs["out"], None
+    else:
+        result = target = _np.asarray(function(*args, **kwargs))
+        if any(result is each for each in args):  # `astype` had nothing to do.
+            return result
+        result[...] = _np.nan if result.dtype.kind == "f" else 0
+    addresses = []
+    args = _frozen(args, addresses)
+    kwargs = {name: _frozen(each, addresses) for name, each in kwargs.items()}
+
+    def run():
+        if not all(map(_library.sim_on_gpu, addresses)):
+            raise cuda.runtime.CUDARuntimeError("simulator: a graph uses memory that was freed")
+        with _np.errstate(all="ignore"):
+            values = function(*args, **kwargs)
+            if target is not None:
+                target[...] = values
+
+    cuda._current_stream()._captures(run)
+    return result
+
+
+def _frozen(value, addresses):
+    """A graph has the addresses of its arrays, and does not keep their memory alive."""
+    if isinstance(value, list | tuple):
+        return type(value)(_frozen(each, addresses) for each in value)
+    if not isinstance(value, _np.ndarray) or not value.size:
+        return value
+    address = cuda.ctypes.c_void_p(value.ctypes.data)
+    if not _library.sim_on_gpu(address):  # An earlier operation's result, which NumPy owns.
+        return value
+    addresses.append(address)
+    return _np.asarray(cuda.SimpleNamespace(__array_interface__=value.__array_interface__))
 
 
 def _view(method):

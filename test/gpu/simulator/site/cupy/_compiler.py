@@ -15,12 +15,20 @@ _FLAGS = (
     "-std=c++17 -O1 -shared -fPIC -fvisibility=hidden -fno-strict-aliasing"
     " -fsanitize=alignment,bounds,integer-divide-by-zero -fsanitize-undefined-trap-on-error"
 )
+_SIZES = """
+template <class... T> const size_t* parameter_sizes(void (*)(T...)) {
+  static const size_t sizes[] = {sizeof(T)..., 0};
+  return sizes;
+}
+#define SIZES(name) extern "C" __attribute__((visibility("default"))) \\
+  const size_t* sizes_##name() { return parameter_sizes(name); }
+"""
 
 
 class RawModule:
     def __init__(self, *, code):
         names = re.findall(r"^KERNEL (\w+)", code, re.MULTILINE)
-        code += "".join(f"\nSIMULATOR_ENTRY({name})" for name in names)
+        code += _SIZES + "".join(f"\nSIMULATOR_ENTRY({name}) SIZES({name})" for name in names)
         path = BUILD / f"{hashlib.sha256((_FLAGS + code).encode()).hexdigest()[:16]}.so"
         with path.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # Ranks want the same file at the same time.
@@ -33,5 +41,6 @@ class RawModule:
         self._library = ctypes.CDLL(str(path))
 
     def get_function(self, name):
-        function = library.sim_load_function(name.encode(), self._library[f"enter_{name}"])
+        entry, sizes = (self._library[f"{each}_{name}"] for each in ("enter", "sizes"))
+        function = library.sim_load_function(name.encode(), entry, sizes)
         return SimpleNamespace(kernel=SimpleNamespace(ptr=function))

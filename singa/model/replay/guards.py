@@ -1,0 +1,340 @@
+"""What a step's Python depends on, so that a graph is replayed only while all that is unchanged.
+
+The search starts from the step and its arguments. It reads the names in the code that it meets,
+and follows just those attributes and globals. A change between steps means a new capture, and a
+change by the step itself is an effect that no replay would have.
+"""
+
+import dis
+import pickle
+import random
+import sys
+import sysconfig
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from functools import cache, lru_cache, partial
+from operator import attrgetter, is_
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from singa._core.storage import Storage
+from singa._core.tensor import Tensor as Raw
+from singa.autograd.operator import Operator
+from singa.layer.base import Layer
+from singa.model.replay.values import CONSTANTS
+from singa.opt.base import Optimizer
+from singa.opt.fused import FusedOptimizer
+from singa.opt.schedules import DecayScheduler
+from singa.tensor import Tensor
+
+if TYPE_CHECKING:
+    from singa.opt.distributed import DistOpt
+
+_MOST_ENTRIES = 4096  # Of a longer list or dict only the length is watched.
+_LARGEST_ARRAY = 1 << 16  # Bytes. Comparing more before each replay would cost too much.
+_ALWAYS_CALLED = "__call__", "__getitem__", "__iter__", "__enter__", "__exit__", "forward", "backward"
+_BOOKKEEPING = {"_trained_parameters", "_graphs"}
+_OPTIMIZER_METHODS = "__call__ backward_and_update call update_all update apply step".split()
+_SETTINGS_BY_STEP = {"iter", "step_counter", "lr_value", "setting", "get_states"}
+_SETTINGS = {"lr", "default_config", "init_value", "momentum", "weight_decay"}
+
+
+class Probes:
+    """Calls, each with what it first gave. There may be thousands, and every replay makes them."""
+
+    def __init__(self) -> None:
+        self._calls: list[tuple[Callable[[Any], Any], Any]] = []
+        self._values: list[Any] = []
+        self._paths: list[str] = []
+        self._derived: list[tuple[str, Callable[[], Any], Any]] = []
+
+    def add(self, path: str, read: Callable[[Any], Any], argument: Any) -> Any:
+        value = read(argument)
+        self._calls.append((read, argument))
+        self._values.append(value)
+        self._paths.append(path)
+        return value
+
+    def change(self) -> str | None:
+        """The path of the first thing that has changed."""
+        for path, make, old in self._derived:
+            if make() != old:
+                return path
+        with suppress(LookupError, AttributeError, ValueError):
+            if all(map(is_, [read(argument) for read, argument in self._calls], self._values)):
+                return None
+        for (read, argument), old, path in zip(self._calls, self._values, self._paths, strict=True):
+            try:
+                new = read(argument)
+            except (LookupError, AttributeError, ValueError):
+                return path
+            if new is not old and not _equal_constants(new, old):
+                return path
+        return None
+
+    def add_derived(self, path: str, make: Callable[[], Any]) -> None:
+        """For a value that is a new object each time."""
+        self._derived.append((path, make, make()))
+
+    def renew(self) -> None:
+        """Take the derived values as they are now."""
+        self._derived = [(path, make, make()) for path, make, _ in self._derived]
+
+
+def _equal_constants(new: Any, old: Any) -> bool:
+    if type(new) is not type(old):
+        return False
+    if type(new) is tuple:
+        pairs = zip(new, old, strict=False)
+        return len(new) == len(old) and all(a is b or _equal_constants(a, b) for a, b in pairs)
+    return isinstance(new, CONSTANTS) and bool(new == old)
+
+
+class Guards:
+    def __init__(self, step: Callable[..., Any], objects: list[Any]) -> None:
+        self.state = Probes()
+        """What must stay as it is."""
+        self.settings = Probes()
+        """What may change between steps, but not within one."""
+        self.storages: set[Storage] = set()
+        self.optimizers: list[Optimizer] = []
+        self.distributed: list[DistOpt] = []
+        self.obstacle: str | None = None
+        self.large_array: str | None = None
+        """The path of a host array whose values are not watched."""
+        self._names, self._programs_names = set(_ALWAYS_CALLED), set[str]()
+        self._seen: dict[int, object] = {}
+        self._holders: list[tuple[str, Any, set[str]]] = []
+        self._iterators: list[str] = []
+        self._unvisited = deque([(_label(each), each) for each in (step, *objects)])
+        while self._unvisited:
+            while self._unvisited:
+                self._visit(*self._unvisited.popleft())
+            for path, holder, followed in self._holders:
+                self._follow_names(path, holder, followed)
+        self._conclude()
+
+    def _watch(self, path: str, read: Callable[[Any], Any], argument: Any) -> None:
+        self._unvisited.append((path, self.state.add(path, read, argument)))
+
+    def _visit(self, path: str, value: Any) -> None:
+        if isinstance(value, CONSTANTS) or id(value) in self._seen:
+            return
+        self._seen[id(value)] = value
+        if isinstance(value, Tensor):
+            for name in "data", "_stores_grad", "requires_grad":
+                self._watch(path, attrgetter(name), value)
+        elif isinstance(value, Raw):
+            self.storages.add(self.state.add(path, attrgetter("storage"), value))
+        elif isinstance(value, Mapping | list | tuple | deque | set):
+            self._visit_container(path, value)
+        elif isinstance(value, np.ndarray):
+            if value.nbytes <= _LARGEST_ARRAY:
+                self.state.add_derived(path, value.tobytes)
+            else:
+                self.large_array = path
+        elif isinstance(value, np.random.Generator | np.random.RandomState | random.Random):
+            self._visit_generator(path, value)
+        elif isinstance(value, Optimizer):
+            self._visit_optimizer(path, value)
+        elif _is_distributed(value):
+            self.distributed.append(value)
+            self._watch(f"{path}.opt", attrgetter("opt"), value)
+            self._unvisited.append((f"{path}.residuals", vars(value.residuals)))
+        elif not self._visit_code(path, value):
+            self._visit_holder(path, value)
+
+    def _visit_container(self, path: str, container: Any) -> None:
+        if isinstance(container, tuple):
+            self._unvisited += [(f"{path}[{i}]", each) for i, each in enumerate(container)]
+            if type(container) is not tuple:
+                self._holders.append((path, container, set()))
+            return
+        self.state.add_derived(path, container.__len__)
+        if len(container) > _MOST_ENTRIES:
+            return
+        if isinstance(container, set):
+            self.state.add_derived(path, container.copy)
+        elif isinstance(container, dict):
+            for key in list(container):
+                name = key if isinstance(key, str | int) else "..."
+                self._watch(f"{path}[{name!r}]", container.get, key)
+        elif not isinstance(container, Mapping):  # Other mappings may compute their values.
+            for index in range(len(container)):
+                self._watch(f"{path}[{index}]", container.__getitem__, index)
+
+    def _visit_generator(self, path: str, generator: Any) -> None:
+        if isinstance(generator, random.SystemRandom):
+            self.obstacle = f"it draws random numbers on the host, from {path}"
+        else:
+            what = f"{path}, by drawing random numbers on the host"
+            self.settings.add_derived(what, partial(pickle.dumps, generator))
+
+    def _visit_optimizer(self, path: str, optimizer: Optimizer) -> None:
+        kind = type(optimizer)
+        if not isinstance(optimizer, FusedOptimizer) or any(
+            getattr(kind, name) is not getattr(FusedOptimizer, name) for name in _OPTIMIZER_METHODS
+        ):
+            self.obstacle = f"its optimizer, {kind.__name__}, takes its steps in Python of its own"
+            return
+        self.optimizers.append(optimizer)
+        self.state.add_derived(f"the settings of {path}", optimizer.shape_of_step)
+        for name in *optimizer.state_names, "names":
+            self._watch(f"{path}.{name}", attrgetter(name), optimizer)
+        groups = optimizer._configs
+        self.state.add_derived(f"the groups of {path}", lambda: [*map(id, groups.values())])
+        self._seen.update({id(each): each for each in groups.values()})  # So no id is used again.
+        self.settings.add_derived(f"the settings of {path}", partial(_settings_of, optimizer))
+
+    def _visit_code(self, path: str, value: Any) -> bool:
+        if isinstance(value, FunctionType):
+            self._visit_function(value)
+            return True
+        if isinstance(value, MethodType):
+            parts = [value.__func__, value.__self__]
+        elif isinstance(value, BuiltinFunctionType):
+            parts = [value.__self__]
+        elif isinstance(value, staticmethod | classmethod):
+            parts = [value.__func__]
+        elif isinstance(value, property):
+            parts = [value.fget, value.fset]
+        elif isinstance(value, partial):
+            parts = [value.func, *value.args, *value.keywords.values()]
+        else:
+            return False
+        self._unvisited += [(path, each) for each in parts]
+        return True
+
+    def _visit_function(self, function: FunctionType) -> None:
+        module, code = function.__globals__.get("__name__", ""), function.__code__
+        self._unvisited.append((function.__name__, getattr(function, "__wrapped__", None)))
+        if _is_installed(module) and not module.startswith("singa.") and not _uses_singa(function):
+            return
+        attributes, global_names = _names_in(code)
+        self._names |= attributes
+        if module.startswith("singa."):
+            return
+        self._programs_names |= attributes | global_names
+        for name in sorted(global_names & function.__globals__.keys()):
+            self._watch(name, function.__globals__.get, name)
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            with suppress(ValueError):  # Never assigned.
+                self._watch(name, attrgetter("cell_contents"), cell)
+        defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
+        self._unvisited += [(f"a default of {function.__name__}", each) for each in defaults]
+
+    def _visit_holder(self, path: str, value: Any) -> None:
+        if isinstance(value, Iterator):
+            self._iterators.append(path)
+        if value is random or value is np.random:
+            self._programs_names.add("random")
+        if isinstance(value, ModuleType):
+            if not _is_installed(value.__name__):
+                self._holders.append((path, value, set()))
+        elif not _is_opaque(value if isinstance(value, type) else type(value)):
+            self._holders.append((path, value, set()))
+
+    def _follow_names(self, path: str, holder: Any, followed: set[str]) -> None:
+        """Those of its attributes that the code met so far mentions, and any layer or parameter."""
+        own = getattr(holder, "__dict__", {})
+        classes = (holder if isinstance(holder, type) else type(holder)).__mro__
+        spaces = [vars(each) for each in classes if not _is_opaque(each)]
+        names = {name for space in (own, *spaces) for name in space if name in self._names}
+        if isinstance(holder, Layer):
+            names |= {name for name, value in own.items() if _is_part(value)}
+        for name in sorted(names - followed - _BOOKKEEPING):
+            followed.add(name)
+            self._watch(f"{path}.{name}", own.get, name)
+            for space in (each for each in spaces if name in each):
+                if isinstance(space[name], MemberDescriptorType):
+                    with suppress(AttributeError):  # An empty slot.
+                        self._watch(f"{path}.{name}", attrgetter(name), holder)
+                elif callable(space[name]):
+                    self._unvisited.append((f"{path}.{name}", space[name]))
+                else:
+                    self._watch(f"{path}.{name}", space.get, name)
+
+    def _conclude(self) -> None:
+        names = self._programs_names
+        if self._iterators and "next" in names:
+            self.obstacle = f"it advances the iterator {self._iterators[0]}"
+        if "random" in names:
+            what = "{}, by drawing random numbers on the host".format
+            self.settings.add_derived(what("random"), random.getstate)
+            self.settings.add_derived(what("np.random"), lambda: pickle.dumps(np.random.get_state()))
+        for optimizer in self.optimizers:  # The program's own code would freeze what it reads.
+            if names & _SETTINGS_BY_STEP:
+                self.state.add("its optimizer's step, which it reads", attrgetter("iter"), optimizer)
+            if names & _SETTINGS:
+                self.state.add_derived("its optimizer's settings", partial(_settings_of, optimizer))
+
+
+def _label(value: Any) -> str:
+    return str(getattr(value, "__name__", type(value).__name__))
+
+
+def _is_part(value: Any) -> bool:
+    return isinstance(value, Layer) or (isinstance(value, Tensor) and value.stores_grad)
+
+
+def _is_distributed(value: Any) -> bool:
+    module = sys.modules.get("singa.opt.distributed")  # It is slow to import.
+    return module is not None and isinstance(value, module.DistOpt)
+
+
+def _settings_of(optimizer: Optimizer) -> list[object]:
+    def described(setting: Any, depth: int = 0) -> object:
+        if isinstance(setting, DecayScheduler) and depth < 4:
+            return id(setting), [described(each, depth + 1) for each in vars(setting).values()]
+        return setting if isinstance(setting, CONSTANTS) else id(setting)
+
+    return [*map(described, optimizer.default_config.values())]
+
+
+def _is_opaque(kind: type) -> bool:
+    """Of singa's own classes, only layers hold what a program changes."""
+    if kind.__module__.startswith("singa."):
+        return not issubclass(kind, Layer)
+    return kind is object
+
+
+def _uses_singa(function: FunctionType) -> bool:
+    """As an installed package of layers does."""
+    parts = (Tensor, Layer, Operator, *map(sys.modules.get, ("singa", "singa.layer", "singa.autograd")))
+    return not {*map(id, parts)}.isdisjoint(map(id, function.__globals__.values()))
+
+
+@cache
+def _is_installed(module: str) -> bool:
+    if module.partition(".")[0] in ("singa", *sys.builtin_module_names):
+        return True
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    return file.startswith(tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib"))))
+
+
+@lru_cache(maxsize=4096)
+def _names_in(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
+    """The attributes that it may mention, as `getattr` does too, and the globals."""
+    attributes = {each for each in code.co_consts if isinstance(each, str) and each.isidentifier()}
+    global_names = set()
+    for instruction in dis.get_instructions(code):
+        if instruction.opname.endswith(("_GLOBAL", "_NAME")):
+            global_names.add(instruction.argval)
+        elif instruction.opcode in dis.hasname:
+            attributes.add(instruction.argval)
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            more_attributes, more_globals = _names_in(inner)
+            attributes |= more_attributes
+            global_names |= more_globals
+    return frozenset(attributes), frozenset(global_names)

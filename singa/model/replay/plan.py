@@ -1,0 +1,223 @@
+"""One kind of call of a step: its rehearsal, then its capture, and from then on its replays."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from operator import attrgetter
+from typing import Any
+from weakref import WeakSet
+
+from singa._core.storage import Storage, start_recording, stop_recording
+from singa.autograd import engine
+from singa.autograd.operator import Mode, Node, Operator, Origin
+from singa.backend.capture import Capture, CaptureFailed, Graph
+from singa.backend.recording import Recording
+from singa.errors import DistributedError, GraphError
+from singa.model.replay.guards import Guards, Probes
+from singa.model.replay.ranks import Ranks
+from singa.model.replay.values import CONSTANTS, Call, leaves, learns, mapped
+from singa.tensor import Tensor, from_raw_tensor
+
+_LIBRARIES = "singa", "cupy", "cupy_backends"
+
+
+class _Result:
+    """A tensor in the graph's memory, of which each call gets a copy."""
+
+    def __init__(self, y: Tensor) -> None:
+        self._raw, self._requires_grad, self._origin = y.data, y.requires_grad, None
+        if learns(y):
+            node = Node(Operator("a step in graph mode"), [], [y.data], learns=True)
+            node.obstacle = "a replay keeps nothing for a later backward pass; use use_graph=False"
+            self._origin = Origin(node, 0)
+
+    def copy(self) -> Tensor:
+        y = from_raw_tensor(self._raw.Clone())
+        y.requires_grad, y.origin = self._requires_grad, self._origin
+        return y
+
+
+class Plan:
+    """Each method takes the step once. Afterwards `obstacle` may say why it has no future."""
+
+    def __init__(self, step: Callable[..., Any], call: Call) -> None:
+        self._step = step
+        self.guards = Guards(step, call.objects)
+        self.ranks = Ranks(self.guards.distributed)
+        self.obstacle: str | None = None
+        self.graph: Graph | None = None
+        self.rehearsal = Recording(call.backend, self.guards.settings.change)
+        self._writes_inputs = False
+        self._inputs: list[Tensor] = []
+        self._written_inputs: list[bool] = []
+        self._results: Any = None
+        self._training_after = Mode.training
+
+    def rehearse(self, call: Call) -> Any:
+        rehearsal, handles = self.rehearsal, _handles_of(call.inputs)
+        if not start_recording(rehearsal):
+            self.obstacle = "another thread is recording a step"
+            return self._step(*call.args, **call.kwargs)
+        try:
+            with _counting_passes() as passes:
+                results = self._step(*call.args, **call.kwargs)
+        finally:
+            stop_recording(rehearsal)
+        own = {each.data.storage for each in call.inputs}
+        self._writes_inputs = not own.isdisjoint(rehearsal.written)
+        for storage in own - self.guards.storages:
+            rehearsal.used.discard(storage)
+            rehearsal.written.discard(storage)
+        self.obstacle = (
+            self.guards.obstacle
+            or rehearsal.obstacle
+            or self.ranks.after_rehearsal(rehearsal)
+            or self._effect(handles)
+            or self._unwatched()
+            or _unfit(results, bool(passes))
+        )
+        return results
+
+    def _effect(self, handles: Probes) -> str | None:
+        change = self.guards.state.change() or self.guards.settings.change() or handles.change()
+        return change and f"it changes {change}"
+
+    def _unwatched(self) -> str | None:
+        if self.rehearsal.uploads and self.guards.large_array:
+            return f"it uploads host data, and {self.guards.large_array} may change"
+        if any(each not in self.guards.optimizers for each in self.rehearsal.optimizers):
+            return "its optimizer is not among its arguments, attributes or globals"
+        return None
+
+    def overlaps(self, call: Call) -> bool:
+        """Whether copies of these inputs would miss a write that the inputs themselves see."""
+        storages = [each.data.storage for each in call.inputs]
+        shared: WeakSet[Storage] = self.rehearsal.written
+        if self._writes_inputs:
+            if len(set(storages)) < len(storages):
+                return True
+            shared = self.rehearsal.used
+        return any(each in shared for each in storages)
+
+    def capture(self, call: Call) -> Any:
+        backend = self.rehearsal.backend
+        assert backend is not None
+        backend.synchronize()
+        backend.xp.get_default_memory_pool().free_all_blocks()  # Room for the graph's own pool.
+        copies = {id(x): _input_like(x) for x in call.inputs}
+        self._inputs = inputs = [copies[id(x)] for x in call.inputs]
+        self._fill_inputs(call)
+        self.guards.settings.renew()
+        known = self.guards.storages | {each.data.storage for each in inputs}
+        capture, handles = Capture(self.rehearsal, known, self.guards.settings.change), _handles_of(inputs)
+        training, (args, kwargs) = Mode.training, call.with_inputs(inputs)
+        try:
+            if not capture.begin():
+                raise CaptureFailed("another thread is recording a step")
+            results = self._step(*args, **kwargs)
+            for each in leaves(results):
+                if isinstance(each, Tensor):
+                    each.data.storage.settle()
+            if capture.capturing:
+                capture.finish()
+        except BaseException as error:
+            if capture.graph is not None or not _is_refusal(error):
+                capture.obstruct("it raised an exception")  # What it did until then, it has done.
+                self._return_inputs(call, capture)
+                raise
+            capture.abandon()
+            self.obstacle = f"its capture failed ({type(error).__name__}: {error})"
+        else:
+            self._return_inputs(call, capture)
+            self.obstacle = capture.obstacle or self._effect(handles) or _unfit(results, True)
+            if self.obstacle:
+                return results
+            self.graph, self._training_after = capture.graph, Mode.training
+            self._written_inputs = [each.data.storage in capture.written for each in inputs]
+            self._results = mapped(results, self._template)
+            return self._copy_results(call)
+        Mode.training = training
+        return self._step(*call.args, **call.kwargs)
+
+    def replay(self, call: Call) -> Any:
+        assert self.graph is not None
+        self.ranks.repeat()
+        self._fill_inputs(call)
+        self.graph.replay()
+        Mode.training = self._training_after
+        for x, own, written in zip(call.inputs, self._inputs, self._written_inputs, strict=True):
+            if written:
+                x.data.CopyData(own.data)
+        return self._copy_results(call)
+
+    def _fill_inputs(self, call: Call) -> None:
+        for x, own in zip(call.inputs, self._inputs, strict=True):
+            own.data.CopyData(x.data)
+
+    def _return_inputs(self, call: Call, capture: Capture) -> None:
+        for x, own in zip(call.inputs, self._inputs, strict=True):
+            if own.data.storage in capture.written or (capture.obstacle and self._writes_inputs):
+                x.data.CopyData(own.data)
+
+    def _template(self, result: Any) -> Any:
+        if not isinstance(result, Tensor):
+            return result
+        for index, own in enumerate(self._inputs):
+            if result is own:
+                return _Input(index)
+        return result if result.data.storage in self.guards.storages else _Result(result)
+
+    def _copy_results(self, call: Call) -> Any:
+        def copy(each: Any) -> Any:
+            if isinstance(each, _Input):
+                return call.inputs[each]
+            return each.copy() if isinstance(each, _Result) else each
+
+        return mapped(self._results, copy)
+
+
+class _Input(int):
+    """A result that is the input with this index."""
+
+
+def _input_like(x: Tensor) -> Tensor:
+    own = from_raw_tensor(x.data.empty_like())
+    own.requires_grad = x.requires_grad
+    return own
+
+
+def _handles_of(inputs: list[Tensor]) -> Probes:
+    probes = Probes()
+    for each in inputs:
+        probes.add("the type, device or data of an argument", attrgetter("data.storage"), each)
+    return probes
+
+
+@contextmanager
+def _counting_passes() -> Iterator[list[object]]:
+    passes: list[object] = []
+    engine.pass_listeners.append(listener := lambda parameters: passes.append(None))
+    try:
+        yield passes
+    finally:
+        engine.pass_listeners.remove(listener)
+
+
+def _unfit(results: Any, differentiated: bool) -> str | None:
+    for each in leaves(results):
+        if not isinstance(each, (Tensor, *CONSTANTS)):
+            return f"it returns a {type(each).__name__}"
+        if not differentiated and learns(each) and not each.origin.node.obstacle:
+            return "it leaves the backward pass to its caller"
+    return None
+
+
+def _is_refusal(error: BaseException) -> bool:
+    """Whether a library has raised it over what it does not do in a capture."""
+    if not isinstance(error, RuntimeError | MemoryError):
+        return False
+    if isinstance(error, DistributedError | GraphError):
+        return False
+    trace = error.__traceback__
+    while trace and trace.tb_next:
+        trace = trace.tb_next
+    return bool(trace and trace.tb_frame.f_globals.get("__name__", "").split(".")[0] in _LIBRARIES)

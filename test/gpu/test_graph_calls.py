@@ -1,0 +1,195 @@
+"""Graphs on the simulator: its rules of capture, what a replay costs, memory, and two ranks."""
+
+import gc
+import os
+import warnings
+
+import numpy as np
+import pytest
+from gpu.simulation import host_waits, launches, named, recording, run_function
+from gpu.test_graphs import Net, batch, sgd
+
+from singa import autograd, device, model, tensor
+from singa._core.driver import Event
+from singa.errors import DeviceError, DistributedError
+
+
+def break_the_rules():
+    gpu = device.create_cuda_gpu()
+    backend, cuda, x = gpu.backend, gpu.backend.xp.cuda, tensor.ones((1,), gpu)
+    context, side, stream = backend.context, backend.context.beside(), cuda.Stream(non_blocking=True)
+    earlier, kernels = Event(context, 0), type(backend.kernels)(backend.xp, side)
+
+    def captured(action):
+        with stream:
+            context.use_stream(stream.ptr)
+            stream.begin_capture()
+            try:
+                action()
+            except DeviceError:
+                pass
+            finally:
+                context.use_stream(0)
+            try:
+                return stream.end_capture()
+            except RuntimeError as error:
+                return str(error)
+
+    def fork(join):
+        Event(context, context.stream).hold(side.stream)
+        kernels.fill(1, x.data, 1, 5)
+        if join:
+            Event(side, side.stream).hold(context.stream)
+
+    def legacy():
+        context.use_stream(0)
+        x.set_value(2)
+
+    mistakes = [
+        context.synchronize,
+        lambda: Event(context, context.stream).query(),
+        legacy,
+        lambda: earlier.hold(context.stream),
+        lambda: fork(join=False),
+    ]
+    errors = [captured(each) for each in mistakes]
+    graph = captured(lambda: (fork(join=True), x.__iadd__(1), x.data.write().__imul__(2)))
+    values = [x.l1()]
+    graph.launch()
+    return errors, [*values, x.l1()]
+
+
+def test_the_simulator_keeps_cudas_rules(tmp_path):
+    errors, values = run_function(tmp_path, break_the_rules)
+    reasons = "waited for", "queried", "legacy stream", "work outside it", "has not joined"
+    assert [reason in error for reason, error in zip(reasons, errors, strict=True)] == [True] * 5
+    assert values == [1, 12]
+
+
+def replay_and_run_short():
+    from simulated import memory
+
+    gpu, found = device.create_cuda_gpu(), {}
+    autograd.training, net, (x, y) = True, Net(sgd()), batch(gpu, 0)
+    for _ in range(3):
+        net(x, y)
+    with recording() as found["replay"]:
+        net(x, y)
+    total = tensor.Tensor((1,), gpu)
+
+    @model.graph
+    def step(x):
+        total.data += 1
+        for size in 2, 3, 4:  # A graph keeps all three, and an eager step one at a time.
+            tensor.Tensor((size * len(x),), gpu)
+
+    gpu.ResetGraph(), gc.collect()
+    small, large = tensor.Tensor((100,), gpu), tensor.Tensor((10000,), gpu)
+    for room in 300_000, 100_000:
+        memory.capacity, before = memory.used + room, total.l1()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            try:
+                for _ in range(6):
+                    step(large)
+            except MemoryError as error:
+                found["error"] = str(error)
+        found[room] = total.l1() - before, [str(each.message) for each in caught]
+    for _ in range(3):
+        step(small)
+    with recording() as found["small"]:
+        step(small)
+    return found, total.l1()
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    return run_function(tmp_path_factory.mktemp("graphs"), replay_and_run_short)
+
+
+def test_a_replay_is_one_launch_beside_its_copies(alone):
+    calls = alone[0]["replay"]
+    assert len(named(calls, "cuGraphLaunch")) == len(named(calls, "cuMemcpyHtoDAsync")) == 1
+    assert len(launches(calls)) == 4
+    assert host_waits(calls) == named(calls, "cupy") == named(calls, "cudnnBackendExecute") == []
+
+
+def test_running_out_of_memory(alone):
+    found, total = alone
+    steps, (warning,) = found[300_000]
+    assert steps == 6
+    assert "too little memory" in warning
+    assert found[100_000] == (1, [])
+    assert "cuda:0 is out of memory: a tensor needs 120,000 bytes" in found["error"]
+    assert named(found["small"], "cuGraphLaunch")
+    assert total == 11
+
+
+class Exchanging(Net):
+    def train_one_batch(self, x, y, mode):
+        loss = autograd.softmax_cross_entropy(self.forward(x), y)
+        if mode == "top":
+            self.optimizer.backward_and_sparse_update(loss, 20, 0.25, topK=True)
+        else:
+            getattr(self.optimizer, mode)(loss)
+        return loss
+
+
+def train_on_ranks(first):
+    """Rank 1 has one smaller batch, and later loses its graph."""
+    rank, found = first.global_rank, {}
+    gpu = device.create_cuda_gpu_on(rank)
+    for mode in "backward_and_update", "backward_and_update_half", "top":
+        for use_graph in True, False:
+            gpu.SetRandSeed(0)
+            first.opt, stats = sgd(), first.stats()
+            net, graphed, losses = Exchanging(first), [], []
+            net.compile([batch(gpu, 0)[0]], use_graph=use_graph)
+            for step in range(12 if mode == "backward_and_update" else 5):
+                if (rank, step) == (1, 6):
+                    gpu.ResetGraph()
+                x, y = batch(gpu, 2 * step + rank, 2 if (rank, step) == (1, 4) else 4)
+                with recording() as calls:
+                    losses.append(net(x, y, mode))
+                graphed.append(len(named(calls, "cuGraphLaunch")))
+            arrays = map(tensor.to_numpy, [*losses, *net.get_states().values()])
+            sent = first.stats()["bytes_sent"] - stats["bytes_sent"]
+            found[mode, use_graph] = np.concatenate([each.ravel() for each in arrays]), sent, graphed
+    return found
+
+
+def test_two_ranks_capture_and_replay_together(tmp_path):
+    ranks = run_function(tmp_path, train_on_ranks, ranks=2)
+    for mode in "backward_and_update", "backward_and_update_half", "top":
+        for found in ranks:
+            (ours, sent, graphed), (expected, due, _) = found[mode, True], found[mode, False]
+            np.testing.assert_array_equal(ours, expected)
+            assert sent == due
+            assert graphed == ranks[0][mode, True][2]
+            assert graphed[:5] == [0, 0, 1, 1, 0]
+    assert ranks[0]["backward_and_update", True][2][5:] == [1, 0, 0, 0, 0, 1, 1]
+
+
+def lose_a_rank_in_a_replay(first):
+    gpu = device.create_cuda_gpu_on(first.global_rank)
+    gpu.SetRandSeed(0)
+    autograd.training, net = True, Net(first)
+    for step in range(4):
+        net(*batch(gpu, step))
+    if first.global_rank == 1:  # It agrees to the next replay, and then dies.
+        gpu.backend.launch = lambda graph: (first.communicator.job.group.abandon("it died"), die())
+    try:
+        net(*batch(gpu, 4))
+        gpu.Sync()
+    except DistributedError as error:
+        return str(error)
+
+
+def die():
+    with open(os.path.join(os.environ["SIMULATOR_SCRATCH"], "result-1"), "wb") as file:
+        file.write(b"N.")  # None, pickled.
+    os._exit(0)
+
+
+def test_a_replay_is_watched(tmp_path):
+    assert run_function(tmp_path, lose_a_rank_in_a_replay, ranks=2) == ["it died", None]

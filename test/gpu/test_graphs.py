@@ -1,0 +1,362 @@
+"""Graph mode gives eager's numbers, bit for bit. These run on a GPU, or on the simulator."""
+
+import copy
+import random
+import threading
+import warnings
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from support.arrays import assert_close, assert_equal, normal, parameter
+from support.devices import require_gpu
+
+from singa import autograd, checkpoint, device, layer, model, opt, tensor
+from singa.backend.capture import Graph
+from singa.errors import ArgumentError, GraphError
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def gpu():
+    require_gpu()
+    yield device.create_cuda_gpu()
+    device.set_precision("fp32")
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    made, replay = [], Graph.replay
+    monkeypatch.setattr(Graph, "replay", lambda graph: (made.append(None), replay(graph)))
+    return made
+
+
+class Net(model.Model):
+    def __init__(self, optimizer):
+        self.optimizer = optimizer
+        self.conv, self.norm = layer.Conv2d(8, 3, padding=1), layer.BatchNorm2d()
+        self.drop, self.head = layer.Dropout(0.25), layer.Linear(3)
+
+    def forward(self, x):
+        y = autograd.relu(autograd.add(self.norm(self.conv(x)), x))
+        return self.head(self.drop(autograd.tanh(autograd.flatten(y))))
+
+    def train_one_batch(self, x, y):
+        logits = self.forward(x)
+        loss = autograd.softmax_cross_entropy(logits, y)
+        self.optimizer(loss)
+        return logits, loss
+
+
+def batch(gpu, step, size=4):
+    labels = np.random.default_rng(step).integers(3, size=size, dtype=np.int32)
+    return tensor.from_numpy(normal(size, 8, 2, 2, seed=step), gpu), tensor.from_numpy(labels, gpu)
+
+
+def sgd():
+    return opt.SGD(opt.ExponentialDecay(0.1, 2, 0.5), momentum=0.9, weight_decay=0.01)
+
+
+def train(gpu, use_graph, make=sgd, between=None, sizes=(4,) * 9):
+    """All results, which are read only at the end, and then all states."""
+    gpu.SetRandSeed(0)
+    net, kept = Net(make()), []
+    net.compile([batch(gpu, 0)[0]], use_graph=use_graph)
+    for step, size in enumerate(sizes):
+        kept += net(*batch(gpu, step, size))
+        if between and step == 4:
+            kept += between(net, gpu) or []
+    assert net.optimizer.iter > 0
+    return [*map(tensor.to_numpy, [*kept, *net.get_states().values()]), net.optimizer.iter]
+
+
+def assert_same(ours, expected):
+    for each, theirs in zip(ours, expected, strict=True):
+        assert_equal(each, theirs)
+
+
+@pytest.mark.parametrize(
+    "make", [sgd, lambda: opt.AdamW(opt.WarmUp(0.01, 5), clip_norm=0.5), lambda: opt.DistOpt(sgd())]
+)
+def test_schedules_masks_and_statistics_advance(gpu, replays, make, monkeypatch):
+    monkeypatch.setattr(opt.DistOpt, "iter", property(lambda self: self.opt.iter), raising=False)
+    assert_same(train(gpu, True, make), train(gpu, False, make))
+    assert len(replays) == 6
+
+
+def test_each_batch_size_has_its_graph(gpu, replays):
+    sizes = 4, 4, 4, 2, 4, 2, 4, 2, 3, 4
+    assert_same(train(gpu, True, sizes=sizes), train(gpu, False, sizes=sizes))
+    assert len(replays) == 4
+
+
+def evaluate(net, gpu):
+    net.eval()
+    logits = net(batch(gpu, 99)[0])
+    net.train()
+    return [logits]
+
+
+def overwrite_states(net, gpu):
+    net.set_states({name: tensor.to_numpy(each) / 2 for name, each in net.get_states().items()})
+
+
+def defer_a_result(net, gpu):
+    """It reads the bias, which the next replay overwrites."""
+    return [autograd.add_bias(tensor.ones((2, 3), gpu), net.head.b)]
+
+
+def restore_optimizer(net, gpu):
+    states = net.optimizer.get_states()
+    halved = {name: each / 2 for name, each in states["moments"].items()}
+    net.optimizer.set_states({"step_counter": 1, "moments": halved})
+
+
+def replace_a_weight(net, gpu):
+    net.head.W.data = (net.head.W / 2).data
+
+
+WITHOUT_A_NEW_CAPTURE = {
+    "evaluation": evaluate,
+    "set_states": overwrite_states,
+    "a deferred result": defer_a_result,
+    "lr": lambda net, gpu: setattr(net.optimizer, "lr", 0.003),
+    "seed": lambda net, gpu: gpu.SetRandSeed(5),
+    "an attribute that it does not read": lambda net, gpu: setattr(net, "epoch", 1),
+}
+WITH_ONE = {
+    "the optimizer's states": restore_optimizer,
+    "a weight's memory": replace_a_weight,
+    "a layer": lambda net, gpu: setattr(net, "drop", layer.Dropout(0.5)),
+    "a layer's setting": lambda net, gpu: setattr(net.norm, "momentum", 0.5),
+    "freeze": lambda net, gpu: net.norm.freeze(),
+    "no momentum": lambda net, gpu: setattr(net.optimizer, "momentum", 0),
+    "clipping": lambda net, gpu: setattr(net.optimizer, "clip_norm", 0.1),
+    "a group": lambda net, gpu: net.optimizer.register([net.head.W], {"lr": 0.5}),
+    "precision": lambda net, gpu: device.set_precision("tf32"),
+    "ResetGraph": lambda net, gpu: gpu.ResetGraph(),
+}
+
+
+@pytest.mark.parametrize("change", WITHOUT_A_NEW_CAPTURE | WITH_ONE)
+def test_changes_between_steps(gpu, replays, change):
+    results, between = [], (WITHOUT_A_NEW_CAPTURE | WITH_ONE)[change]
+    for use_graph in True, False:
+        device.set_precision("bf16" if change in ("set_states", "evaluation") else "fp32")
+        results.append(train(gpu, use_graph, between=between, sizes=(4,) * 8))
+    assert_same(*results)
+    assert len(replays) == (3 if change in WITH_ONE else 5)
+
+
+def test_a_checkpoint_goes_back_with_its_masks(gpu, replays, tmp_path):
+    device.set_precision("bf16")
+    net, runs = Net(opt.Adam(0.01)), []
+    for step in range(4):
+        net(*batch(gpu, step))
+    checkpoint.save(tmp_path / "run", net, net.optimizer)
+    for _ in range(2):
+        runs.append([tensor.to_numpy(net(*batch(gpu, step))[1]) for step in range(4)])
+        checkpoint.load(tmp_path / "run", net, net.optimizer)
+    assert_same(*runs)
+    assert len(replays) == 1 + 4 + 2
+    assert tensor.to_numpy(copy.deepcopy(net)(*batch(gpu, 0))[1]) == runs[0][0]
+
+
+def test_a_function_sees_refilled_tensors_and_writes_to_its_arguments(gpu, replays):
+    hidden, total = tensor.Tensor((2,), gpu), tensor.Tensor((2,), gpu)
+
+    @model.graph
+    def step(x, scale=1):
+        x += hidden
+        total.data += x.data
+        return {"x": x, "rest": [total, x[1:] * scale, None]}
+
+    for i in range(5):
+        hidden.set_value(i)
+        x = tensor.ones((2,), gpu)
+        results = step(x, scale=3)
+        assert results["x"] is x
+        assert results["rest"][0] is total
+        assert_equal(x, [i + 1] * 2)
+        assert_equal(results["rest"][1], [3 * (i + 1)])
+    assert_equal(total, [15, 15])
+    assert len(replays) == 3
+    with pytest.warns(RuntimeWarning, match="an argument shares"):
+        step(total, scale=3)
+    assert_equal(total, [38, 38])
+
+
+def test_the_classic_loop_is_captured_with_a_constant_upload(gpu, replays):
+    weight, optimizer = parameter(np.float32([[1, 2]]), gpu), opt.SGD(0.25)
+
+    @model.graph
+    def step():
+        autograd.training = True
+        loss = autograd.matmul(weight, tensor.from_numpy(np.float32([[1], [2]]), gpu))
+        for pair in autograd.backward(loss):
+            optimizer.update(*pair)
+        optimizer.step()
+        return loss
+
+    for _ in range(6):
+        autograd.training = False
+        loss = step()
+    assert autograd.training
+    assert_equal(weight, [[-0.5, -1]])
+    assert len(replays) >= 2
+    with pytest.raises(GraphError, match="a replay keeps nothing"):
+        optimizer(loss)
+
+
+class Own(opt.SGD):
+    def apply(self, *args):
+        super().apply(*args)
+
+
+def count(state, x):
+    state.calls += 1
+    return x * state.calls
+
+
+def upload(state, x):
+    return x * tensor.from_numpy(state.array, x.device)
+
+
+def draw(state, x):
+    noise = tensor.zeros_like(x)
+    return x * noise.uniform(0, 1)
+
+
+def decay(state, x):
+    state.optimizer.lr.init_value *= 0.5
+    return x
+
+
+UNFIT = {
+    "reads a value back": lambda state, x: x * x.l1(),
+    "changes .*calls": count,
+    "changes .*log": lambda state, x: state.log.append(x) or x,
+    "may change": upload,
+    "random numbers on the host$": draw,
+    "changes random": lambda state, x: x * random.random(),
+    "iterator": lambda state, x: x * next(state.numbers),
+    "on the host": lambda state, x: x * state.on_host.l1(),
+    "settings": decay,
+    "which it reads": lambda state, x: x * state.optimizer.iter,
+    "Own, takes its steps": lambda state, x: state.own and x,
+    "capture failed": lambda state, x: tensor.einsum("ij,ij->ij", x, x),
+}
+
+
+@pytest.mark.parametrize("reason", UNFIT)
+def test_what_cannot_be_captured_runs_eagerly_with_one_warning(gpu, replays, reason):
+    def run(decorate):
+        gpu.SetRandSeed(0), random.seed(0)
+        weight, prepare = parameter(normal(20000, 1) / 100, gpu), UNFIT[reason]
+        state = SimpleNamespace(calls=0, log=[], numbers=iter(range(9)), on_host=tensor.ones((1,)))
+        state.array, state.own, state.optimizer = normal(1, 20000), Own(), opt.Adam(1e-4)
+        if reason != "may change":
+            weight = parameter(normal(4, 1), gpu)
+
+        @decorate
+        def step(x):
+            x = autograd.dropout(x, ratio=0.25)
+            loss = autograd.matmul(prepare(state, x), weight)
+            state.optimizer(loss)
+            return loss
+
+        losses = []
+        for i in range(7):
+            state.array += 1
+            losses.append(step(tensor.from_numpy(normal(1, len(weight), seed=i), gpu)))
+        return [*map(tensor.to_numpy, [*losses, weight]), state.optimizer.iter, len(state.log)]
+
+    with pytest.warns(RuntimeWarning, match=f"step runs eagerly.*{reason}") as caught:
+        ours = run(model.graph)
+    assert_same(ours, run(lambda step: step))
+    assert [each.filename for each in caught] == [__file__]
+    assert not replays
+
+
+@pytest.mark.parametrize("surprise", ["read", "upload", "raise"])
+def test_a_surprise_during_the_capture_loses_nothing(gpu, surprise):
+    total, ticks = tensor.Tensor((1,), gpu), iter(range(9)).__next__  # Hidden from the guards.
+
+    @model.graph
+    def step(x):
+        total.data += x.data
+        surprising = ticks() == 1
+        if surprising and surprise == "read":
+            assert total.l1() == 3
+        if surprising and surprise == "raise":
+            raise KeyError("the program's own")
+        total.data += tensor.from_numpy(np.float32([1 + surprising]), gpu).data
+
+    x = tensor.ones((1,), gpu)
+    step(x)
+    if surprise == "raise":
+        pytest.raises(KeyError, step, x)
+    else:
+        step(x)
+    assert total.l1() == (3 if surprise == "raise" else 5)
+    for _ in range(4):
+        step(x)
+    assert total.l1() == (11 if surprise == "raise" else 13)
+
+
+def test_arguments_that_never_repeat(gpu):
+    step, x = model.graph(lambda x, number: x * number), tensor.ones((1,), gpu)
+    with pytest.warns(RuntimeWarning, match="keep changing") as caught:
+        assert [step(x, number).l1() for number in range(40)] == [*range(40)]
+    assert len(caught) == 1
+
+
+def test_a_loss_for_the_caller_to_differentiate(gpu):
+    weight, optimizer = parameter(np.ones((1, 1)), gpu), opt.SGD(1)
+    step = model.graph(lambda x: autograd.matmul(x, weight))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(5):
+            optimizer(step(tensor.ones((1, 1), gpu)))
+    assert ["leaves the backward pass" in str(each.message) for each in caught] == [True]
+    assert_equal(weight, [[-4]])
+
+
+def test_another_threads_work_stays_out_of_the_graph(gpu, replays):
+    other, go = tensor.Tensor((1,), gpu), threading.Event()
+    thread = threading.Thread(target=lambda: go.wait(10) and other.__iadd__(1))
+    cues = iter([lambda: None, lambda: (go.set(), thread.join(0.2))]).__next__
+
+    @model.graph
+    def step(x):
+        cues()()
+        return x + 1
+
+    thread.start()
+    assert [step(tensor.ones((1,), gpu) * i).l1() for i in range(4)] == [1, 2, 3, 4]
+    thread.join()
+    assert (other.l1(), len(replays)) == (1, 2)
+
+
+def test_a_bad_label_is_reported_from_a_replay(gpu, replays):
+    net = Net(sgd())
+    for step in range(4):
+        x, y = batch(gpu, step)
+        net(x, y)
+    net(x, y.set_value(7))
+    with pytest.raises(ArgumentError, match="label 7"):
+        gpu.Sync()
+    assert replays
+
+
+def test_dropout_is_philox(gpu):
+    from singa.backend.cuda_random import Key, dropout
+
+    # Philox4x32-10's published answer for a key and a counter of zeros.
+    bits, ones = [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8], tensor.ones((4,), gpu).data
+    for place, value in enumerate(bits):
+        kept = [dropout(ones, Key(0), (value + d) / 2**32).to_array()[place] > 0 for d in (0, 1)]
+        assert kept == [True, False]
+    mask = dropout(tensor.ones((40001,), gpu).data, gpu.random_key(), 0.25).to_array()
+    assert_close([mask.mean(), (mask[1:] * mask[:-1]).mean()], [1, 1], rtol=0.02)
