@@ -6,7 +6,7 @@ from typing import Any
 from singa import _profiling
 from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import empty, kInt
-from singa.autograd.operator import Edge, Node, Origin
+from singa.autograd.operator import Node, Origin
 from singa.backend.settings import Shape
 from singa.errors import ArgumentError, GraphError
 from singa.ops import checks
@@ -14,6 +14,8 @@ from singa.tensor import Tensor, from_raw_tensor
 
 pass_listeners: list[Callable[[Sequence[Tensor]], None]] = []
 """Called with its parameters whenever a backward pass begins."""
+
+_Flowing = dict[tuple[Node, int], Any]  # By origin: the gradients that wait for their node.
 
 
 class BackwardPass:
@@ -43,20 +45,13 @@ class BackwardPass:
             listener(self.parameters)
         if not self._steps:
             return
-        flowing: dict[Origin, Any] = {self._y.origin: self._seed(dy)}
+        flowing: _Flowing = {self._y.origin: self._seed(dy)}
         gradients: dict[Tensor, Raw] = {}
         for node, finished in self._steps:
-            requests = [_request(edge, gradients, slots) for edge in node.edges]
-            dxs = _differentiate(node, flowing, requests)
+            _pass_over(node, flowing, gradients, slots)
             if not retain_graph:
                 node.operator.release()
                 node.obstacle = "an optimizer has passed over it without retain_graph=True"
-            for edge, request, dx in zip(node.edges, requests, dxs, strict=True):
-                origin, parameter, _, _ = edge
-                if parameter is not None:
-                    _accumulate(gradients, parameter, request, dx)
-                if dx is not None and origin is not None and origin.node.learns:
-                    _pass_on(flowing, origin, dx)
             for parameter in finished:
                 yield parameter, gradients.pop(parameter)
 
@@ -121,19 +116,45 @@ def _schedule(root: Node) -> list[tuple[Node, list[Tensor]]]:
     return steps
 
 
+def _pass_over(
+    node: Node,
+    flowing: _Flowing,
+    gradients: dict[Tensor, Raw],
+    slots: Mapping[Tensor, Raw] | None,
+) -> None:
+    """Send the gradients of a node's outputs on to its inputs. Nothing else outlives this call."""
+    requests: list[Raw | bool] = []
+    for origin, parameter, _, _ in node.edges:
+        onward = origin is not None and origin[0].learns
+        requests.append(
+            onward if parameter is None else _request(parameter, onward, gradients, slots)
+        )
+    dxs = _differentiate(node, flowing, requests)
+    for index, (origin, parameter, dims, _) in enumerate(node.edges):
+        request, dx = requests[index], dxs[index]
+        if request is False:
+            continue
+        if dx is not None and (type(dx) is not Raw or dx.dims != dims):
+            dx = _shaped(dx, dims, node)
+        if parameter is not None:
+            _accumulate(gradients, parameter, request, dx)
+        if dx is not None and origin is not None and origin[0].learns:
+            _pass_on(flowing, origin, dx)
+
+
 def _request(
-    edge: Edge, gradients: dict[Tensor, Raw], slots: Mapping[Tensor, Raw] | None
+    parameter: Tensor,
+    onward: bool,
+    gradients: dict[Tensor, Raw],
+    slots: Mapping[Tensor, Raw] | None,
 ) -> Raw | bool:
     """A parameter's first contribution gets the tensor that its gradient will be."""
-    origin, parameter, _, _ = edge
-    if parameter is None:
-        return _learns(origin)
     if parameter in gradients:
         return True
     gradient = parameter.data.empty_like() if slots is None else slots[parameter]
     gradients[parameter] = gradient
     # What also flows on must not be computed in a tensor that later contributions add to.
-    if origin is not None and origin.node.learns:
+    if onward:
         gradient.SetFloatValue(0)
         return True
     return gradient
@@ -152,23 +173,23 @@ def _accumulate(
         gradient.CopyData(dx)
 
 
-def _pass_on(flowing: dict[Origin, Any], origin: Origin, dx: Raw) -> None:
-    _, backend, dtype = origin.node.outputs[origin.index]
+def _pass_on(flowing: _Flowing, origin: Origin, dx: Raw) -> None:
+    node, index = origin
+    _, backend, dtype = node.outputs[index]
     if dx.backend is not backend:  # The tensor was moved after it was computed.
         dx = Raw(dx)
         dx.ToDevice(backend.device)
     if dx.dtype != dtype != kInt:  # Its consumer mixed float16 with float32.
         dx = dx.AsType(dtype)
     # Never in place: an operator may hand one tensor to several inputs.
-    flowing[origin] = backend.add_gradients(flowing[origin], dx) if origin in flowing else dx
+    earlier = flowing.get(origin)
+    flowing[origin] = dx if earlier is None else backend.add_gradients(earlier, dx)
 
 
-def _differentiate(
-    node: Node, flowing: dict[Origin, Any], requests: Sequence[Raw | bool]
-) -> list[Raw | None]:
+def _differentiate(node: Node, flowing: _Flowing, requests: Sequence[Raw | bool]) -> Sequence[Any]:
     operator, dys = node.operator, []
     for index, (dims, backend, dtype) in enumerate(node.outputs):
-        dy = flowing.pop(Origin(node, index), None)
+        dy = flowing.pop((node, index), None)
         if dy is None:  # The loss does not depend on this output.
             dy = empty(backend, dims, dtype)
             dy.SetFloatValue(0)
@@ -184,22 +205,17 @@ def _differentiate(
             dxs = operator.backward(*dys)
     finally:
         operator.requests = None
-    if not isinstance(dxs, tuple | list):
+    if not isinstance(dxs, (tuple, list)):
         dxs = (dxs,)
     if len(dxs) != len(requests):
         raise GraphError(
             f"{operator.name}.backward returned {len(dxs)} gradients for {len(requests)} inputs"
         )
-    return [
-        None if request is False or dx is None else _shaped(dx, edge.dims, node)
-        for dx, request, edge in zip(dxs, requests, node.edges, strict=True)
-    ]
+    return dxs
 
 
 def _shaped(dx: Any, dims: Shape, node: Node) -> Raw:
     """Kernels trust shapes, and programs write operators of their own."""
-    if isinstance(dx, Raw) and dx.dims == dims:
-        return dx
     if isinstance(dx, Raw) and checks.alike(dx.dims, dims):
         return dx.reshaped(dims)
     raise GraphError(

@@ -15,6 +15,8 @@ from singa.errors import ArgumentError, GraphError
 from singa.ops import checks
 from singa.tensor import Tensor
 
+_new = tuple.__new__  # A NamedTuple's own constructor is Python, and takes three times as long.
+
 
 class Mode:
     training = False
@@ -48,7 +50,9 @@ class Node:
     ) -> None:
         self.operator = operator
         self.edges = edges
-        self.outputs = [(y.dims, y.storage.backend, y.dtype) for y in outputs]
+        self.outputs: list[tuple[Shape, ArrayBackend, int]] = []
+        for y in outputs:  # Before Python 3.12 a comprehension costs a call.
+            self.outputs.append((y.dims, y.backend, y.dtype))
         self.learns = learns
         """Whether a gradient flows through here to some parameter."""
         self.obstacle = None if Mode.training else "it ran while autograd.training was False"
@@ -137,15 +141,18 @@ class Operator:
             earlier.operator = copy.copy(self)
             self._last_node = None
         raws, edges, requires_grad, learns = [], [], False, False
+        backend, apart = None, False
         for x in xs:
             if not isinstance(x, Tensor):
                 raise ArgumentError(f"{type(self).__name__} takes Tensors, not {type(x).__name__}")
-            raws.append(x.data)
-            origin, parameter = x.origin, x if x._stores_grad else None
-            edges.append(Edge(origin, parameter, x.data.dims, x if origin is None else id(x)))
+            raw, origin, parameter = x.data, x.origin, x if x._stores_grad else None
+            raws.append(raw)
+            edges.append(_new(Edge, (origin, parameter, raw.dims, x if origin is None else id(x))))
             requires_grad = requires_grad or x.requires_grad
-            learns = learns or x._stores_grad or (origin is not None and origin.node.learns)
-        if len(raws) > 1:
+            learns = learns or parameter is not None or (origin is not None and origin[0].learns)
+            if raw.backend is not backend:
+                backend, apart = raw.backend, backend is not None
+        if apart:
             bring_together(type(self).__name__, *raws)
         self.requires_grad = requires_grad
         self._saved, self._edges = None, ()
@@ -157,13 +164,13 @@ class Operator:
         results = (results,) if isinstance(results, Raw) else self._several(results)
         node = Node(self, edges, results, learns and requires_grad and self.differentiable)
         self._last_node, self._edges, self._outputs = weakref.ref(node), edges, node.outputs
-        ys = []
-        for index, result in enumerate(results):
+        ys: list[Tensor] = []
+        for result in results:
             # A result gets a handle of its own, so that moving it does not move an input.
             y = Tensor.__new__(Tensor)
             y.data = Raw(result) if result in raws else result
             y.requires_grad = requires_grad
-            y.origin = Origin(node, index)
+            y.origin = _new(Origin, (node, len(ys)))
             ys.append(y)
         return tuple(ys)
 

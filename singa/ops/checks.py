@@ -78,6 +78,8 @@ def gradient_of(what: str, dy: Raw, dims: Shape, kept: Raw) -> None:
 
 
 def broadcast(what: str, *shapes: Shape) -> Shape:
+    if shapes and shapes[0] and shapes.count(shapes[0]) == len(shapes):
+        return shapes[0]
     try:
         return np.broadcast_shapes(*(dims or (0,) for dims in shapes))
     except ValueError:
@@ -92,6 +94,8 @@ def fits(what: str, role: str, dims: Shape, into: Shape) -> None:
 
 def alike(first: Shape, second: Shape) -> bool:
     """Whether two shapes differ only by axes of length 1."""
+    if first == second:
+        return True
     return [n for n in first or (0,) if n != 1] == [n for n in second or (0,) if n != 1]
 
 
@@ -125,6 +129,8 @@ def numbers(what: str, role: str, values: Any) -> NDArray[Any]:
 
 
 def number(what: str, role: str, value: Any) -> float:
+    if type(value) is float:
+        return value
     array = numbers(what, role, value)
     if array.size != 1:
         raise ArgumentError(f"{what}: the {role} must be one number, not of shape {array.shape}")
