@@ -117,18 +117,18 @@ class Capture(Recording):
     def begin(self) -> bool:
         """False if another thread is recording."""
         gpu, cupy = self._gpu, self._gpu.xp
-        self._stream = cupy.cuda.Stream(non_blocking=True)  # The default one cannot be captured.
+        stream = gpu.capture_stream
         if not start_recording(self):
             return False
         with ExitStack() as stack:
             stack.callback(self._over.set)
             stack.callback(stop_recording, self)
-            stack.enter_context(self._stream)
+            stack.enter_context(stream)
             pool = cupy.cuda.MemoryPool(self._new_block)
             stack.enter_context(cupy.cuda.using_allocator(pool.malloc))
-            gpu.context.use_stream(self._stream.ptr)
+            gpu.context.use_stream(stream.ptr)
             stack.callback(gpu.context.use_stream, gpu.stream.ptr)
-            self._stream.begin_capture()
+            stream.begin_capture()
             self.capturing, self._redirections = True, stack.pop_all()
         return True
 
@@ -159,7 +159,7 @@ class Capture(Recording):
     def _end(self) -> _Work:
         self.capturing = False
         stop_recording(self)
-        used, written, stream = list(self.used), list(self.written), self._stream
+        used, written, stream = list(self.used), list(self.written), self._gpu.capture_stream
         try:
             with self._redirections:
                 try:

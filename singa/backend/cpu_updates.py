@@ -7,7 +7,9 @@ from singa.backend.updates import Rule, Update, Updates
 
 
 class CpuUpdates(Updates):
-    def step_floats(self, updates: list[Update], rule: Rule, norm: Raw | None, live: Raw | None) -> None:
+    def step_floats(
+        self, updates: list[Update], rule: Rule, norm: Raw | None, live: Raw | None
+    ) -> None:
         if norm is not None:
             scale = self.clipping_scale(norm, rule.grad_scale, rule.clip_norm)
             rule = rule._replace(grad_scale=scale.read().item())

@@ -20,7 +20,9 @@ _VECTOR, _MOST_VECTORS, _VECTOR_SPAN = struct.Struct("Q2q"), 160, 32 * BLOCK_THR
 class CudaUpdates(Updates):
     backend: CudaBackend
 
-    def step_floats(self, updates: list[Update], rule: Rule, norm: Raw | None, live: Raw | None) -> None:
+    def step_floats(
+        self, updates: list[Update], rule: Rule, norm: Raw | None, live: Raw | None
+    ) -> None:
         kernels, numbers = self.backend.kernels, rule.packed()
         for start in range(0, len(updates), _MOST_UPDATES):
             table, blocks = [], 0

@@ -9,6 +9,7 @@ import gc
 import struct
 from collections import deque
 from collections.abc import Callable
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
@@ -59,6 +60,11 @@ class CupyBackend(ArrayBackend):
         """CuPy, which works on whichever GPU is current: from now on, this one."""
         self.context.activate()
         return self._cupy
+
+    @cached_property
+    def capture_stream(self) -> Any:
+        """The default stream cannot be captured."""
+        return self.xp.cuda.Stream(non_blocking=True)
 
     def allocate(self, nbytes: int) -> Any:
         try:

@@ -12,6 +12,8 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from weakref import WeakSet
 
+import numpy as np
+
 from singa._core.storage import CREATE, WRITE, Storage
 from singa._core.tensor import Tensor as Raw
 from singa.backend.gpu import CupyBackend
@@ -88,7 +90,7 @@ class Recording:
         """Another thread is about to use this device."""
 
     def note_upload(self, pinned: Any, nbytes: int) -> None:
-        self.uploads.append(hashlib.blake2b(memoryview(pinned).cast("B")[:nbytes]).digest())
+        self.uploads.append(hashlib.blake2b(np.frombuffer(pinned, np.uint8, nbytes).data).digest())
 
     # From the parts that keep state on the host.
 

@@ -51,7 +51,11 @@ class Updates:
         self.backend = backend
 
     def step(
-        self, updates: Sequence[Update], rule: Rule, norm: Raw | None = None, live: Raw | None = None
+        self,
+        updates: Sequence[Update],
+        rule: Rule,
+        norm: Raw | None = None,
+        live: Raw | None = None,
     ) -> None:
         """Update in place. With the `norm` of all the step's gradients, clip them first.
 
@@ -91,7 +95,9 @@ class Updates:
 
         return self.backend.evaluate(scale, norm)
 
-    def step_floats(self, updates: list[Update], rule: Rule, norm: Raw | None, live: Raw | None) -> None:
+    def step_floats(
+        self, updates: list[Update], rule: Rule, norm: Raw | None, live: Raw | None
+    ) -> None:
         sqrt, scale = self.backend.xp.sqrt, rule.grad_scale
         if norm is not None:
             scale = self.clipping_scale(norm, scale, rule.clip_norm).read()

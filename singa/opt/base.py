@@ -19,6 +19,8 @@ from singa.opt.schedules import Scheduled, Setting, value_at
 from singa.tensor import Tensor, float32, from_numpy, from_raw_tensor, int32, to_numpy
 from singa.tensor.base import follow_first
 
+_NUMBERS = float, int, bool
+
 
 class Optimizer:
     """Subclasses override `apply`. `default_config` is read at every update."""
@@ -117,11 +119,13 @@ class Optimizer:
     def _common_setting(self, name: str) -> float:
         if name == "lr" and self._lr_until_next_step is not None:
             return self._lr_until_next_step
-        return value_at(self.iter, name, self.default_config[name])
+        setting = self.default_config[name]
+        return float(setting) if type(setting) in _NUMBERS else value_at(self.iter, name, setting)
 
     def register(self, param_group: Iterable[Tensor], config: Mapping[str, Any]) -> None:
         """Give these parameters settings of their own."""
-        self._configs.update(dict.fromkeys(param_group, dict(config)))
+        shared = dict(config)  # By its identity the group is updated in one pass.
+        self._configs.update(dict.fromkeys(param_group, shared))
 
     def device_check(self, *inputs: Tensor) -> None:
         """Move the others, in place, to the first one's device."""

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from gpu.simulation import host_waits, launches, named, recording, run_function
 from gpu.test_graphs import Net, batch, sgd
+from support.devices import require_module
 
 from singa import autograd, device, model, tensor
 from singa._core.driver import Event
@@ -17,7 +18,11 @@ from singa.errors import DeviceError, DistributedError
 def break_the_rules():
     gpu = device.create_cuda_gpu()
     backend, cuda, x = gpu.backend, gpu.backend.xp.cuda, tensor.ones((1,), gpu)
-    context, side, stream = backend.context, backend.context.beside(), cuda.Stream(non_blocking=True)
+    context, side, stream = (
+        backend.context,
+        backend.context.beside(),
+        cuda.Stream(non_blocking=True),
+    )
     earlier, kernels = Event(context, 0), type(backend.kernels)(backend.xp, side)
 
     def captured(action):
@@ -61,7 +66,7 @@ def break_the_rules():
 
 def test_the_simulator_keeps_cudas_rules(tmp_path):
     errors, values = run_function(tmp_path, break_the_rules)
-    reasons = "waited for", "queried", "legacy stream", "work outside it", "has not joined"
+    reasons = "awaited", "queried", "legacy stream", "work outside it", "has not joined"
     assert [reason in error for reason, error in zip(reasons, errors, strict=True)] == [True] * 5
     assert values == [1, 12]
 
@@ -154,7 +159,11 @@ def train_on_ranks(first):
                 graphed.append(len(named(calls, "cuGraphLaunch")))
             arrays = map(tensor.to_numpy, [*losses, *net.get_states().values()])
             sent = first.stats()["bytes_sent"] - stats["bytes_sent"]
-            found[mode, use_graph] = np.concatenate([each.ravel() for each in arrays]), sent, graphed
+            found[mode, use_graph] = (
+                np.concatenate([each.ravel() for each in arrays]),
+                sent,
+                graphed,
+            )
     return found
 
 
@@ -193,3 +202,15 @@ def die():
 
 def test_a_replay_is_watched(tmp_path):
     assert run_function(tmp_path, lose_a_rank_in_a_replay, ranks=2) == ["it died", None]
+
+
+def test_the_real_cupy_takes_these_calls():
+    cuda = require_module("cupy").cuda  # Its compiled functions have their signatures as text.
+    assert "non_blocking (bool)" in cuda.Stream.__doc__
+    assert "begin_capture(self, mode=None)" in cuda.Stream.begin_capture.__doc__
+    assert "streamCaptureModeRelaxed" in cuda.Stream.begin_capture.__doc__
+    assert "launch(self, stream=None)" in cuda.Graph.launch.__doc__
+    assert "MemoryPool(allocator=None)" in cuda.MemoryPool.__doc__
+    assert "Memory(size_t size)" in cuda.Memory.__doc__
+    assert "MemoryPointer(BaseMemory mem, ptrdiff_t offset)" in cuda.MemoryPointer.__doc__
+    assert issubclass(cuda.memory.OutOfMemoryError, MemoryError)

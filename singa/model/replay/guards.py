@@ -42,9 +42,25 @@ if TYPE_CHECKING:
 
 _MOST_ENTRIES = 4096  # Of a longer list or dict only the length is watched.
 _LARGEST_ARRAY = 1 << 16  # Bytes. Comparing more before each replay would cost too much.
-_ALWAYS_CALLED = "__call__", "__getitem__", "__iter__", "__enter__", "__exit__", "forward", "backward"
+_ALWAYS_CALLED = (
+    "__call__",
+    "__getitem__",
+    "__iter__",
+    "__enter__",
+    "__exit__",
+    "forward",
+    "backward",
+)
 _BOOKKEEPING = {"_trained_parameters", "_graphs"}
-_OPTIMIZER_METHODS = "__call__ backward_and_update call update_all update apply step".split()
+_OPTIMIZER_METHODS = (
+    "__call__",
+    "backward_and_update",
+    "call",
+    "update_all",
+    "update",
+    "apply",
+    "step",
+)
 _SETTINGS_BY_STEP = {"iter", "step_counter", "lr_value", "setting", "get_states"}
 _SETTINGS = {"lr", "default_config", "init_value", "momentum", "weight_decay"}
 
@@ -271,10 +287,14 @@ class Guards:
         if "random" in names:
             what = "{}, by drawing random numbers on the host".format
             self.settings.add_derived(what("random"), random.getstate)
-            self.settings.add_derived(what("np.random"), lambda: pickle.dumps(np.random.get_state()))
+            self.settings.add_derived(
+                what("np.random"), lambda: pickle.dumps(np.random.get_state())
+            )
         for optimizer in self.optimizers:  # The program's own code would freeze what it reads.
             if names & _SETTINGS_BY_STEP:
-                self.state.add("its optimizer's step, which it reads", attrgetter("iter"), optimizer)
+                self.state.add(
+                    "its optimizer's step, which it reads", attrgetter("iter"), optimizer
+                )
             if names & _SETTINGS:
                 self.state.add_derived("its optimizer's settings", partial(_settings_of, optimizer))
 
@@ -310,7 +330,12 @@ def _is_opaque(kind: type) -> bool:
 
 def _uses_singa(function: FunctionType) -> bool:
     """As an installed package of layers does."""
-    parts = (Tensor, Layer, Operator, *map(sys.modules.get, ("singa", "singa.layer", "singa.autograd")))
+    parts = (
+        Tensor,
+        Layer,
+        Operator,
+        *map(sys.modules.get, ("singa", "singa.layer", "singa.autograd")),
+    )
     return not {*map(id, parts)}.isdisjoint(map(id, function.__globals__.values()))
 
 

@@ -14,7 +14,7 @@ from singa.backend.recording import Recording
 from singa.errors import DistributedError, GraphError
 from singa.model.replay.guards import Guards, Probes
 from singa.model.replay.ranks import Ranks
-from singa.model.replay.values import CONSTANTS, Call, leaves, learns, mapped
+from singa.model.replay.values import CONSTANTS, Call, learns, leaves, mapped
 from singa.tensor import Tensor, from_raw_tensor
 
 _LIBRARIES = "singa", "cupy", "cupy_backends"
@@ -108,15 +108,18 @@ class Plan:
         self._fill_inputs(call)
         self.guards.settings.renew()
         known = self.guards.storages | {each.data.storage for each in inputs}
-        capture, handles = Capture(self.rehearsal, known, self.guards.settings.change), _handles_of(inputs)
+        capture, handles = (
+            Capture(self.rehearsal, known, self.guards.settings.change),
+            _handles_of(inputs),
+        )
         training, (args, kwargs) = Mode.training, call.with_inputs(inputs)
         try:
             if not capture.begin():
                 raise CaptureFailed("another thread is recording a step")
             results = self._step(*args, **kwargs)
-            for each in leaves(results):
-                if isinstance(each, Tensor):
-                    each.data.storage.settle()
+            returned = [each.data.storage for each in leaves(results) if isinstance(each, Tensor)]
+            for storage in *returned, *capture.used:  # What is pending belongs in the graph.
+                storage.settle()
             if capture.capturing:
                 capture.finish()
         except BaseException as error:

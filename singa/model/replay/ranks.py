@@ -34,6 +34,8 @@ class Ranks:
 
     def after_rehearsal(self, rehearsal: Recording) -> str | None:
         """Why its exchanges cannot be replayed."""
+        if hindrance := self.hindrance():  # The step has left batches to a later one.
+            return hindrance
         self._stepping = [each for each in self._distributed if each.opt in rehearsal.optimizers]
         taken = [each.scheduler.last for each in self._stepping]
         fresh = all(last and all(last is not old for old in self._taken) for last in taken)

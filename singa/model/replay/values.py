@@ -46,7 +46,12 @@ class Call:
         """Parameters, models and the like. A graph is for these very ones."""
         self.backend: CupyBackend | None = None
         self.obstacle: str | None = None
-        self.key: Hashable = Mode.training, get_precision(), self._key_of(args), self._key_of(kwargs)
+        self.key: Hashable = (
+            Mode.training,
+            get_precision(),
+            self._key_of(args),
+            self._key_of(kwargs),
+        )
 
     def _key_of(self, value: Any) -> Hashable:
         kind = type(value)

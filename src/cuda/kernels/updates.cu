@@ -36,7 +36,8 @@ struct alignas(8) NarrowPack {
 };
 
 // The entry of the table that this block works on.
-template <class Table> __device__ __forceinline__ int entry_of_block(const Table& table, int count) {
+template <class Table>
+__device__ __forceinline__ int entry_of_block(const Table& table, int count) {
   int low = 0, high = count;
   while (high - low > 1) {
     int middle = (low + high) / 2;
@@ -74,7 +75,8 @@ __device__ __forceinline__ void advance_pack(const Rule& rule, const Update& u, 
   Pack<N> mean = {}, square = {};
   if (u.first) mean = *(Pack<N>*)(u.first + i);
   if (ADAPTIVE) square = *(Pack<N>*)(u.second + i);
-  EACH(k, N) advance<ADAPTIVE>(rule, u.first, gradient.at[k], value.at[k], mean.at[k], square.at[k]);
+  EACH(k, N)
+    advance<ADAPTIVE>(rule, u.first, gradient.at[k], value.at[k], mean.at[k], square.at[k]);
   *(Pack<N>*)(u.value + i) = value;
   if (u.first) *(Pack<N>*)(u.first + i) = mean;
   if (ADAPTIVE) *(Pack<N>*)(u.second + i) = square;

@@ -133,7 +133,7 @@ int cuStreamCreateWithPriority(void** stream, unsigned flags, int) {
 
 int cuStreamSynchronize(void* stream) {
   ENTER;
-  if (Graph* graph = stream_of(stream).capture) return invalidate(graph, "a capture was waited for");
+  if (Graph* graph = stream_of(stream).capture) return invalidate(graph, "a capture was awaited");
   record("cuStreamSynchronize stream=%d", stream_of(stream).id);
   REQUIRE(drain(stream_of(stream), true), "the host would wait for ever behind an exchange");
   return 0;
@@ -159,7 +159,8 @@ int cuEventRecord(void* handle, void* stream) {
 int cuStreamWaitEvent(void* stream, void* handle, unsigned) {
   ENTER;
   auto& event = *static_cast<Event*>(handle);
-  if (event.point.capture || stream_of(stream).capture) return capture_wait(stream_of(stream), event);
+  if (event.point.capture || stream_of(stream).capture)
+    return capture_wait(stream_of(stream), event);
   record("cuStreamWaitEvent event=%d stream=%d", event.id, stream_of(stream).id);
   drain(event.point, true);  // What remains lacks a rank, and the stream is stuck behind it.
   for (auto& each : event.point.unfinished) stream_of(stream).unfinished.push_back(each);

@@ -62,7 +62,8 @@ int capture_wait(Stream& stream, Event& event) {
   if (graph->ended) return fail("a stream waits for an event of a capture that has ended");
   if (!stream.id) return invalidate(graph, "the legacy stream was used during a capture");
   if (!stream.capture) stream.capture = graph, graph->streams.push_back(&stream);
-  for (auto [id, node] : event.point.follows) stream.follows[id] = std::max(stream.follows[id], node);
+  for (auto [id, node] : event.point.follows)
+    stream.follows[id] = std::max(stream.follows[id], node);
   auto again = [twin = event.twin](void* on) { return cuStreamWaitEvent(on, twin.get(), 0); };
   return add_node(stream, again, -1, false);
 }
@@ -95,7 +96,8 @@ extern "C" int sim_run_graph(Graph* graph, void* stream, size_t* next, int* pyth
   ENTER;
   REQUIRE(!open_capture, "not simulated");
   REQUIRE(graph->origin->gpu == current_gpu, "the graph is another GPU's");
-  if (!*next) record("cuGraphLaunch nodes=%zu stream=%d", graph->nodes.size(), stream_of(stream).id);
+  if (!*next)
+    record("cuGraphLaunch nodes=%zu stream=%d", graph->nodes.size(), stream_of(stream).id);
   int status = 0;
   in_graph = true;
   for (*python_call = -1; !status && *python_call < 0 && *next < graph->nodes.size(); ++*next) {

@@ -174,7 +174,8 @@ int ncclAllGather(const void* source, void* target, size_t count, int type, void
   size_t bytes = 4 * count;
   REQUIRE(type == ncclInt32, "not simulated");
   REQUIRE(on_gpu(source, bytes) && on_gpu(target, bytes * self->size), "a buffer is too small");
-  CAPTURE(stream, [=](void* on) { return ncclAllGather(source, target, count, type, handle, on); });
+  CAPTURE(stream,
+          [=](void* on) { return ncclAllGather(source, target, count, type, handle, on); });
   memset(target, 0, bytes * self->size);
   memcpy(static_cast<char*>(target) + bytes * self->rank, source, bytes);
   return ncclAllReduce(target, target, count * self->size, type, ncclSum, handle, stream);

@@ -4,7 +4,6 @@ import contextlib as _contextlib
 import ctypes
 import threading as _threading
 import weakref as _weakref
-from types import SimpleNamespace
 
 from simulated import library
 from simulated import memory as _memory
@@ -31,7 +30,9 @@ class runtime:
 
 def _check(status):
     if status:
-        raise runtime.CUDARuntimeError((library.sim_fault() or library.sim_capture_error()).decode())
+        raise runtime.CUDARuntimeError(
+            (library.sim_fault() or library.sim_capture_error()).decode()
+        )
 
 
 class Device:
