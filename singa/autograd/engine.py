@@ -186,7 +186,7 @@ def _pass_on(flowing: _Flowing, origin: Origin, dx: Raw) -> None:
     flowing[origin] = dx if earlier is None else backend.add_gradients(earlier, dx)
 
 
-def _differentiate(node: Node, flowing: _Flowing, requests: Sequence[Raw | bool]) -> Sequence[Any]:
+def _differentiate(node: Node, flowing: _Flowing, requests: Sequence[Raw | bool]) -> Any:
     operator, dys = node.operator, []
     for index, (dims, backend, dtype) in enumerate(node.outputs):
         dy = flowing.pop((node, index), None)

@@ -207,9 +207,10 @@ def _counting_passes() -> Iterator[list[object]]:
 
 def _unfit(results: Any, differentiated: bool) -> str | None:
     for each in leaves(results):
-        if not isinstance(each, (Tensor, *CONSTANTS)):
-            return f"it returns a {type(each).__name__}"
-        if not differentiated and learns(each) and not each.origin.node.obstacle:
+        if not isinstance(each, Tensor):
+            if not isinstance(each, CONSTANTS):
+                return f"it returns a {type(each).__name__}"
+        elif not differentiated and learns(each) and not each.origin.node.obstacle:
             return "it leaves the backward pass to its caller"
     return None
 

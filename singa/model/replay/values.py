@@ -11,7 +11,17 @@ from singa.backend.gpu import CupyBackend
 from singa.device import get_precision
 from singa.tensor import Tensor
 
-CONSTANTS = type(None), bool, int, float, complex, str, bytes, np.number, np.bool_
+CONSTANTS: tuple[type[Any], ...] = (
+    type(None),
+    bool,
+    int,
+    float,
+    complex,
+    str,
+    bytes,
+    np.number,
+    np.bool_,
+)
 
 
 def mapped(tree: Any, leaf: Callable[[Any], Any]) -> Any:
@@ -53,7 +63,7 @@ class Call:
             self._key_of(kwargs),
         )
 
-    def _key_of(self, value: Any) -> Hashable:
+    def _key_of(self, value: Any) -> object:
         kind = type(value)
         if isinstance(value, Tensor) and not value.stores_grad:
             return self._key_of_input(value)
@@ -68,7 +78,7 @@ class Call:
         self.objects.append(value)
         return id(value)
 
-    def _key_of_input(self, x: Tensor) -> Hashable:
+    def _key_of_input(self, x: Tensor) -> object:
         raw = x.data
         backend = raw.backend
         self.inputs.append(x)

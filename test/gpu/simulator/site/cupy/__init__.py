@@ -5,6 +5,9 @@ recorded as `cupy`, and each one that would make the host wait as `host_read`.
 During a capture an operation gives only its result's shape, and runs when the graph is launched.
 """
 
+import ctypes as _ctypes
+import types as _types
+
 import numpy as _np
 from simulated import library as _library
 
@@ -144,11 +147,11 @@ def _frozen(value, addresses):
         return type(value)(_frozen(each, addresses) for each in value)
     if not isinstance(value, _np.ndarray) or not value.size:
         return value
-    address = cuda.ctypes.c_void_p(value.ctypes.data)
+    address = _ctypes.c_void_p(value.ctypes.data)
     if not _library.sim_on_gpu(address):  # An earlier operation's result, which NumPy owns.
         return value
     addresses.append(address)
-    return _np.asarray(cuda.SimpleNamespace(__array_interface__=value.__array_interface__))
+    return _np.asarray(_types.SimpleNamespace(__array_interface__=value.__array_interface__))
 
 
 def _view(method):
