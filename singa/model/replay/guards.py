@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache, lru_cache, partial
-from operator import attrgetter, is_
+from operator import attrgetter
 from types import (
     BuiltinFunctionType,
     CodeType,
@@ -31,6 +31,7 @@ from singa._core.storage import Storage
 from singa._core.tensor import Tensor as Raw
 from singa.autograd.operator import Operator
 from singa.layer.base import Layer
+from singa.model.replay.probes import Probes, Source
 from singa.model.replay.values import CONSTANTS
 from singa.opt.base import Optimizer
 from singa.opt.fused import FusedOptimizer
@@ -51,6 +52,7 @@ _ALWAYS_CALLED = (
     "forward",
     "backward",
 )
+_STORAGE = attrgetter("storage")
 _BOOKKEEPING = {"_trained_parameters", "_graphs"}
 _OPTIMIZER_METHODS = (
     "__call__",
@@ -63,57 +65,6 @@ _OPTIMIZER_METHODS = (
 )
 _SETTINGS_BY_STEP = {"iter", "step_counter", "lr_value", "setting", "get_states"}
 _SETTINGS = {"lr", "default_config", "init_value", "momentum", "weight_decay"}
-
-
-class Probes:
-    """Calls, each with what it first gave. There may be thousands, and every replay makes them."""
-
-    def __init__(self) -> None:
-        self._calls: list[tuple[Callable[[Any], Any], Any]] = []
-        self._values: list[Any] = []
-        self._paths: list[str] = []
-        self._derived: list[tuple[str, Callable[[], Any], Any]] = []
-
-    def add(self, path: str, read: Callable[[Any], Any], argument: Any) -> Any:
-        value = read(argument)
-        self._calls.append((read, argument))
-        self._values.append(value)
-        self._paths.append(path)
-        return value
-
-    def change(self) -> str | None:
-        """The path of the first thing that has changed."""
-        for path, make, old in self._derived:
-            if make() != old:
-                return path
-        with suppress(LookupError, AttributeError, ValueError):
-            if all(map(is_, [read(argument) for read, argument in self._calls], self._values)):
-                return None
-        for (read, argument), old, path in zip(self._calls, self._values, self._paths, strict=True):
-            try:
-                new = read(argument)
-            except (LookupError, AttributeError, ValueError):
-                return path
-            if new is not old and not _equal_constants(new, old):
-                return path
-        return None
-
-    def add_derived(self, path: str, make: Callable[[], Any]) -> None:
-        """For a value that is a new object each time."""
-        self._derived.append((path, make, make()))
-
-    def renew(self) -> None:
-        """Take the derived values as they are now."""
-        self._derived = [(path, make, make()) for path, make, _ in self._derived]
-
-
-def _equal_constants(new: Any, old: Any) -> bool:
-    if type(new) is not type(old):
-        return False
-    if type(new) is tuple:
-        pairs = zip(new, old, strict=False)
-        return len(new) == len(old) and all(a is b or _equal_constants(a, b) for a, b in pairs)
-    return isinstance(new, CONSTANTS) and bool(new == old)
 
 
 class Guards:
@@ -140,8 +91,8 @@ class Guards:
                 self._follow_names(path, holder, followed)
         self._conclude()
 
-    def _watch(self, path: str, read: Callable[[Any], Any], argument: Any) -> None:
-        self._unvisited.append((path, self.state.add(path, read, argument)))
+    def _watch(self, path: str, source: Source, key: Any) -> None:
+        self._unvisited.append((path, self.state.add(path, source, key)))
 
     def _visit(self, path: str, value: Any) -> None:
         if isinstance(value, CONSTANTS) or id(value) in self._seen:
@@ -149,9 +100,9 @@ class Guards:
         self._seen[id(value)] = value
         if isinstance(value, Tensor):
             for name in "data", "_stores_grad", "requires_grad":
-                self._watch(path, attrgetter(name), value)
+                self._watch(path, vars(value), name)
         elif isinstance(value, Raw):
-            self.storages.add(self.state.add(path, attrgetter("storage"), value))
+            self.storages.add(self.state.add(path, _STORAGE, value))
         elif isinstance(value, Mapping | list | tuple | deque | set):
             self._visit_container(path, value)
         elif isinstance(value, np.ndarray):
@@ -184,7 +135,7 @@ class Guards:
         elif isinstance(container, dict):
             for key in list(container):
                 name = key if isinstance(key, str | int) else "..."
-                self._watch(f"{path}[{name!r}]", container.get, key)
+                self._watch(f"{path}[{name!r}]", container, key)
         elif not isinstance(container, Mapping):  # Other mappings may compute their values.
             for index in range(len(container)):
                 self._watch(f"{path}[{index}]", container.__getitem__, index)
@@ -242,7 +193,7 @@ class Guards:
             return
         self._programs_names |= attributes | global_names
         for name in sorted(global_names & function.__globals__.keys()):
-            self._watch(name, function.__globals__.get, name)
+            self._watch(name, function.__globals__, name)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # Never assigned.
                 self._watch(name, attrgetter("cell_contents"), cell)
@@ -270,7 +221,7 @@ class Guards:
             names |= {name for name, value in own.items() if _is_part(value)}
         for name in sorted(names - followed - _BOOKKEEPING):
             followed.add(name)
-            self._watch(f"{path}.{name}", own.get, name)
+            self._watch(f"{path}.{name}", own if isinstance(own, dict) else own.get, name)
             for space in (each for each in spaces if name in each):
                 if isinstance(space[name], MemberDescriptorType):
                     with suppress(AttributeError):  # An empty slot.

@@ -12,7 +12,8 @@ from singa.autograd.operator import Mode, Node, Operator, Origin
 from singa.backend.capture import Capture, CaptureFailed, Graph
 from singa.backend.recording import Recording
 from singa.errors import DistributedError, GraphError
-from singa.model.replay.guards import Guards, Probes
+from singa.model.replay.guards import Guards
+from singa.model.replay.probes import Probes
 from singa.model.replay.ranks import Ranks
 from singa.model.replay.values import CONSTANTS, Call, learns, leaves, mapped
 from singa.tensor import Tensor, from_raw_tensor

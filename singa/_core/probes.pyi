@@ -1,0 +1,3 @@
+from typing import Any
+
+def first_other(probes: list[tuple[Any, Any, Any]], start: int) -> int: ...
