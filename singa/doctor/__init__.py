@@ -8,7 +8,6 @@ import os
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 from singa import _settings
 from singa._core.process import cancel_alarms, set_alarm
@@ -33,9 +32,8 @@ def examine(seconds: float) -> int:
     os.environ.pop("SINGA_TIMELINE", None)  # The user's last trace is there.
 
     with ThreadPoolExecutor() as pool:
-        probe = partial(pool.submit, probes.apart)
-        cpu_probe = probe(host.onednn, "oneDNN", host.REINSTALL_ONEDNN, seconds)
-        mpi_probe = probe(mpi.library, "MPI library", mpi.GET_MPI, seconds)
+        cpu_probe = pool.submit(probes.apart, host.onednn, "oneDNN", host.REINSTALL_ONEDNN, seconds)
+        mpi_probe = pool.submit(probes.apart, mpi.library, "MPI library", mpi.GET_MPI, seconds)
         if _settings.cpu_only():
             on_gpus = [ok("GPUs", "not used, since SINGA_DEVICE=cpu")]
         else:
