@@ -1,6 +1,7 @@
 """Buckets, in which gradients are computed and travel, and the plans that list them."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 from singa._core.tensor import Tensor as Raw
@@ -11,6 +12,7 @@ from singa.dist.collectives import fingerprint, lay_out
 from singa.tensor import Tensor
 
 DEFAULT_THRESHOLD = 2097152
+_LONGEST_TAIL = 262144
 
 
 def group_by_size(sizes: Sequence[int], threshold: float) -> list[list[int]]:
@@ -33,6 +35,16 @@ def group_by_size(sizes: Sequence[int], threshold: float) -> list[list[int]]:
     return [*groups, collected] if collected else groups
 
 
+def default_groups(sizes: Sequence[int]) -> list[list[int]]:
+    """Even a small network has several, and so an overlap. Nothing hides the last: it is short."""
+    groups = group_by_size(sizes, min(DEFAULT_THRESHOLD, sum(sizes) // 4))
+    if groups and (last := groups[-1])[-1] == len(sizes) - 1:
+        totals = accumulate(sizes[position] for position in reversed(last))
+        if 0 < (short := sum(total <= _LONGEST_TAIL for total in totals)) < len(last):
+            groups[-1:] = last[:-short], last[-short:]
+    return groups
+
+
 class Bucket:
     """One group's part on one device: a float32 vector with a slot in each parameter's layout."""
 
@@ -49,15 +61,11 @@ class Bucket:
 
 
 class Plan:
-    """Without a threshold, even a small network has several buckets, and so an overlap."""
-
     def __init__(
         self, parameters: Sequence[Tensor], numbers: list[int], threshold: float | None
     ) -> None:
         sizes = [each.size() for each in parameters]
-        if threshold is None:
-            threshold = min(DEFAULT_THRESHOLD, sum(sizes) // 4)
-        groups = group_by_size(sizes, threshold)
+        groups = default_groups(sizes) if threshold is None else group_by_size(sizes, threshold)
         self.groups = len(groups)
         self.buckets: list[Bucket] = []
         for number, group in enumerate(groups):

@@ -11,7 +11,7 @@ from support.ranks import worlds
 
 from singa import autograd, device, opt, tensor
 from singa._core.memory import pool_statistics
-from singa.dist.buckets import Plan
+from singa.dist.buckets import Plan, default_groups
 from singa.dist.group import Group
 from singa.errors import ArgumentError, DistributedError
 
@@ -151,6 +151,12 @@ def test_a_bucket_is_updated_while_a_later_one_travels(ranks):
 def test_even_a_small_network_has_two_buckets(sizes):
     parameters = [tensor.zeros((size,)) for size in sizes]
     assert 2 <= len(Plan(parameters, list(range(len(sizes))), None).buckets) <= 4
+
+
+def test_the_last_bucket_is_short():
+    sizes = [9_000_000, *[100_000] * 15]
+    assert default_groups(sizes) == [[0], list(range(1, 14)), [14, 15]]
+    assert default_groups([]) == []
 
 
 @worlds(2, transports=["shm", "nccl"])
