@@ -89,6 +89,14 @@ def test_a_rank_that_never_comes_is_not_waited_for():
     assert "rank 0 has waited 1 s for the others" in lines(output, PROBLEM)["MPI"]
 
 
+def test_a_rank_that_is_stuck_before_mpi_starts_ends_the_job():
+    stuck = "import time, singa.doctor as d; d._end_after(0, 'MPI', 'stuck', ''); time.sleep(1000)"
+    command = [*jobs.mpiexec(1), sys.executable, "-c", stuck, ":", "-n", 1, "sleep", 1000]
+    status, output = jobs.run(command, **QUICK)
+    assert status
+    assert lines(output, PROBLEM) == {"MPI": "stuck"}
+
+
 @worlds(2, transports=["shm"])
 def test_a_wrong_sum_on_one_rank_is_a_problem_on_all(ranks):
     def flip(rank):

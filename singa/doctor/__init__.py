@@ -5,6 +5,7 @@ rank is ended by an alarm that needs no GIL.
 """
 
 import os
+import signal
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +21,7 @@ from singa.errors import SingaError
 _RANK = "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID"
 _LOCAL_RANK = "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID"
 _GRACE_SECONDS = 3
+_ALARM_DRIFT = 1.1  # An alarm counts naps, which a busy host lengthens.
 
 
 def examine(seconds: float) -> int:
@@ -92,8 +94,11 @@ def _examine_job(report: Report, rank: int, settings: str, use_gpus: bool, secon
 
 
 def _end_after(seconds: float, topic: str, text: str, fix: str) -> None:
+    """By a signal: before MPI has started, MPICH's launcher overlooks a rank that merely exits."""
     cancel_alarms()
-    set_alarm(seconds, str(problem(topic, text, fix)), status=1)
+    set_alarm(seconds, str(problem(topic, text, fix)))
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.setitimer(signal.ITIMER_REAL, seconds * _ALARM_DRIFT + 2 * _GRACE_SECONDS)
 
 
 def _fail(report: Report, finding: Finding) -> None:
