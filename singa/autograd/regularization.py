@@ -43,7 +43,7 @@ class Dropout(Builtin):
         if not self.dropped:
             return x
         if isinstance(x.backend, CupyBackend):
-            self.save(x.device().random_key(), x.strides, self.ratio)
+            self.save(x.device().random_key(), self.ratio)
             return self._masked(x)
         mask = x.empty_like()
         sampling.bernoulli(1 - self.ratio, mask)
@@ -59,8 +59,7 @@ class Dropout(Builtin):
     def _masked(self, values: Raw) -> Raw:
         if isinstance(self.saved[0], Raw):
             return combine("multiply", values, self.saved[0])
-        key, strides, ratio = self.saved
-        return cuda_random.dropout(values.with_strides(strides), key, ratio)
+        return cuda_random.dropout(values, *self.saved)
 
 
 def dropout(x: Tensor, seed: float = 0, ratio: float = _HALF) -> Tensor:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from singa import autograd, device, singa_wrap, tensor
+from singa import autograd, singa_wrap, tensor
 from singa.autograd.normalization import BatchNorm
 from singa.autograd.spatial import Convolution, Pooling
 from singa.backend.settings import Window
@@ -149,12 +149,13 @@ def tile(repeats, shape):
 
 
 def dropout(x):
+    dropout.device = x.device  # For `dropped_out`: a GPU's masks are not the CPU's.
     x.device.SetRandSeed(3)
     return autograd.dropout(x, 0.25)
 
 
 def dropped_out(F, x):
-    kept = np.asarray(dropout(tensor.ones(x.shape, device.create_cpu_device()))) != 0
+    kept = np.asarray(dropout(tensor.ones(x.shape, dropout.device))) != 0
     return x * x.new_tensor(kept) / 0.75
 
 
