@@ -25,7 +25,7 @@ from typing import NamedTuple
 import numpy as np
 from workloads import WORKLOADS, Workload
 
-OUR_MODES = {"cpu": ["eager"], "cuda": ["eager", "graph"]}
+OUR_MODES = {"cpu": ["eager"], "cuda": ["eager", "graph", "nccl"]}
 TORCH_MODES = {
     "cpu": ["default", "tuned", "compile"],
     "cuda": ["default", "tuned", "graph", "compile"],
@@ -63,8 +63,10 @@ def serve(name: str, work: Workload, args: argparse.Namespace, requests: Connect
             contender.step()
         contender.synchronize()
         requests.send((time.perf_counter() - start) * 1e3 / steps)
-    on_gpu = args.device == "cuda"
-    requests.send(contender.peak_gpu_bytes() if on_gpu else peak_host_bytes() - imported)
+    if args.device == "cpu":
+        requests.send(peak_host_bytes() - imported)
+    else:  # A graph's memory is in a pool of its own.
+        requests.send(contender.peak_gpu_bytes() if mode in ("eager", "default", "tuned") else 0)
 
 
 def race(names: list[str], work: Workload, args: argparse.Namespace) -> dict[str, Result]:
@@ -100,15 +102,20 @@ def report(results: dict[str, Result]) -> None:
     print(f"{'':14} {'ms a step':>10} {'range':>22} {'peak MiB':>9} {'first step, s':>14}")
     for name, (first_step, _, rounds, peak) in results.items():
         spread = f"{min(rounds):.3f} to {max(rounds):.3f}"
-        print(f"{name:14} {medians[name]:10.3f} {spread:>22} {peak >> 20:9} {first_step:14.1f}")
+        print(
+            f"{name:14} {medians[name]:10.3f} {spread:>22} {peak >> 20 or '':9} {first_step:14.1f}"
+        )
     peers = [name for name in results if name.startswith("torch")]
     best = min(peers, key=medians.__getitem__)
     for ours in (name for name in results if name not in peers):
         for peer in peers:
-            memory = results[ours].peak_bytes / max(results[peer].peak_bytes, 1)
-            note = " (PyTorch's best)" if peer == best else ""
-            ratio = medians[ours] / medians[peer]
-            print(f"{ours} / {peer}: time {ratio:.2f}, memory {memory:.2f}{note}")
+            line = f"{ours} / {peer}: time {medians[ours] / medians[peer]:.2f}"
+            if results[ours].peak_bytes and results[peer].peak_bytes:
+                line += f", memory {results[ours].peak_bytes / results[peer].peak_bytes:.2f}"
+            print(line + " (PyTorch's best)" * (peer == best))
+    if "singa nccl" in medians:
+        ratio = medians["singa nccl"] / medians["singa graph"]
+        print(f"singa nccl / singa graph: time {ratio:.2f}")
 
 
 def main() -> None:

@@ -17,6 +17,10 @@ class DeviceError(SingaError, RuntimeError, AssertionError):
     """A device is not there, or one of its libraries failed."""
 
 
+class OutOfMemoryError(DeviceError, MemoryError):
+    """A GPU has no room for a tensor. Nothing is damaged, and smaller ones can still be made."""
+
+
 class GraphError(SingaError, RuntimeError):
     """A recorded computation cannot be differentiated."""
 

@@ -1,9 +1,10 @@
 """The workloads as a classic SINGA script writes them."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from singa import autograd, device, layer, model, opt, tensor, zoo
+from singa.backend.cuda import CudaBackend
 from singa.tensor import Tensor
 from workloads import LR, MOMENTUM, WEIGHT_DECAY, Workload, first_value
 
@@ -66,15 +67,26 @@ def build_step(
     return step
 
 
+def exchanging_alone(gpu: device.Device) -> "opt.DistOpt":
+    """A world of one that fills its buckets and calls NCCL, which it would otherwise skip."""
+    from singa.dist.nccl import NcclTransport
+
+    sgd = opt.DistOpt(build_sgd())
+    job, backend = sgd.communicator.job, cast(CudaBackend, gpu.backend)
+    job.transports[gpu] = NcclTransport(job.group, backend, job.hosts)
+    return sgd
+
+
 class Contender:
-    """Modes: eager; and graph, which a GPU replays."""
+    """Modes: eager; graph, which a GPU replays; and nccl, a graph with DistOpt's exchanges."""
 
     def __init__(self, work: Workload, device_name: str, mode: str, precision: str) -> None:
         device.set_precision(precision)
         self._on_gpu = device_name == "cuda"
         self._dev = device.create_cuda_gpu() if self._on_gpu else device.create_cpu_device()
-        network, update = build_network(work.name), build_sgd().backward_and_update
-        self.step = build_step(work, self._dev, network, update, graph=mode == "graph")
+        sgd = exchanging_alone(self._dev) if mode == "nccl" else build_sgd()
+        network, update = build_network(work.name), sgd.backward_and_update
+        self.step = build_step(work, self._dev, network, update, graph=mode != "eager")
 
     def number(self, loss: Tensor) -> float:
         return float(tensor.to_numpy(loss)[0])

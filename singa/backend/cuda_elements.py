@@ -34,7 +34,7 @@ class CudaElements(CupyBackend):
     @cached_property
     def capability(self) -> int:
         """90 for compute capability 9.0."""
-        return int(getattr(self.xp.cuda.Device(self.device.id()), "compute_capability", 90))
+        return int(self.xp.cuda.Device(self.device.id()).compute_capability)
 
     @property
     def mixed(self) -> bool:

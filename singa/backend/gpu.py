@@ -22,15 +22,11 @@ from singa._core.tensor import NUMPY_TYPES
 from singa._core.tensor import Tensor as Raw
 from singa.backend.array import ArrayBackend, bad_label
 from singa.backend.settings import Shape
-from singa.errors import DeviceError
+from singa.errors import OutOfMemoryError
 
 if TYPE_CHECKING:
     from singa.backend.capture import Graph
     from singa.device import Device
-
-
-class OutOfMemoryError(DeviceError, MemoryError):
-    """A GPU has no room for a tensor. Nothing is damaged, and smaller ones can still be made."""
 
 
 class CupyBackend(ArrayBackend):

@@ -72,6 +72,8 @@ class NcclTransport(Transport):
         self.captures = 0
         """How many steps the ranks have agreed to capture."""
         _arrange_sharing(group, hosts, backend.bus_id)
+        if _settings.deterministic():  # Each algorithm adds in an order of its own.
+            os.environ.setdefault("NCCL_ALGO", "Ring")
         try:
             nccl.load(library_path("nccl"))
             unique_id = nccl.unique_id().hex() if group.rank == 0 else None

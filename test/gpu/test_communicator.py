@@ -165,6 +165,34 @@ def test_ranks_with_their_own_gpus_stay_on_one_host(tmp_path):
     assert results == [(0, 2, None), (1, 2, None)]
 
 
+def chosen_algorithm(sgd):
+    sum_on_own_gpu(sgd)
+    return os.environ.get("NCCL_ALGO")
+
+
+def test_a_deterministic_job_fixes_the_algorithm(tmp_path):
+    assert run_function(tmp_path, chosen_algorithm, 2, SINGA_DETERMINISTIC="1") == ["Ring"] * 2
+
+
+def benchmark_steps():
+    sys.path.insert(0, "benchmarks")
+    from workloads import WORKLOADS, ours
+
+    results = {}
+    for mode in "eager", "graph", "nccl":
+        contender = ours.Contender(WORKLOADS["mnist"]._replace(batch=1), "cuda", mode, "fp32")
+        with recording() as calls:
+            losses = [contender.number(contender.step()) for _ in range(4)]
+        results[mode] = losses, bool(named(calls, "ncclAllReduce"))
+    return results
+
+
+def test_the_step_benchmark_does_the_same_work_in_each_mode(tmp_path):
+    results = run_function(tmp_path, benchmark_steps)
+    losses, _ = results["eager"]
+    assert results == {"eager": (losses, False), "graph": (losses, False), "nccl": (losses, True)}
+
+
 def lose_a_rank(sgd):
     """Rank 1 agrees to an exchange, and then fails instead of starting it."""
     x, job = tensor.ones((5,), own_gpu(sgd)), sgd.communicator.job

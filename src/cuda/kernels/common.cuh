@@ -21,6 +21,12 @@ __device__ inline long long thread_index() {
 
 __device__ inline float minus_infinity() { return __int_as_float(0xff800000); }
 
+// To the nearest, with ties to even.
+__device__ inline unsigned short rounded_to_bfloat16(float value) {
+  unsigned bits = __float_as_uint(value);
+  return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
 // For all the threads of a block, once its results are written and fenced: whether it is the last
 // of `blocks` to get here, and so may read the results of all. The ticket wraps back to zero.
 __device__ inline bool is_last_block(unsigned* ticket, unsigned blocks) {

@@ -7,11 +7,7 @@ constexpr int V = WIDTH;
 #if NARROW
 typedef unsigned short Element;
 
-// To the nearest, with ties to even.
-__device__ inline Element element_of(float value) {
-  const unsigned bits = __float_as_uint(value);
-  return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-}
+__device__ inline Element element_of(float value) { return rounded_to_bfloat16(value); }
 
 // The same in one instruction, whose NaN has other bits.
 __device__ inline unsigned rounded_pair(float low, float high) {

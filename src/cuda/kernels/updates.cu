@@ -47,11 +47,6 @@ __device__ __forceinline__ int entry_of_block(const Table& table, int count) {
   return low;
 }
 
-__device__ inline unsigned short rounded_to_bfloat16(float value) {
-  unsigned bits = __float_as_uint(value);
-  return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-}
-
 template <bool ADAPTIVE>
 __device__ __forceinline__ void advance(const Rule& rule, bool has_first, float gradient,
                                         float& value, float& mean, float& square) {

@@ -36,6 +36,8 @@ def _check(status):
 
 
 class Device:
+    compute_capability = "90"
+
     def __init__(self, device):
         self.id = device
 
