@@ -34,7 +34,6 @@ UNSTUBBED = r"""
 singa\._core\.(?!tensor\.)\w+\.(k[A-Z]\w+|NUMPY_TYPES)  # Imported from `tensor`.
 .*\.HostBlock\.__(init|buffer)__  # Slots, which have no signature at run time.
 singa\._core\.(cudnn\.Descriptor|dnnl\.(Layout|Primitive|Reorder))  # Used by no other module.
-singa\._core\.updates\.step  # The stub calls the parameter `settings` by its type's name.
 """
 
 COLLECT = """

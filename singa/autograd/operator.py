@@ -157,7 +157,7 @@ class Operator:
         self.requires_grad = requires_grad
         self._saved, self._edges = None, ()
         if _profiling.active:
-            with _profiling.operation(type(self).__name__):
+            with _profiling.operation(type(self).__name__, evaluating=not Mode.training):
                 results = self.forward(*raws)
         else:
             results = self.forward(*raws)

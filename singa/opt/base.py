@@ -45,6 +45,7 @@ class Optimizer:
         self.names: dict[Tensor, str] = {}
         self.last_updated: dict[Tensor, int] = {}
         self._taken_names: set[str] = set()
+        self._copies: dict[str, int] = {}
         self._shown: dict[str, tuple[float, Tensor]] = {}
         self._lr_until_next_step: float | None = None
         settings = lr if config is None else config
@@ -220,16 +221,18 @@ class Optimizer:
         name, self.last_updated[parameter] = self.names.get(parameter), self.iter
         if name is None:
             name = first = parameter.name if wanted is None else wanted
-            copies = 1
+            # Counting from 1 each time would be quadratic. An older pickle has no such attribute.
+            counts = vars(self).setdefault("_copies", {})
+            copies = counts.get(first, 1)
             while name in self._taken_names:
                 name = f"{first}#{(copies := copies + 1)}"
-            self.names[parameter] = name
+            self.names[parameter], counts[first] = name, copies
             self._taken_names.add(name)
         return name
 
     def rename(self, names: Mapping[Tensor, str]) -> None:
         """Give the parameters the names under which an earlier run kept their states."""
-        self.names, self._taken_names = dict(names), set(names.values())
+        self.names, self._taken_names, self._copies = dict(names), set(names.values()), {}
 
     def get_states(self) -> dict[str, Any]:
         self._take_writes()

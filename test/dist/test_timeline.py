@@ -77,9 +77,8 @@ def test_a_classic_step_and_a_models(trace):
 
 
 def test_evaluation_is_no_part_of_forward(trace):
-    for evaluating in True, True, False:
-        with _profiling.operation("Tanh", evaluating=evaluating):
-            pass
+    for autograd.training in False, False, True:
+        autograd.tanh(tensor.ones((1,)))
     assert outline(trace()) == ["evaluation", "forward"]
 
 
