@@ -17,6 +17,7 @@ from training import Score, progress
 
 from singa import autograd, checkpoint, datasets, layer, opt, zoo
 from singa.datasets import ImageFolder
+from singa.datasets.folder import listing
 from singa.errors import DataError
 from singa.tensor import Tensor
 
@@ -27,24 +28,33 @@ class Data(NamedTuple):
     test: ImageFolder | None
 
 
-def find_data(args: argparse.Namespace) -> Data:
+def find_data(args: argparse.Namespace) -> tuple[Data, list[Path]]:
+    """Also returns the folders beside train/ that have no part in it."""
     root = args.folder.expanduser()
     if not (root / "train").is_dir() or is_class(root / "train"):
-        return Data(*ImageFolder(root, args.image_size).split(args.val_share), None)
+        return Data(*ImageFolder(root, args.image_size).split(args.val_share), None), []
     train = ImageFolder(root / "train", args.image_size)
+    used = [root / "train"]
 
     def held_out(*names: str) -> ImageFolder | None:
         found = [root / name for name in names if (root / name).is_dir()]
+        used.extend(found[:1])
         return ImageFolder(found[0], args.image_size, train.classes) if found else None
 
     val = held_out("val", "valid", "validation")
+    test = held_out("test")
+    unused = [each for each in folders_in(root) if not any(map(each.samefile, used))]
     parts = train.split(args.val_share) if val is None else (train, val)
-    return Data(*parts, held_out("test"))
+    return Data(*parts, test), unused
 
 
 def is_class(folder: Path) -> bool:
     """A folder named train may hold pictures of trains."""
-    return not any(each.is_dir() and not each.name.startswith(".") for each in folder.iterdir())
+    return not folders_in(folder)
+
+
+def folders_in(folder: Path) -> list[Path]:
+    return [Path(each) for each in listing(str(folder)) if Path(each).is_dir()]
 
 
 def freeze_trunk(network: zoo.ResNet, last: str) -> list[layer.Layer]:
@@ -81,8 +91,11 @@ class Run:
     def __init__(self, args: argparse.Namespace) -> None:
         self.args, self.dist = args, opt.DistOpt(make_optimizer(args))
         self.rank = rank = Rank(self.dist, args)
-        self.data = data = find_data(args)
+        data, unused = find_data(args)
+        self.data = data
         self.announce_data()
+        if unused:
+            rank.print(f"Folders left out: {len(unused)}, such as {str(unused[0])!a}")
         self.batches = self.loader(data.train, train=True)
         self.history: History = []
         self.unfinished = np.zeros(3)  # The totals of an epoch that was stopped.

@@ -50,7 +50,7 @@ class ImageFolder:
 
     def _by_class(self) -> dict[str, list[str]]:
         by_class: dict[str, list[str]] = {}
-        for path in _listing(self.root):
+        for path in listing(self.root):
             if os.path.isdir(path):
                 paths = by_class.setdefault(_plain(os.path.basename(path)), [])
                 paths += self._images_in(path, (os.path.realpath(self.root),))
@@ -63,7 +63,7 @@ class ImageFolder:
     def _images_in(self, folder: str, above: tuple[str, ...]) -> Iterator[str]:
         if (real := os.path.realpath(folder)) in above:  # A link that leads in a circle.
             return
-        for path in _listing(folder):
+        for path in listing(folder):
             if os.path.isdir(path):
                 yield from self._images_in(path, (*above, real))
             elif not path.lower().endswith(images.EXTENSIONS):
@@ -83,7 +83,9 @@ class ImageFolder:
     def __getitem__(self, index: int | slice | Sequence[int] | NDArray[Any]) -> NDArray[np.uint8]:
         if isinstance(index, int | np.integer):
             return images.read_square(self.paths[index], self.size)
-        numbers = range(len(self))[index] if isinstance(index, slice) else index
+        if isinstance(index, tuple):
+            raise ArgumentError(f"ImageFolder: index only the images, as in [0][1], not {index!r}")
+        numbers = np.arange(len(self))[index]
         decoded = np.empty((len(numbers), *self.shape[1:]), np.uint8)
         for row, number in enumerate(numbers):
             decoded[row] = images.read_square(self.paths[number], self.size)
@@ -123,8 +125,8 @@ class ImageFolder:
         return part
 
 
-def _listing(folder: str) -> list[str]:
-    """In an order that is the same on every host."""
+def listing(folder: str) -> list[str]:
+    """What is not hidden or the system's, in an order that is the same on every host."""
     with reading(folder):
         names = os.listdir(folder)
     shown = (name for name in names if not name.startswith(".") and name not in _SYSTEM_NAMES)

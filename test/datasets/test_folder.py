@@ -186,3 +186,13 @@ def test_what_cannot_be_opened_is_named_at_once(root, name, make):
     make(root / name)
     with pytest.raises(DataError, match=f"{name}: it is a broken link"):
         ImageFolder(root)
+
+
+def test_an_index_means_what_it_does_for_an_array(root):
+    for number in range(3):
+        put(root, f"c/{number}.png", Image.new("L", (2, 2), number))
+    folder = ImageFolder(root, 2)
+    for index in [True, False, True], np.array([False, True, True]), [2, -3], []:
+        assert_array_equal(folder[index], folder[:][index], strict=True)
+    with pytest.raises(ArgumentError, match="index only the images"):
+        folder[0, 1]

@@ -34,6 +34,8 @@ def folder(tmp_path_factory):
             for number in range(count):
                 pixels = np.uint8(colour + random.integers(-40, 40, (9 + number, 12, 3)))
                 Image.fromarray(pixels).save(root / part / name / f"{number}.png")
+    for name in "Validation set", "@eaDir", ".cache":
+        (root / name).mkdir()
     zoo.save_weights(zoo.resnet18(5), root / "start.safetensors")
     return root
 
@@ -88,6 +90,10 @@ def test_two_ranks_learn_and_report_what_the_saved_network_scores(folder, finish
         assert accuracy > 0.8
     with Image.open(out / "curves.png") as plot:
         assert len(plot.convert("RGB").getcolors(2**24)) > 10
+
+
+def test_a_folder_that_is_not_used_is_named(folder, finished):
+    assert f"Folders left out: 1, such as {str(folder / 'Validation set')!a}" in finished[1]
 
 
 def test_only_what_is_not_frozen_changes(folder, finished):
