@@ -176,10 +176,9 @@ EIGHT = list(range(8))
 )
 def test_ranks_divide_the_cores(monkeypatch, ranks, quota, asked, threads):
     monkeypatch.setenv("OMP_NUM_THREADS", asked)
-    monkeypatch.setattr(_host, "cores", lambda: EIGHT)
-    monkeypatch.setattr(_host, "_container_quota", lambda: quota)
     monkeypatch.setattr("threadpoolctl.threadpool_limits", lambda *_, **__: None)
     monkeypatch.setattr(_host, "_threads", 0)
     monkeypatch.setattr(_host, "local_ranks", 1)
-    _host.share_with(ranks)
+    limits = [{"cores": cores, "quotas": {"container": quota}} for cores in ranks]
+    _host.share_with(limits[0], limits)
     assert _host.threads() == threads

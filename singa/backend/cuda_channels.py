@@ -146,7 +146,7 @@ def _parts(dy: Raw, variant: Variant) -> _Gradient:
     flow, narrow = dy.recipe, variant.narrow
     if type(flow) is Flow:
         first, second, gate = flow
-        signs = gate and gate.storage.signs
+        signs = None if gate is None else gate.storage.signs
         if gate is None or (signs and (signs.dims, signs.width) == (dy.dims, variant.width)):
             return _Gradient(packed(first, narrow), second and packed(second, narrow), signs)
     return _Gradient(packed(dy, narrow))
