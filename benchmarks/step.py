@@ -14,12 +14,13 @@ much the process has grown at its peak since it imported its library.
 import argparse
 import multiprocessing
 import os
-import resource
+import re
 import statistics
 import sys
 import time
 from importlib import import_module, util
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -42,7 +43,10 @@ class Result(NamedTuple):
 
 
 def peak_host_bytes() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << (sys.platform != "darwin") * 10
+    """On Linux only. `getrusage` would start from the peak of the parent process."""
+    status = Path("/proc/self/status")
+    peak = re.search(r"VmHWM:\s*(\d+) kB", status.read_text()) if status.exists() else None
+    return int(peak[1]) << 10 if peak else 0
 
 
 def serve(name: str, work: Workload, args: argparse.Namespace, requests: Connection) -> None:

@@ -3,7 +3,7 @@
 from collections import OrderedDict, namedtuple
 
 try:
-    from onnx import save
+    from onnx.backend.base import Backend, BackendRep
 except ModuleNotFoundError as error:
     if error.name != "onnx":
         raise
@@ -13,12 +13,10 @@ except ModuleNotFoundError as error:
         name="onnx",
     ) from None
 
-from onnx.backend.base import Backend, BackendRep
-
 from singa.device import Device, create_cpu_device
 from singa.sonnx.backend import SingaBackend
 from singa.sonnx.errors import UnsupportedError
-from singa.sonnx.files import load
+from singa.sonnx.files import load, save
 from singa.sonnx.frontend import SingaFrontend
 from singa.sonnx.model import SONNXModel
 from singa.sonnx.node import OnnxAttributes, OnnxNode

@@ -1,12 +1,13 @@
-"""Reading a model's file, and the files of weights beside it."""
+"""Reading and writing a model's file, and the files of weights beside it."""
 
 import os
 from collections.abc import Iterator
 from typing import IO, Any
 
 import onnx
-from onnx import external_data_helper
+from onnx import external_data_helper, serialization
 
+from singa._files import replacing
 from singa.errors import ArgumentError, DataError
 
 Path = str | os.PathLike[str]
@@ -34,6 +35,26 @@ def load(
         except (OSError, ValueError, onnx.checker.ValidationError) as error:
             raise DataError(f"{problem}: {error}") from None
     return model
+
+
+def save(
+    proto: onnx.ModelProto | bytes, f: IO[bytes] | Path, format: str | None = None, **options: Any
+) -> None:
+    """As `onnx.save`, but a write that fails leaves an earlier file as it was.
+
+    onnx writes external data in place, so a model that has some gets no such protection.
+    """
+    if options or not isinstance(f, str | os.PathLike) or _is_special(f):
+        onnx.save(proto, f, format, **options)
+        return
+    implied = serialization.registry.get_format_from_file_extension(os.path.splitext(f)[1])
+    with replacing(f) as file:
+        onnx.save(proto, file, format or implied)
+
+
+def _is_special(path: Path) -> bool:
+    """A pipe or a device is written to, not replaced."""
+    return os.path.exists(path) and not os.path.isfile(path)
 
 
 def _load_external_data(model: onnx.ModelProto, folder: str) -> None:

@@ -24,6 +24,20 @@ def product():
     return model_of([node("MatMul", ["x", "w"], ["y"])], {"x": X}, w=W)
 
 
+@pytest.mark.parametrize(("name", "start"), [("a.onnx", b"\x08"), ("a.textproto", b"ir_version")])
+def test_a_failed_save_keeps_the_earlier_file(tmp_path, monkeypatch, name, start):
+    def fill_the_disk(proto, file, format):
+        file.write(b"half")
+        raise OSError("no space")
+
+    sonnx.save(product(), tmp_path / name)
+    assert (tmp_path / name).read_bytes().startswith(start)
+    monkeypatch.setattr(onnx, "save", fill_the_disk)
+    with pytest.raises(OSError, match="no space"):
+        sonnx.save(product(), tmp_path / name)
+    assert sonnx.load(tmp_path / name) == product()
+
+
 def test_all_that_is_unsupported_is_named_at_once():
     nodes = [
         node("LRN", ["x"], ["a"], size=1),
