@@ -15,7 +15,7 @@ from cpython.weakref cimport PyWeakref_NewRef
 CREATE, READ, WRITE = range(3)
 
 cdef object watcher = None
-cdef long watched_thread = 0
+cdef unsigned long watched_thread = 0
 
 
 def start_recording(new):
