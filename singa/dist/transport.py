@@ -1,11 +1,12 @@
 """What a transport is: it runs exchanges beside the computation, in the order of their start."""
 
 import os
+import queue
 import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import ClassVar, Protocol
 
@@ -16,6 +17,7 @@ from singa.dist.group import POLL_SECONDS, Round
 
 EXCHANGE_THREAD = "singa-exchange"
 _TRIES_BETWEEN_NAPS = 8  # MPI moves only some tens of kilobytes at a try.
+_program_began_waiting: queue.SimpleQueue[None] = queue.SimpleQueue()  # Safe in signal handlers.
 
 
 @dataclass
@@ -28,6 +30,8 @@ class Stats:
     @contextmanager
     def waiting(self) -> Iterator[None]:
         start, Stats.program_waits = time.perf_counter(), True
+        if _program_began_waiting.empty():
+            _program_began_waiting.put(None)
         try:
             with _profiling.waiting():
                 yield
@@ -126,6 +130,7 @@ def poll(
 
     While the program computes, the exchange thread only naps, and for longer: each waking takes
     the program's core, and a thread that has yielded it gets it back only after a time slice.
+    Such a nap ends when the program begins to wait.
     """
     start = checked = time.monotonic()
     beside_program = threading.current_thread().name == EXCHANGE_THREAD
@@ -137,7 +142,8 @@ def poll(
         if beside_program and not Stats.program_waits:
             if any(finished() for _ in range(_TRIES_BETWEEN_NAPS)):
                 return
-            time.sleep(min(max((now - start) / 16, 3e-4), 1e-3))
+            with suppress(queue.Empty):
+                _program_began_waiting.get(timeout=min(max((now - start) / 16, 3e-4), 1e-3))
         elif now - start < 5e-4:
             os.sched_yield()
         else:
