@@ -1,10 +1,19 @@
 """Optimizers that scale each element's step by the sizes of its past gradients."""
 
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from singa._core.storage import recording
+from singa._core.tensor import Tensor as Raw
+from singa.backend.array import ArrayBackend
 from singa.backend.updates import Rule
 from singa.errors import ArgumentError
-from singa.opt.fused import FusedOptimizer, Moments
+from singa.opt.base import check_float
+from singa.opt.fused import FusedOptimizer, Moments, _like, _state
 from singa.opt.schedules import Scheduled, Setting
-from singa.tensor import Tensor
+from singa.tensor import Tensor, float32
 
 
 class _Adaptive(FusedOptimizer):
@@ -12,7 +21,7 @@ class _Adaptive(FusedOptimizer):
     weight_decay = Scheduled(least=0)
 
     def __init__(
-        self, lr: Setting, epsilon: Setting, weight_decay: Setting, clip_norm: float | None
+        self, lr: Setting, epsilon: Setting, weight_decay: Setting, clip_norm: float | None = None
     ) -> None:
         super().__init__(lr, clip_norm=clip_norm)
         self.epsilon, self.weight_decay = epsilon, weight_decay
@@ -23,6 +32,51 @@ class _Adaptive(FusedOptimizer):
             self.setting("weight_decay", parameter),
             epsilon=self.setting("epsilon", parameter),
         )
+
+    def direction(self, parameter: Tensor, gradient: Any, *states: Any) -> Any:
+        """Advance the states, which are arrays, and return the step for a rate of 1.
+
+        The fused pass stands for it, unless a subclass overrides this or `setting`.
+        """
+        raise NotImplementedError
+
+    def _is_customised(self) -> bool:
+        direction, setting = (getattr(m, "__func__", m) for m in (self.direction, self.setting))
+        return direction not in _FUSED_DIRECTIONS or setting is not FusedOptimizer.setting
+
+    def _descend(
+        self,
+        pairs: Sequence[tuple[Tensor, Raw]],
+        grad_scale: float,
+        norms: Mapping[ArrayBackend, Raw],
+    ) -> None:
+        if not self._is_customised():
+            super()._descend(pairs, grad_scale, norms)
+            return
+        if recorded := recording():
+            kind = type(self).__name__
+            recorded.obstruct(f"its optimizer, {kind}, takes its steps in Python of its own")
+        scales = self._clipping_scales(norms, grad_scale)
+        for parameter, gradient in pairs:
+            scale = scales[parameter.data.backend].read() if scales else grad_scale
+            self._follow_direction(parameter, gradient, scale)
+
+    def _follow_direction(self, parameter: Tensor, given: Raw, scale: Any) -> None:
+        check_float(parameter)
+        name, value, rule = self.name_of(parameter), parameter.data, self._rule(parameter)
+        states = [_state(getattr(self, each), name, value, float32) for each in self.state_names]
+        gradient, weights = _like(value, given, float32).write(), value.write()
+        with np.errstate(all="ignore"):
+            gradient *= scale
+            if rule.weight_decay:
+                gradient += rule.weight_decay * weights.astype(np.float32, copy=False)
+            step = self.direction(parameter, gradient, *(each.write() for each in states))
+            weights[...] = rule.shrink * weights.astype(np.float32, copy=False) - rule.lr * step
+
+
+def _blend(average: Any, keep: float, newest: Any) -> None:
+    average *= keep
+    average += (1 - keep) * newest
 
 
 class RMSProp(_Adaptive):
@@ -51,6 +105,11 @@ class RMSProp(_Adaptive):
     def _moments(self, rule: Rule) -> Moments:
         return None, self.running_average
 
+    def direction(self, parameter: Tensor, gradient: Any, *states: Any) -> Any:
+        (average,), sqrt = states, parameter.data.backend.xp.sqrt
+        _blend(average, self.setting("rho", parameter), gradient * gradient)
+        return gradient / sqrt(average + self.setting("epsilon", parameter))
+
 
 class AdaGrad(_Adaptive):
     """h += g^2;  p -= lr * g / sqrt(h + epsilon)."""
@@ -70,6 +129,11 @@ class AdaGrad(_Adaptive):
 
     def _moments(self, rule: Rule) -> Moments:
         return None, self.history
+
+    def direction(self, parameter: Tensor, gradient: Any, *states: Any) -> Any:
+        (history,), sqrt = states, parameter.data.backend.xp.sqrt
+        history += gradient * gradient
+        return gradient / sqrt(history + self.setting("epsilon", parameter))
 
 
 class Adam(_Adaptive):
@@ -113,6 +177,14 @@ class Adam(_Adaptive):
     def _moments(self, rule: Rule) -> Moments:
         return self.m, self.v
 
+    def direction(self, parameter: Tensor, gradient: Any, *states: Any) -> Any:
+        (mean, square), sqrt, steps = states, parameter.data.backend.xp.sqrt, self.iter + 1
+        beta_1, beta_2 = self.setting("beta_1", parameter), self.setting("beta_2", parameter)
+        _blend(mean, beta_1, gradient)
+        _blend(square, beta_2, gradient * gradient)
+        spread = sqrt(square / (1 - beta_2**steps)) + self.setting("epsilon", parameter)
+        return mean / (1 - beta_1**steps) / spread
+
 
 class AdamW(Adam):
     """Loshchilov and Hutter's: p *= 1 - lr * weight_decay, then Adam's step without decay."""
@@ -132,3 +204,6 @@ class AdamW(Adam):
     def _rule(self, parameter: Tensor) -> Rule:
         rule = super()._rule(parameter)
         return rule._replace(weight_decay=0, shrink=1 - rule.lr * rule.weight_decay)
+
+
+_FUSED_DIRECTIONS = RMSProp.direction, AdaGrad.direction, Adam.direction

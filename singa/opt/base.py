@@ -181,12 +181,7 @@ class Optimizer:
 
         `clip_norm` limits the norm of these scaled gradients, so give it all of a step's.
         """
-        limit = self.clip_norm
-        scales = {
-            backend: backend.updates.clipping_scale(norm, grad_scale, limit)
-            for backend, norm in self._norms(pairs).items()
-            if limit is not None
-        }
+        scales = self._clipping_scales(self._norms(pairs), grad_scale)
         self._has_clipped = True
         try:
             for parameter, gradient in pairs:
@@ -199,6 +194,16 @@ class Optimizer:
                 self.update(parameter, from_raw_tensor(gradient))
         finally:
             vars(self).pop("_has_clipped", None)
+
+    def _clipping_scales(
+        self, norms: Mapping[ArrayBackend, Raw], grad_scale: float
+    ) -> dict[ArrayBackend, Raw]:
+        limit = self.clip_norm
+        return {
+            backend: backend.updates.clipping_scale(norm, grad_scale, limit)
+            for backend, norm in norms.items()
+            if limit is not None
+        }
 
     def _norms(self, pairs: Sequence[tuple[Tensor, Raw]]) -> dict[ArrayBackend, Raw]:
         """The norm of all the gradients, on each device that has a part; nothing if unclipped."""

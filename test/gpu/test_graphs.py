@@ -376,3 +376,17 @@ def test_dropout_is_philox(gpu):
         assert kept == [True, False]
     mask = dropout(tensor.ones((40001,), gpu).data, gpu.random_key(), 0.25).to_array()
     assert_close([mask.mean(), (mask[1:] * mask[:-1]).mean()], [1, 1], rtol=0.02)
+
+
+def test_an_optimizer_with_its_own_direction_runs_eagerly(gpu):
+    class Counts(opt.AdaGrad):
+        def direction(self, parameter, gradient, history):
+            return gradient * self.iter
+
+    weight, optimizer = parameter(np.zeros((1, 1)), gpu), Counts(1)
+    x, autograd.training = tensor.ones((1, 1), gpu), True
+    step = model.graph(lambda x: optimizer(autograd.matmul(x, weight)))
+    with pytest.warns(match="Counts, takes its steps"):
+        for _ in range(8):
+            step(x)
+    assert tensor.to_numpy(weight).item() == -sum(range(8))

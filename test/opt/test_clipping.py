@@ -115,3 +115,45 @@ def test_one_gradient_at_a_time_is_refused_rather_than_left_unclipped():
     sgd.clip_norm = None
     sgd.update(weight, weight)
     assert_equal(weight, [0])
+
+
+class AmsGrad:
+    state_names = "m", "v", "largest"
+
+    def __init__(self, *settings, **keywords):
+        super().__init__(*settings, **keywords)
+        self.largest = {}
+
+    def direction(self, parameter, gradient, mean, square, largest):
+        super().direction(parameter, gradient, mean, square)
+        xp, steps = parameter.data.backend.xp, self.iter + 1
+        largest[...] = xp.maximum(largest, square)
+        return mean / (1 - 0.8**steps) / (xp.sqrt(largest / (1 - 0.5**steps)) + 1e-3)
+
+
+@pytest.mark.parametrize("limit", [None, 2])
+@pytest.mark.parametrize("name", ["Adam", "AdamW"])
+@pytest.mark.parametrize("applies", [False, True])
+def test_a_subclass_gives_the_direction(dev, name, limit, applies):
+    class Own(AmsGrad, getattr(opt, name)):
+        if applies:
+
+            def apply(self, *arguments):
+                super().apply(*arguments)
+
+    ours = trained(Own(0.1, 0.8, 0.5, 1e-3, 0.5, clip_norm=limit), new_parameters(dev))
+    assert_close(ours, trained_by_torch(name, limit, 0.1, (0.8, 0.5), 1e-3, 0.5, True))
+
+
+@pytest.mark.parametrize("kind", [opt.RMSProp, opt.AdaGrad, opt.Adam])
+def test_a_subclass_gives_each_parameter_its_settings(dev, kind):
+    class ByAxes(kind):
+        def setting(self, name, parameter=None):
+            usual = super().setting(name, parameter)
+            return usual * parameter.ndim() if name == "lr" and parameter is not None else usual
+
+    grouped, parameters = kind(0.1, weight_decay=0.2), new_parameters(dev)
+    for each in parameters:
+        grouped.register([each], {"lr": 0.1 * each.ndim()})
+    ours = trained(ByAxes(0.1, weight_decay=0.2), new_parameters(dev))
+    assert_close(ours, trained(grouped, parameters))
