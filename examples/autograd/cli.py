@@ -45,7 +45,10 @@ def seed(text: str) -> int:
 class Parser(argparse.ArgumentParser):
     def __init__(self, description: str | None) -> None:
         with_defaults = argparse.ArgumentDefaultsHelpFormatter
-        super().__init__(description=description, formatter_class=with_defaults)
+        # A program's own flag replaces a shared one of the same name.
+        super().__init__(
+            description=description, formatter_class=with_defaults, conflict_handler="resolve"
+        )
 
     def error(self, message: str) -> NoReturn:
         fail(f"{message}; see --help", status=2)

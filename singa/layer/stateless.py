@@ -58,14 +58,14 @@ class Dropout(Layer):
 
 
 class SoftMaxCrossEntropy(Layer):
-    label_smoothing = 0.0  # For subclasses that skip `__init__`.
+    _smoothing = 0.0  # Subclasses may skip `__init__`, or have a `label_smoothing` of their own.
 
     def __init__(self, *, label_smoothing: float = 0.0) -> None:
         what = "SoftMaxCrossEntropy"
-        self.label_smoothing = sampling.probability(what, "label_smoothing", label_smoothing)
+        self._smoothing = sampling.probability(what, "label_smoothing", label_smoothing)
 
     def forward(self, x: Tensor, t: Tensor) -> Tensor:
-        return autograd.softmax_cross_entropy(x, t, label_smoothing=self.label_smoothing)
+        return autograd.softmax_cross_entropy(x, t, label_smoothing=self._smoothing)
 
 
 class CrossEntropy(Layer):

@@ -1,8 +1,11 @@
 """What all optimizers share."""
 
+import inspect
 import math
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
+from types import CodeType
 from typing import Any, ClassVar
 
 import numpy as np
@@ -28,7 +31,7 @@ class Optimizer:
     lr = Scheduled()
     state_names: ClassVar[tuple[str, ...]] = ()
     """The attributes that hold a tensor for each parameter, by its name."""
-    _has_clipped = False
+    _has_clipped = _clips = False
 
     def __init__(
         self,
@@ -53,17 +56,35 @@ class Optimizer:
             self.default_config.update(settings)
         else:
             self.lr = settings
+        self._clips = False
         if clip_norm is not None:
-            self.clip_norm = clip_norm
+            self._clip_to(clip_norm)
 
     @property
     def clip_norm(self) -> float | None:
-        """The limit on the norm of all of a step's gradients together, which are scaled to it."""
-        limit: float | None = vars(self).get("default_config", {}).get("clip_norm")
+        """The limit on the norm of all of a step's gradients together, which are scaled to it.
+
+        A subclass that assigns `self.clip_norm` without having passed the keyword clips by itself,
+        and to it this is a plain attribute.
+        """
+        limit: float | None = vars(self).get("clip_norm", self._norm_limit)
         return limit
 
     @clip_norm.setter
     def clip_norm(self, limit: float | None) -> None:
+        by_itself = _is_method(sys._getframe(1).f_code, type(self))
+        if "clip_norm" in vars(self) or (by_itself and not self._clips):
+            vars(self)["clip_norm"] = limit
+        else:
+            self._clip_to(limit)
+
+    @property
+    def _norm_limit(self) -> float | None:
+        """`clip_norm`, unless that attribute, method or setting is a subclass's own."""
+        limit: float | None = self.default_config.get("clip_norm") if self._clips else None
+        return limit
+
+    def _clip_to(self, limit: float | None) -> None:
         settings = vars(self).setdefault("default_config", {})
         if limit is None:
             settings.pop("clip_norm", None)
@@ -73,6 +94,7 @@ class Optimizer:
             raise ArgumentError(
                 f"{type(self).__name__}: clip_norm must be a positive number or None, not {limit!r}"
             )
+        self._clips = True
 
     # Subclasses compute with these two on their parameters' device, so the tensors persist.
 
@@ -166,7 +188,7 @@ class Optimizer:
 
     def update(self, param: Tensor, grad: Tensor) -> None:
         check_pair(param, grad)
-        if self.clip_norm is not None and not self._has_clipped:
+        if self._norm_limit is not None and not self._has_clipped:
             raise ArgumentError(
                 "update sees one gradient at a time, so it cannot serve clip_norm;"
                 " use backward_and_update"
@@ -198,7 +220,7 @@ class Optimizer:
     def _clipping_scales(
         self, norms: Mapping[ArrayBackend, Raw], grad_scale: float
     ) -> dict[ArrayBackend, Raw]:
-        limit = self.clip_norm
+        limit = self._norm_limit
         return {
             backend: backend.updates.clipping_scale(norm, grad_scale, limit)
             for backend, norm in norms.items()
@@ -207,7 +229,7 @@ class Optimizer:
 
     def _norms(self, pairs: Sequence[tuple[Tensor, Raw]]) -> dict[ArrayBackend, Raw]:
         """The norm of all the gradients, on each device that has a part; nothing if unclipped."""
-        if self.clip_norm is None:
+        if self._norm_limit is None:
             return {}
         held: dict[ArrayBackend, list[Raw]] = {}
         for parameter, gradient in pairs:
@@ -260,6 +282,12 @@ class Optimizer:
         self._take_writes()
         self._go_to(step)
         vars(self).update(copies)
+
+
+def _is_method(code: CodeType, kind: type) -> bool:
+    members = (member for each in kind.__mro__ for member in vars(each).values())
+    functions = (inspect.unwrap(each) for each in members if inspect.isfunction(each))
+    return any(getattr(each, "__code__", None) is code for each in functions)
 
 
 def check_pair(parameter: Tensor, gradient: Tensor) -> None:

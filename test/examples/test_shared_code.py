@@ -61,3 +61,11 @@ def test_the_precision_flag_reaches_the_devices(example, monkeypatch):
         assert device.get_precision() == "bf16" != before
     finally:
         device.set_precision(before)
+
+
+def test_a_program_may_have_a_flag_of_a_shared_name(example, monkeypatch):
+    parser = example("mnist_cnn").mnist_flags(None, 0.1)
+    parser.add_argument("--precision", type=int)
+    monkeypatch.setattr("sys.argv", ["program", "--precision", "16"])
+    args = parser.parse_args()
+    assert (args.precision, getattr(args, "arithmetic", None)) == (16, None)

@@ -171,3 +171,17 @@ def test_label_smoothing_is_a_share(share):
     x = tensor.Tensor((2, 2))
     with pytest.raises(ArgumentError, match="label_smoothing"):
         autograd.softmax_cross_entropy(x, x, label_smoothing=share)
+
+
+def test_a_subclass_that_smooths_by_itself_is_not_smoothed_twice():
+    class Smooth(layer.SoftMaxCrossEntropy):
+        def __init__(self):
+            self.label_smoothing = 0.3
+
+        def forward(self, x, t):
+            return super().forward(x, t * (1 - self.label_smoothing) + self.label_smoothing / 3)
+
+    logits, hot = normal(4, 3), np.eye(3, dtype=np.float32)[LABELS]
+    logs = logits - np.logaddexp.reduce(logits, 1, keepdims=True)
+    loss = Smooth()(tensor.from_numpy(logits), tensor.from_numpy(hot))
+    assert_allclose(loss, [-((0.7 * hot + 0.1) * logs).sum(1).mean()], rtol=1e-5)

@@ -157,3 +157,52 @@ def test_a_subclass_gives_each_parameter_its_settings(dev, kind):
         grouped.register([each], {"lr": 0.1 * each.ndim()})
     ours = trained(ByAxes(0.1, weight_decay=0.2), new_parameters(dev))
     assert_close(ours, trained(grouped, parameters))
+
+
+class ClipsEach(opt.SGD):
+    def limit(self):
+        return self.clip_norm
+
+    def apply(self, param_name, param_value, param_grad):
+        length = np.linalg.norm(tensor.to_numpy(param_grad))
+        scale = min(1, self.limit() / length) if self.limit() else 1
+        super().apply(param_name, param_value, param_grad * float(scale))
+
+
+class ByAttribute(ClipsEach):
+    def __init__(self, lr):
+        self.clip_norm = 0  # Off.
+        super().__init__(lr)
+        self.clip_norm = 2
+
+
+class ByClass(ClipsEach):
+    clip_norm = 2
+
+
+class ByConfig(ClipsEach):
+    def __init__(self, lr):
+        super().__init__(lr)
+        self.default_config["clip_norm"] = 2
+
+    def limit(self):
+        return self.default_config["clip_norm"]
+
+
+@pytest.mark.parametrize("kind", [ByAttribute, ByClass, ByConfig])
+def test_a_subclass_keeps_a_clip_norm_of_its_own(kind, tmp_path):
+    sgd, weights = kind(1), [parameter(np.zeros(1)) for _ in range(2)]
+    sgd(loss_with(weights, np.float32([[3], [1]])))
+    checkpoint.save(tmp_path / "run", weights, sgd)
+    checkpoint.load(tmp_path / "run", weights, sgd := kind(1))
+    sgd.update(weights[0], tensor.from_numpy(np.float32([5])))
+    assert_close(np.concatenate(weights), [-4, -1])
+
+
+def test_a_subclass_that_passed_the_keyword_may_change_the_limit():
+    class Tightens(opt.SGD):
+        def __init__(self):
+            super().__init__(0.1, clip_norm=5)
+            self.clip_norm = 2
+
+    assert_close(trained(Tightens(), new_parameters(None)), trained_by_torch("SGD", 2, 0.1))
