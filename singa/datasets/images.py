@@ -39,13 +39,11 @@ def pillow() -> Any:
 def read_square(path: str, size: int) -> NDArray[np.uint8]:
     """The largest square about the centre, upright and resized: (3, size, size)."""
     library = pillow()
+    formats = [each for each in _FORMATS if each in library.OPEN]
     try:
-        with library.open(
-            path, formats=[each for each in _FORMATS if each in library.OPEN]
-        ) as file:
-            file.draft(
-                None, (2 * size, 2 * size)
-            )  # A large JPEG decodes faster at a smaller scale.
+        # Given a path, Pillow maps an uncompressed TIFF, and scrambles one that lies on its side.
+        with open(path, "rb") as stream, library.open(stream, formats=formats) as file:
+            file.draft(None, (2 * size, 2 * size))  # A large JPEG decodes faster when scaled.
             file.load()
             image, turn = _as_rgb(file), _turn_of(file)
             (width, height), side = image.size, min(image.size)
@@ -75,6 +73,8 @@ def _as_rgb(image: Any) -> Any:
             raise DataError(
                 f"its values go from {values.min()} to {values.max()}, not 0 to {white}"
             )
+        if "transparency" in image.info:
+            values = np.where(values == image.info["transparency"], white, values)
         image = library.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
     elif image.mode in ("RGBA", "RGBa", "LA", "PA") or "transparency" in image.info:
         backdrop = library.new("RGBA", image.size, "white")

@@ -196,3 +196,17 @@ def test_an_index_means_what_it_does_for_an_array(root):
         assert_array_equal(folder[index], folder[:][index], strict=True)
     with pytest.raises(ArgumentError, match="index only the images"):
         folder[0, 1]
+
+
+@pytest.mark.parametrize("mode", ["L", "RGB", "RGBA", "CMYK"])
+@pytest.mark.parametrize(("orientation", "turns"), [(3, 2), (6, -1), (8, 1)])
+def test_an_uncompressed_tiff_that_is_not_square_is_turned(root, mode, orientation, turns):
+    wide, exif = np.pad(GREY, ((0, 0), (8, 8))), Image.Exif()
+    exif[0x0112] = orientation
+    put(root, "c/a.tif", Image.fromarray(wide).convert(mode), exif=exif)
+    assert_array_equal(read_back(root)[..., 0], np.rot90(GREY, turns))
+
+
+def test_transparent_16_bit_grey_is_white(root):
+    put(root, "c/a.png", Image.fromarray(np.uint16([[0, 257], [514, 0]])), transparency=0)
+    assert_array_equal(read_back(root, 2)[..., 0], [[255, 1], [2, 255]])
