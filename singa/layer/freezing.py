@@ -26,9 +26,16 @@ def freeze(root: Layer, spared: Container[int] = ()) -> None:
         if id(each) not in spared and each._frozen_parameters is None:
             each._frozen_parameters = ()
     for _, tensor, owner in states:
-        if tensor.stores_grad and owner is not None and owner._frozen_parameters is not None:
+        learns = tensor.stores_grad and id(tensor) not in spared
+        if learns and owner is not None and owner._frozen_parameters is not None:
             tensor.stores_grad = False
             owner._frozen_parameters += (tensor,)
+    # Any of the layers that share a parameter may be the one that is unfrozen.
+    frozen = {tensor for each in layers for tensor in each._frozen_parameters or ()}
+    for each in layers:
+        if each._frozen_parameters is not None:
+            own = {value for value in vars(each).values() if isinstance(value, Tensor)}
+            each._frozen_parameters += tuple((own & frozen) - set(each._frozen_parameters))
 
 
 def unfreeze(root: Layer) -> None:
@@ -41,7 +48,9 @@ def unfreeze(root: Layer) -> None:
 @contextmanager
 def freezing_what_appears(root: Layer) -> Iterator[None]:
     """Around a frozen layer's `initialize`. What the program has unfrozen stays so."""
-    known = _within(root).layers
+    states, layers = _within(root)
+    frozen = {tensor for each in layers for tensor in each._frozen_parameters or ()}
+    known = [*layers, *(held.tensor for held in states if held.tensor in frozen)]
     yield
     freeze(root, spared={id(each) for each in known})
 

@@ -19,12 +19,21 @@ class Sequential(Layer):
         self._put(len(self._layers), layer)
 
     def __setitem__(self, index: int, layer: Callable[..., Any]) -> None:
+        if isinstance(index, slice):
+            raise ArgumentError(f"Sequential replaces one layer at a time, not {index}")
         self._put(range(len(self._layers))[index], layer)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Code that replaces layers by their names must reach the chain too."""
+        if name.isdecimal() and int(name) < len(vars(self).get("_layers", ())):
+            self._put(int(name), value)
+        else:
+            super().__setattr__(name, value)
 
     def _put(self, index: int, layer: Callable[..., Any]) -> None:
         if not callable(layer) or isinstance(layer, type):
             raise ArgumentError(f"Sequential takes layers, one to an argument, not {layer!r:.80}")
-        setattr(self, str(index), layer)
+        super().__setattr__(str(index), layer)
         self._layers = (*self._layers[:index], layer, *self._layers[index + 1 :])
 
     def __getitem__(self, index: int | slice) -> Any:

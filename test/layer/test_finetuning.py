@@ -185,3 +185,25 @@ def test_a_subclass_that_smooths_by_itself_is_not_smoothed_twice():
     logs = logits - np.logaddexp.reduce(logits, 1, keepdims=True)
     loss = Smooth()(tensor.from_numpy(logits), tensor.from_numpy(hot))
     assert_allclose(loss, [-((0.7 * hot + 0.1) * logs).sum(1).mean()], rtol=1e-5)
+
+
+def test_a_layer_that_is_replaced_by_name_is_the_one_that_runs():
+    net, head = layer.Sequential(layer.Linear(2, 3), layer.Linear(3, 4)), layer.Linear(3, 5)
+    setattr(net, "1", head)
+    x, (w0, _, w1, _) = normal(4, 2), map(tensor.to_numpy, held_states(net).values())
+    assert net[1] is head
+    assert_allclose(net(tensor.from_numpy(x)), x @ w0 @ w1, atol=1e-6)
+    with pytest.raises(ArgumentError, match="one layer at a time"):
+        net[:1] = head
+
+
+@pytest.mark.parametrize("index", [0, 1])
+def test_either_layer_unfreezes_a_shared_parameter(index):
+    net = layer.Sequential(layer.Linear(3, 3), layer.Linear(3, 3))
+    net[1].W = net[0].W
+    net.freeze()
+    net[index].unfreeze()
+    autograd.training = True
+    x, y = tensor.from_numpy(normal(4, 3)), tensor.from_numpy(LABELS)
+    learning = {each for each, _ in autograd.backward(autograd.softmax_cross_entropy(net(x), y))}
+    assert learning == {net[0].W, net[index].b}
