@@ -31,19 +31,31 @@ class Data(NamedTuple):
 def find_data(args: argparse.Namespace) -> tuple[Data, list[Path]]:
     """Also returns the folders beside train/ that have no part in it."""
     root = args.folder.expanduser()
-    if not (root / "train").is_dir() or is_class(root / "train"):
-        return Data(*ImageFolder(root, args.image_size).split(args.val_share), None), []
-    train = ImageFolder(root / "train", args.image_size)
-    used = [root / "train"]
+    folders = folders_in(root)
+
+    def named(*names: str) -> list[Path]:
+        """In any case, but the name as it is written here comes first."""
+        found = [each for name in names for each in folders if each.name.lower() == name]
+        return sorted(found, key=lambda each: each.name not in names)
+
+    used = [each for each in named("train", "training") if not is_class(each)][:1]
+    train = ImageFolder(used[0] if used else root, args.image_size)
+    if len(train.classes) < 2:
+        raise DataError(
+            f"{train.root} has only the class {train.classes[0]!r}; name the folder that has a"
+            " folder for each class"
+        )
+    if not used:
+        return Data(*train.split(args.val_share), None), []
 
     def held_out(*names: str) -> ImageFolder | None:
-        found = [root / name for name in names if (root / name).is_dir()]
+        found = named(*names)
         used.extend(found[:1])
         return ImageFolder(found[0], args.image_size, train.classes) if found else None
 
     val = held_out("val", "valid", "validation")
-    test = held_out("test")
-    unused = [each for each in folders_in(root) if not any(map(each.samefile, used))]
+    test = held_out("test", "testing")
+    unused = [each for each in folders if not any(map(each.samefile, used))]
     parts = train.split(args.val_share) if val is None else (train, val)
     return Data(*parts, test), unused
 

@@ -1,10 +1,12 @@
 """finetune.py, from CIFAR's files to the saved weights."""
 
 import csv
+import importlib
 import json
 import re
 import shutil
 import sys
+from argparse import Namespace
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +16,7 @@ from support import jobs
 from support.devices import require_module
 
 from singa import autograd, datasets, tensor, zoo
+from singa.errors import DataError
 
 Image = require_module("PIL.Image")
 onnxruntime = require_module("onnxruntime")
@@ -165,3 +168,24 @@ def test_the_cifar_folder_has_the_images_once_each(run, cifar, tmp_path):
     assert sorted(numbers) == list(range(40))
     assert_array_equal(np.concatenate([part[:] for part in parts]), source.train_images[numbers])
     assert_array_equal(np.concatenate([p.labels for p in parts]), source.train_labels[numbers])
+
+
+@pytest.fixture
+def find_data(example, monkeypatch):
+    monkeypatch.syspath_prepend(FINETUNE.parent)
+    find = importlib.import_module("finetune").find_data
+    return lambda root: find(Namespace(folder=root, image_size=8, val_share=0.1))
+
+
+@pytest.mark.parametrize("names", ["Train Valid Test", "TRAIN VAL TEST", "Training val testing"])
+def test_the_parts_are_not_taken_for_classes(find_data, folder, tmp_path, names):
+    for name, part in zip(names.split(), ("train", "val", "test"), strict=True):
+        (tmp_path / name).symlink_to(folder / part)
+    data, unused = find_data(tmp_path)
+    assert (data.train.classes, [*map(len, data)], unused) == (list(COLOURS), [48, 9, 15], [])
+
+
+def test_the_folder_above_the_classes_is_refused(find_data, folder, tmp_path):
+    (tmp_path / "photos").symlink_to(folder / "val")
+    with pytest.raises(DataError, match="only the class 'photos'"):
+        find_data(tmp_path)
