@@ -14,7 +14,7 @@ from support.ranks import worlds
 import singa
 from singa.backend import cuda
 from singa.dist.watchdog import has_ended
-from singa.doctor import gpus, host, mpi, probes
+from singa.doctor import gpus, host, mpi, probes, variables
 from singa.doctor import ranks as together
 from singa.doctor.findings import OK, PROBLEM, WARNING, ok
 from singa.errors import DeviceError
@@ -210,3 +210,10 @@ def test_shared_memory_that_is_missing_or_small(tmp_path, monkeypatch):
 def test_ranks_with_too_many_threads_or_too_few_cores(cores, threads, fix):
     ranks = [{"cores": each, "threads": threads, "all cores": 64} for each in cores]
     assert [fix in each.fix for each in together.crowding("node", ranks)] == [True] * bool(fix)
+
+
+def test_a_timeline_below_a_file_is_a_problem(monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("SINGA_TIMELINE", str(tmp_path / "file" / "trace.json"))
+    problems = [each.text for each in variables.check() if each.level == PROBLEM]
+    assert ["not a file that can be written" in each for each in problems] == [True]

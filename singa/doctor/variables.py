@@ -12,7 +12,8 @@ from singa.errors import ArgumentError
 
 def _timeline() -> None:
     path = Path(os.environ["SINGA_TIMELINE"])
-    if path.name and (os.path.isdir(path) or not os.access(path.parent, os.W_OK)):
+    in_writable_folder = os.path.isdir(path.parent) and os.access(path.parent, os.W_OK)
+    if path.name and (os.path.isdir(path) or not in_writable_folder):
         raise ArgumentError(f"SINGA_TIMELINE={str(path)!r} is not a file that can be written")
 
 
