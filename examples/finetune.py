@@ -96,7 +96,7 @@ def configure(optimizer: Any, args: argparse.Namespace, steps: int) -> None:
     optimizer.lr = opt.WarmUp(schedules[args.schedule], rise)
     usual_decay = 0.05 if args.optimizer == "adamw" else 1e-4
     optimizer.weight_decay = usual_decay if args.weight_decay is None else args.weight_decay
-    optimizer.clip_norm = args.clip_norm or None
+    optimizer.set_clip_norm(args.clip_norm or None)
 
 
 class Run:

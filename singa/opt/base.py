@@ -1,11 +1,8 @@
 """What all optimizers share."""
 
-import inspect
 import math
-import sys
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
-from types import CodeType
 from typing import Any, ClassVar
 
 import numpy as np
@@ -58,33 +55,16 @@ class Optimizer:
             self.lr = settings
         self._clips = False
         if clip_norm is not None:
-            self._clip_to(clip_norm)
-
-    @property
-    def clip_norm(self) -> float | None:
-        """The limit on the norm of all of a step's gradients together, which are scaled to it.
-
-        A subclass that assigns `self.clip_norm` without having passed the keyword clips by itself,
-        and to it this is a plain attribute.
-        """
-        limit: float | None = vars(self).get("clip_norm", self._norm_limit)
-        return limit
-
-    @clip_norm.setter
-    def clip_norm(self, limit: float | None) -> None:
-        by_itself = _is_method(sys._getframe(1).f_code, type(self))
-        if "clip_norm" in vars(self) or (by_itself and not self._clips):
-            vars(self)["clip_norm"] = limit
-        else:
-            self._clip_to(limit)
+            Optimizer.set_clip_norm(self, clip_norm)
 
     @property
     def _norm_limit(self) -> float | None:
-        """`clip_norm`, unless that attribute, method or setting is a subclass's own."""
+        """Subclasses that clip by themselves have attributes and settings named `clip_norm`."""
         limit: float | None = self.default_config.get("clip_norm") if self._clips else None
         return limit
 
-    def _clip_to(self, limit: float | None) -> None:
+    def set_clip_norm(self, limit: float | None) -> None:
+        """Limit the norm of all of a step's gradients together, which are scaled down to it."""
         settings = vars(self).setdefault("default_config", {})
         if limit is None:
             settings.pop("clip_norm", None)
@@ -282,12 +262,6 @@ class Optimizer:
         self._take_writes()
         self._go_to(step)
         vars(self).update(copies)
-
-
-def _is_method(code: CodeType, kind: type) -> bool:
-    members = (member for each in kind.__mro__ for member in vars(each).values())
-    functions = (inspect.unwrap(each) for each in members if inspect.isfunction(each))
-    return any(getattr(each, "__code__", None) is code for each in functions)
 
 
 def check_pair(parameter: Tensor, gradient: Tensor) -> None:

@@ -102,14 +102,9 @@ class DistOpt:
         self.residuals = strategies.Residuals(self._accumulation)
         self.partial = strategies.Partial()
 
-    @property
-    def clip_norm(self) -> float | None:
+    def set_clip_norm(self, limit: float | None) -> None:
         """The wrapped optimizer's. It clips the ranks' mean gradient."""
-        return self.opt.clip_norm
-
-    @clip_norm.setter
-    def clip_norm(self, limit: float | None) -> None:
-        self.opt.clip_norm = limit
+        self.opt.set_clip_norm(limit)
 
     # Training steps. In backward order, a gradient of more than `threshold` elements is a group by
     # itself, and smaller ones collect until they exceed it. A group travels while backward goes on.
@@ -181,7 +176,7 @@ class DistOpt:
             return
         if self._accumulation.batches:
             parameters, differentiate = self._accumulation.ending_with(parameters, differentiate)
-        updater = Updater(self.opt.update_all, whole=self.clip_norm is not None)
+        updater = Updater(self.opt.update_all, whole=self.opt._norm_limit is not None)
         for parameter in parameters:  # So that names do not depend on the groups.
             self.opt.name_of(parameter)
         with _profiling.phase("backward"):
@@ -191,7 +186,7 @@ class DistOpt:
     def update(self, param: Tensor, grad: Tensor) -> None:
         """Update with the mean gradient, summing `grad` first unless the program has."""
         check_pair(param, grad)
-        if self.accumulating or self.clip_norm is not None:
+        if self.accumulating or self.opt._norm_limit is not None:
             raise ArgumentError(
                 "update sees one gradient at a time, so it cannot serve"
                 f" {'accumulate()' if self.accumulating else 'clip_norm'}; use backward_and_update"

@@ -67,11 +67,12 @@ class FusedOptimizer(Optimizer):
         return recorded.live(make, Rule.packed, purpose)
 
     def _whole_rule(self, parameter: Tensor, grad_scale: float) -> Rule:
-        return self._rule(parameter)._replace(grad_scale=grad_scale, clip_norm=self.clip_norm or 0)
+        limit = self._norm_limit or 0
+        return self._rule(parameter)._replace(grad_scale=grad_scale, clip_norm=limit)
 
     def shape_of_step(self) -> tuple[bool, ...]:
         """What decides the kernels and tensors of a step, rather than their numbers."""
-        return (self.clip_norm is None,)
+        return (self._norm_limit is None,)
 
     def _updates(self, pairs: Sequence[tuple[Tensor, Raw]], rule: Rule) -> list[Update]:
         """With second moments all is float32: float16 would lose squares and epsilon."""

@@ -49,7 +49,7 @@ def by_pytorch(mode, size):
 def test_clipping_spans_all_buckets(ranks, mode):
     def train(rank):
         sgd = rank.optimizer(opt.SGD(0.5, 0.9))
-        sgd.clip_norm = LIMIT
+        sgd.set_clip_norm(LIMIT)
         parameters = [rank.parameter(np.zeros(shape)) for shape in SHAPES]
         for step in range(len(SCALES)):
             loss = loss_with(parameters, gradients(step, rank.index))
@@ -62,6 +62,17 @@ def test_clipping_spans_all_buckets(ranks, mode):
 
 def test_update_refuses_to_clip_one_gradient():
     sgd, p = opt.DistOpt(opt.SGD(clip_norm=1)), tensor.ones((1,))
-    assert sgd.clip_norm == 1
     with pytest.raises(ArgumentError, match="cannot serve clip_norm"):
         sgd.update(p, p)
+
+
+def test_a_subclass_keeps_a_clip_norm_of_its_own():
+    class Own(opt.DistOpt):
+        def __init__(self):
+            self.clip_norm = 1
+            super().__init__(opt.SGD(1))
+            self.opt.clip_norm = 1
+
+    sgd, p = Own(), tensor.zeros((1,))
+    sgd.update(p, tensor.ones((1,)) * 5)
+    assert values([p]) == [-5]

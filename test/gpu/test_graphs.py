@@ -132,7 +132,7 @@ WITH_ONE = {
     "a layer's setting": lambda net, gpu: setattr(net.norm, "momentum", 0.5),
     "freeze": lambda net, gpu: net.norm.freeze(),
     "no momentum": lambda net, gpu: setattr(net.optimizer, "momentum", 0),
-    "clipping": lambda net, gpu: setattr(net.optimizer, "clip_norm", 0.1),
+    "clipping": lambda net, gpu: net.optimizer.set_clip_norm(0.1),
     "a group": lambda net, gpu: net.optimizer.register([net.head.W], {"lr": 0.5}),
     "precision": lambda net, gpu: device.set_precision("tf32"),
     "ResetGraph": lambda net, gpu: gpu.ResetGraph(),

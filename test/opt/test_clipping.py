@@ -69,8 +69,7 @@ class SkipsInit(opt.Optimizer):
 @pytest.mark.parametrize("kind", [opt.SGD, Applies, SkipsInit])
 def test_any_optimizer_clips(dev, kind):
     optimizer = kind(0.1)
-    assert optimizer.clip_norm is None
-    optimizer.clip_norm = 2
+    optimizer.set_clip_norm(2)
     assert_close(trained(optimizer, new_parameters(dev)), trained_by_torch("SGD", 2, 0.1))
 
 
@@ -112,7 +111,7 @@ def test_one_gradient_at_a_time_is_refused_rather_than_left_unclipped():
     sgd(loss_with([weight], [np.float32([0])]))
     with pytest.raises(ArgumentError, match="cannot serve clip_norm"):
         sgd.update(weight, weight)
-    sgd.clip_norm = None
+    sgd.set_clip_norm(None)
     sgd.update(weight, weight)
     assert_equal(weight, [0])
 
@@ -197,12 +196,3 @@ def test_a_subclass_keeps_a_clip_norm_of_its_own(kind, tmp_path):
     checkpoint.load(tmp_path / "run", weights, sgd := kind(1))
     sgd.update(weights[0], tensor.from_numpy(np.float32([5])))
     assert_close(np.concatenate(weights), [-4, -1])
-
-
-def test_a_subclass_that_passed_the_keyword_may_change_the_limit():
-    class Tightens(opt.SGD):
-        def __init__(self):
-            super().__init__(0.1, clip_norm=5)
-            self.clip_norm = 2
-
-    assert_close(trained(Tightens(), new_parameters(None)), trained_by_torch("SGD", 2, 0.1))
