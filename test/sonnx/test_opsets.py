@@ -148,6 +148,26 @@ def test_forms_that_onnxruntime_has_dropped(case, expected):
     np.testing.assert_array_equal(sonnx.prepare(model).run([x])[0], expected, strict=True)
 
 
+LINE = np.arange(30, dtype=f).reshape(1, 1, 1, -1)
+
+
+@pytest.mark.parametrize("scale", [0.1, 1 / 3, 0.6, 0.7, 1.1])
+@pytest.mark.parametrize("coordinates", ["asymmetric", "half_pixel"])
+@pytest.mark.parametrize("rounding", ["floor", "ceil", "round_prefer_floor"])
+def test_the_nearest_cell_for_a_scale_that_float32_rounds(scale, coordinates, rounding):
+    modes = {"coordinate_transformation_mode": coordinates, "nearest_mode": rounding}
+    model, x = one("Resize", 13, None, f([1, 1, 1, scale]), x=LINE, **modes).values
+    np.testing.assert_array_equal(sonnx.prepare(model).run([x])[0], in_onnxruntime(model, [x])[0])
+
+
+def test_the_nearest_cell_for_a_size():
+    modes = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    for size in range(1, 50):
+        model, x = one("Resize", 13, None, None, [1, 1, 1, size], x=LINE[..., :14], **modes).values
+        (y,) = sonnx.prepare(model).run([x])
+        np.testing.assert_array_equal(y.ravel(), np.arange(size) * 14 // size)
+
+
 def test_arithmetic_on_shapes(dev):
     """As PyTorch writes x[:, 1:].view(x.size(0), -1), with scalars and the end of int64."""
     nodes = [

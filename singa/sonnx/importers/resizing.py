@@ -1,6 +1,6 @@
 """Upsample, and Resize, which took its place."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
@@ -10,12 +10,14 @@ from singa.sonnx.importers.registry import Numbers, axes_in, imports, integers
 from singa.sonnx.values import Array, Value, constant_tensor
 from singa.tensor import Tensor, float32
 
-# Where in the input the result's cells are: (cells, scale, the input's length).
-_COORDINATES: dict[str, Callable[[Array, float, int], Array]] = {
-    "asymmetric": lambda cells, scale, n: cells / scale,
-    "half_pixel": lambda cells, scale, n: (cells + 0.5) / scale - 0.5,
-    "pytorch_half_pixel": lambda cells, scale, n: ((cells + 0.5) / scale - 0.5) * (len(cells) > 1),
-    "align_corners": lambda cells, scale, n: cells * (n - 1) / max(len(cells) - 1, 1),
+# Where in the input the result's cells are: (cells, division by the scale, the input's length).
+_COORDINATES: dict[str, Callable[[Array, Callable[[Array], Array], int], Array]] = {
+    "asymmetric": lambda cells, unscaled, n: unscaled(cells),
+    "half_pixel": lambda cells, unscaled, n: unscaled(cells + 0.5) - 0.5,
+    "pytorch_half_pixel": lambda cells, unscaled, n: (
+        (unscaled(cells + 0.5) - 0.5) * (len(cells) > 1)
+    ),
+    "align_corners": lambda cells, unscaled, n: cells * (n - 1) / max(len(cells) - 1, 1),
 }
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "floor": np.floor,
@@ -58,21 +60,28 @@ def resize(
     lengths, counts = [x.shape[axis] for axis in axes], integers("sizes", sizes)
     if len(counts or scales) != len(axes) or not all(each > 0 for each in counts or scales):
         raise ArgumentError(f"the axes {axes} need a positive scale or size each")
-    factors: Sequence[float] = [float(each) for each in scales]
-    if counts:
-        factors = [count / n for count, n in zip(counts, lengths, strict=True)]
-    else:
-        counts = tuple(int(n * np.float32(each)) for n, each in zip(lengths, factors, strict=True))
     y = x.tensor
-    for axis, length, count, factor in zip(axes, lengths, counts, factors, strict=True):
-        if factor != 1:
-            at = _COORDINATES[coordinate_transformation_mode](np.arange(count), factor, length)
+    for axis, length, asked in zip(axes, lengths, counts or scales, strict=True):
+        count = asked if counts else int(length * np.float32(asked))
+        if asked != (length if counts else 1):
+            unscaled = _by_ratio(count, length) if counts else _by_scale(asked)
+            at = _COORDINATES[coordinate_transformation_mode](np.arange(count), unscaled, length)
             at = at.clip(0, length - 1)
             if mode == "nearest":
                 y = autograd.gather(y, axis, _ROUNDINGS[nearest_mode](at))
             else:
                 y = _interpolated(y, axis, at)
     return x.with_tensor(y)
+
+
+def _by_ratio(count: int, length: int) -> Callable[[Array], Array]:
+    """Dividing last keeps a position exact that is on a cell, or midway between two."""
+    return lambda cells: cells * length / count
+
+
+def _by_scale(scale: float) -> Callable[[Array], Array]:
+    """In float32, as the scale is. With more digits, 1 / float32(1/3) falls short of cell 3."""
+    return lambda cells: cells.astype(np.float32) / np.float32(scale)
 
 
 def _interpolated(x: Tensor, axis: int, at: Array) -> Tensor:
