@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 import onnx
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 
 from singa.sonnx.builder import Wire
 
@@ -32,7 +32,7 @@ def free_the_batch(model: onnx.ModelProto, inputs: Sequence[Wire], outputs: Sequ
     batched = [index for index, each in enumerate(inputs) if each.shape[0] == recorded]
     trials = [recorded + 1, 2 * recorded + 5]
     found = [_output_shapes(model, batched, batch) for batch in trials]
-    if None in found:
+    if None in found or _reshapes_to(model.graph, recorded):
         batched, trials, found = [], [recorded], [_output_shapes(model, [], recorded)]
     for index in batched:
         model.graph.input[index].type.tensor_type.shape.dim[0].dim_param = BATCH
@@ -43,6 +43,13 @@ def free_the_batch(model: onnx.ModelProto, inputs: Sequence[Wire], outputs: Sequ
             is_batch = batched and length == recorded and seen == trials
             declared.append(BATCH if is_batch else length if set(seen) == {length} else None)
         model.graph.output[index].CopyFrom(output.declaration(declared))
+
+
+def _reshapes_to(graph: onnx.GraphProto, batch: int) -> bool:
+    """Whether it spells out that batch in a shape, whose -1 would hide that another is wrong."""
+    names = {node.input[1] for node in graph.node if node.op_type == "Reshape"}
+    shapes = (numpy_helper.to_array(each) for each in graph.initializer if each.name in names)
+    return any(shape[0] == batch and -1 in shape for shape in shapes)
 
 
 def _output_shapes(model: onnx.ModelProto, batched: list[int], batch: int) -> list[Lengths] | None:

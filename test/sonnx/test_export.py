@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from support.arrays import assert_close, normal, parameter, spaced
-from support.onnx_models import in_onnxruntime
+from support.onnx_models import in_onnxruntime, model_of, node
 from support.operators import OPS, given
 
 from singa import autograd, layer, model, opt, singa_wrap, sonnx, tensor, zoo
@@ -166,6 +166,7 @@ def test_unlisted_tensors_are_stored_and_namesakes_kept_apart():
     [
         (given(autograd.reshape, (3, 4)), [2, 6], [3, 4]),
         (given(autograd.reshape, (-1, 3)), ["batch", 6], [0, 3]),
+        (lambda x: autograd.reshape(autograd.reshape(x, (-1, 3)), (2, -1)), [2, 6], [2, 6]),
         (given(autograd.transpose, (1, 0)), ["batch", 6], [6, "batch"]),
         (given(autograd.reduce_sum, [0]), ["batch", 6], [1, 6]),
         (lambda x: autograd.matmul(parameter(normal(5, 2)), x), [2, 6], [5, 6]),
@@ -175,6 +176,29 @@ def test_the_batch_is_free_only_if_the_graph_allows(function, taken, made):
     x = tensor.from_numpy(normal(2, 6))
     graph = sonnx.to_onnx([x], [function(x)]).graph
     assert (lengths(graph.input[0]), lengths(graph.output[0])) == (taken, made)
+
+
+def test_a_slice_of_the_whole_batch_takes_any_batch():
+    x, other = tensor.from_numpy(normal(2, 6)), normal(5, 6)
+    exported = sonnx.to_onnx([x], [autograd.slice(x, [0, 1], [x.shape[0], 3])])
+    assert_close(in_onnxruntime(exported, [other])[0], other[:, 1:3])
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize(
+    ("nodes", "setting"),
+    [
+        ([node("Pad", ["x", "c"], ["y"])], [0, -1, 1, 0, 0, -2]),
+        ([node("Unsqueeze", ["x", "c"], ["y"])], [0]),
+        ([node("Unsqueeze", ["x", "c"], ["a"]), node("Squeeze", ["a", "c"], ["y"])], [0]),
+    ],
+)
+def test_an_imported_model_is_exported_for_any_batch(nodes, setting, batch):
+    x, other = tensor.from_numpy(normal(batch, 3, 4)), normal(5, 3, 4)
+    original = model_of(nodes, {"x": other}, opset=13, c=setting)
+    exported = sonnx.to_onnx([x], sonnx.prepare(original).run([x]))
+    (found,), (due,) = (in_onnxruntime(each, [other]) for each in (exported, original))
+    np.testing.assert_array_equal(found, due, strict=True)
 
 
 def test_the_graph_may_start_in_the_middle():

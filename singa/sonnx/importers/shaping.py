@@ -35,7 +35,9 @@ def squeeze(x: Value, *, axes: Numbers = None) -> Value:
     dropped = axes_in(len(x.shape), axes) or units
     if not set(dropped) <= set(units):
         raise ArgumentError(f"the axes {dropped} of {x.shape} must have length 1")
-    return x.shaped([length for axis, length in enumerate(x.shape) if axis not in dropped])
+    dims = [length for axis, length in enumerate(x.shape) if axis not in dropped]
+    # An export could not tell from a reshape which of the axes is the batch.
+    return x.shaped(dims, autograd.squeeze(x.tensor, dropped) if dims and dropped else None)
 
 
 @imports("Unsqueeze")
@@ -44,9 +46,10 @@ def unsqueeze(x: Value, *, axes: Numbers) -> Value:
     dims, added = list(x.shape), integers("axes", axes)
     rank = len(dims) + len(added)
     beyond = [axis for axis in added if axis >= rank]
-    for axis in sorted([*axes_in(rank, [axis for axis in added if axis < rank]), *beyond]):
+    places = sorted([*axes_in(rank, [axis for axis in added if axis < rank]), *beyond])
+    for axis in places:
         dims.insert(axis, 1)
-    return x.shaped(dims)
+    return x.shaped(dims, autograd.unsqueeze(x.tensor, places) if x.shape and places else None)
 
 
 @imports("Transpose")
