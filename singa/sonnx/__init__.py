@@ -3,6 +3,7 @@
 from collections import OrderedDict, namedtuple
 
 try:
+    import onnx  # noqa: F401  # By itself, so that an error has this name and no submodule's.
     from onnx.backend.base import Backend, BackendRep
 except ModuleNotFoundError as error:
     if error.name != "onnx":
