@@ -17,7 +17,7 @@ from singa.autograd.operator import Operator
 from singa.autograd.spatial import Convolution, Pooling
 from singa.backend.settings import Shape, Window
 from singa.sonnx.builder import Builder, Wire
-from singa.sonnx.operators import Select, WrapAround
+from singa.sonnx.operators import Select, Take, WrapAround
 from singa.sonnx.values import BOOL, INT64
 
 Exporter = Callable[..., Wire | list[Wire]]
@@ -353,6 +353,11 @@ def _pad(graph: Builder, op: autograd.Pad, shapes: Shapes, x: Wire) -> Wire:
 def _gather(graph: Builder, op: autograd.Gather, shapes: Shapes, x: Wire) -> Wire:
     indices = op.indices if len(x.shape) > 1 else np.atleast_1d(op.indices)  # Not a scalar.
     return graph.add("Gather", x, graph.constant("indices", indices), axis=op.axis)
+
+
+@_exports(Take)
+def _take(graph: Builder, op: Take, shapes: Shapes, x: Wire, indices: Wire) -> Wire:
+    return graph.add("Gather", x, graph.cast(indices, np.int32), axis=op.axis)
 
 
 @_exports(autograd.ScatterElements)

@@ -1,5 +1,6 @@
 """Exporting a recorded computation."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from singa.sonnx.builder import Builder, Wire
 from singa.sonnx.errors import UnsupportedError
 from singa.sonnx.exporters import exporter_of
 from singa.sonnx.names import Names
+from singa.sonnx.operators import PartlyRecorded
 from singa.sonnx.recording import Recording, Source, source_of
 from singa.sonnx.values import OPSET
 from singa.tensor import Tensor
@@ -41,6 +43,7 @@ class SingaFrontend:
             raise ArgumentError(f"to_onnx: the outputs must be one or more Tensors, not {kinds}")
         recording = Recording([each for each in inputs if isinstance(each, Tensor)], y)
         _require_exporters(recording.calls)
+        _warn_of_lost_dependencies(recording.calls)
         graph, wires = Builder(Names()), dict[Source, Wire]()
         for source, leaf in recording.inputs.items():
             wires[source] = _wire(graph.names.new(_own_name(leaf, "input")), leaf)
@@ -109,6 +112,17 @@ def _require_exporters(calls: Sequence[Node]) -> None:
         raise UnsupportedError(
             f"to_onnx cannot export {', '.join(sorted(lacking))}. Export the network's output"
             " rather than its loss, and build it from the operators that docs/onnx.md lists."
+        )
+
+
+def _warn_of_lost_dependencies(calls: Sequence[Node]) -> None:
+    lost = {call.operator.lost for call in calls if isinstance(call.operator, PartlyRecorded)}
+    if lost:
+        warnings.warn(
+            "to_onnx: these depend on the inputs but are stored as they were in this call, so the"
+            f" model is wrong for inputs that would change them: {', '.join(sorted(lost))}",
+            RuntimeWarning,
+            stacklevel=3,
         )
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from singa import autograd
 from singa._core.tensor import Tensor as Raw
 from singa.autograd.normalization import BatchNorm, check_channels, gradients
 from singa.autograd.operator import Builtin, Constant
@@ -25,6 +26,27 @@ class Select(Builtin):
         da = dy.backend.evaluate(lambda xp, dy, mask: xp.where(mask != 0, dy, 0), dy, mask)
         db = dy.backend.evaluate(lambda xp, dy, mask: xp.where(mask != 0, 0, dy), dy, mask)
         return dy.backend.sum_to(da, a_dims), dy.backend.sum_to(db, b_dims), None
+
+
+class Take(Constant):
+    """As `autograd.gather` of integers or truth values, but the indices are the second input."""
+
+    what = "gather"
+
+    def __init__(self, axis: int) -> None:
+        super().__init__()
+        self.axis = axis
+
+    def forward(self, x: Raw, indices: Raw) -> Raw:
+        return autograd.Gather(self.axis, indices.to_array()).forward(x)
+
+
+class PartlyRecorded(autograd.Identity):
+    """Marks a result that depends on the model's inputs in a way that an export cannot follow."""
+
+    def __init__(self, lost: str) -> None:
+        super().__init__()
+        self.lost = lost
 
 
 class WrapAround(Constant):

@@ -92,6 +92,7 @@ def _read(model: onnx.ModelProto) -> Graph:
             " docs/onnx.md lists the supported operators and types."
         )
     _separate_statistics(result, Names(defined))
+    _note_variables(result)
     return result
 
 
@@ -216,3 +217,13 @@ def _separate_statistics(graph: Graph, names: Names) -> None:
                 initializers[node.inputs[position]] = (
                     constants if name in constants else initializers
                 )[name]
+
+
+def _note_variables(graph: Graph) -> None:
+    """Tells each step which values depend on the inputs' elements, and not just on their shapes."""
+    variables = {each.name for each in graph.inputs}
+    for node, step in graph.layers:
+        step.note_variables(variables)
+        read = {"Shape": [], "CastLike": node.inputs[:1]}.get(node.op_type, node.inputs)
+        if variables.intersection(read):
+            variables.update(filter(None, node.outputs))

@@ -1,6 +1,6 @@
 """One node, bound to the importer that runs it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from singa.sonnx.errors import UnsupportedError
 from singa.sonnx.importers import IMPORTERS
 from singa.sonnx.importers.registry import Wanted
 from singa.sonnx.node import OnnxAttributes, OnnxNode
+from singa.sonnx.operators import PartlyRecorded
 from singa.sonnx.values import AnyValue, HostValue, Value, array_of, type_name, value_of
 from singa.tensor import Tensor
 
@@ -23,6 +24,8 @@ _WITHOUT_EFFECT = {
     "exclude_outside", "extrapolation_value",
 }  # fmt: skip
 _STATISTICS = {"BatchNormalization": (3, 4)}
+# The operands that are read on the host, as settings are, and for which output.
+_READ_ON_HOST = {"ScatterElements": (1, 0), "MaxPool": (0, 1)}
 
 
 class Step:
@@ -51,6 +54,7 @@ class Step:
         for name, role in list(zip(node.inputs, self.roles, strict=True))[self.operands :]:
             if name:
                 node.set_attr_inputs(name, role)
+        self._lost: dict[int, str] = {}
         if refused := self._refusals():
             raise UnsupportedError(f"{node.op_type} with {' and '.join(refused)}")
 
@@ -66,6 +70,17 @@ class Step:
                 refused.append(f"the attribute {name}")
         unknown = [role for role in self.node.attr_inputs.values() if role not in importer.keywords]
         return refused + [f"the input {role}" for role in unknown]
+
+    def note_variables(self, variables: Collection[str]) -> None:
+        """Those values change with the inputs. What is read of them on the host is not recorded."""
+        inputs, outputs = self.node.inputs, range(len(self.node.outputs))
+        reads = [(i, output) for i in range(self.operands, len(inputs)) for output in outputs]
+        if self.node.op_type in _READ_ON_HOST:
+            reads.append(_READ_ON_HOST[self.node.op_type])
+        for position, output in reads:
+            if inputs[position] in variables and output in outputs:
+                role = self.roles[position] if position >= self.operands else "indices"
+                self._lost[output] = f"the {role} of the {self.node}"
 
     def __call__(self, *xs: Tensor | None) -> tuple[Tensor, ...]:
         if len(xs) != len(self.node.inputs):
@@ -87,7 +102,7 @@ class Step:
         Constants give constants, on the host, so that arithmetic on shapes never waits for a GPU.
         """
         operands = [each for each in inputs[: self.operands] if each is not None]
-        is_constant = not self.statistics and all(
+        is_constant = not (self.statistics or self._lost) and all(
             isinstance(each, HostValue) and each.is_constant for each in operands
         )
         try:
@@ -98,6 +113,11 @@ class Step:
         except (ValueError, IndexError, ZeroDivisionError, OverflowError) as error:
             shapes = ", ".join(str(each.shape) for each in operands)
             raise ArgumentError(f"the {self.node} cannot take ({shapes}): {error}") from error
+        for output, lost in self._lost.items():
+            if output < len(results):
+                each = results[output]
+                value = each if isinstance(each, Value) else HostValue(each).on(device)
+                results[output] = value.with_tensor(PartlyRecorded(lost)(value.tensor)[0])
         arrays = (
             each.to_array() if is_constant and isinstance(each, Value) else each for each in results
         )

@@ -127,6 +127,39 @@ def test_indices_and_conditions_stay_inputs_when_exported_again():
     assert_close(y, np.where([0, 1, 1], normal(4, 3)[[3, 2]], -np.inf))
 
 
+@pytest.mark.parametrize("ids", [np.int32([[2, -3]]), np.array(np.int32(2))])
+def test_a_lookup_of_integers_is_exported_again(ids):
+    table, x = np.int32([[5, 2**24 + 1, 7], [1, 2, 3]]), tensor.from_numpy(np.zeros_like(ids))
+    nodes = [node("Gather", ["table", "ids"], ["y"], axis=1)]
+    rep = sonnx.prepare(model_of(nodes, {"ids": ids}, table=table))
+    np.testing.assert_array_equal(rep.run([ids])[0], table[:, ids], strict=True)
+    (y,) = in_onnxruntime(sonnx.to_onnx([x], rep.run([x])), [np.atleast_1d(ids)])
+    np.testing.assert_array_equal(y, table[:, ids], strict=True)
+
+
+@pytest.mark.parametrize(
+    ("last", "lost"),
+    [
+        (node("Clip", ["x", "mean"], ["y"]), "min of the Clip"),
+        (node("ScatterElements", ["x", "signs", "x"], ["y"], axis=2), "indices of the Scatter"),
+        (node("MaxPool", ["x"], ["top", "y"], kernel_shape=[2]), "indices of the MaxPool"),
+    ],
+)
+def test_an_export_names_what_it_cannot_follow(last, lost):
+    nodes = [
+        node("ReduceMean", ["x"], ["mean"], keepdims=0),
+        node("Sign", ["x"], ["sign"]),
+        node("Cast", ["sign"], ["signs"], to=7),
+        last,
+        node("Cast", ["y"], ["floats"], to=1),
+    ]
+    x = tensor.from_numpy(normal(1, 1, 4))
+    rep = sonnx.prepare(model_of(nodes, {"x": normal(1, 1, 4)}, ["floats", "mean"]))
+    with pytest.warns(RuntimeWarning, match=lost) as caught:
+        sonnx.to_onnx([x], rep.run([x]))
+    assert caught[0].filename == __file__
+
+
 @pytest.mark.parametrize(
     ("inputs", "settings", "message"),
     [

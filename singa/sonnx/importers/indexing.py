@@ -9,7 +9,7 @@ from singa import autograd
 from singa.errors import ArgumentError
 from singa.ops import checks
 from singa.sonnx.importers.registry import Numbers, axes_in, axis_in, imports, integers
-from singa.sonnx.operators import Select
+from singa.sonnx.operators import Select, Take
 from singa.sonnx.values import INT64, Array, Value, constant_tensor, reshaped
 from singa.tensor import Tensor, int32
 
@@ -35,10 +35,12 @@ def gather(x: Value, indices: Value, *, axis: int) -> Value:
     axis = axis_in(len(x.shape), axis)
     before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     shape = before + indices.shape + after
-    if indices.array is not None or x.dtype.kind != "f" or not math.prod(shape):
+    if indices.array is not None or not math.prod(shape):
         positions = indices.to_array() if indices.array is None else indices.array
         return x.shaped(shape, autograd.gather(x.tensor, axis, positions))
     # The indices of an embedding are an input, so they are still one if this is exported again.
+    if x.dtype.kind != "f":
+        return x.shaped(shape, Take(axis)(x.tensor, indices.tensor)[0])
     rows, outer, inner = indices.tensor, math.prod(before), math.prod(after)
     zero, period = (constant_tensor(each, rows.device, rows.dtype) for each in (0, length))
     rows = autograd.add(rows, autograd.mul(autograd.less(rows, zero), period))
