@@ -44,6 +44,11 @@ def save(
 
     onnx writes external data in place, so a model that has some gets no such protection.
     """
+    if not isinstance(proto, onnx.ModelProto | bytes):
+        raise ArgumentError(
+            "sonnx.save takes an ONNX model and then its path, but was given"
+            f" {type(proto).__name__} first; sonnx.to_onnx makes a model of a network's outputs"
+        )
     if options or not isinstance(f, str | os.PathLike) or _is_special(f):
         onnx.save(proto, f, format, **options)
         return

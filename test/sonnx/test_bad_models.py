@@ -38,6 +38,16 @@ def test_a_failed_save_keeps_the_earlier_file(tmp_path, monkeypatch, name, start
     assert sonnx.load(tmp_path / name) == product()
 
 
+def test_only_a_model_is_saved(tmp_path):
+    for arguments in (
+        (tmp_path / "a.onnx", product()),
+        (sonnx.SONNXModel(product()), tmp_path / "a"),
+    ):
+        with pytest.raises(ArgumentError, match="model and then its path"):
+            sonnx.save(*arguments)
+    assert not list(tmp_path.iterdir())
+
+
 def test_all_that_is_unsupported_is_named_at_once():
     nodes = [
         node("LRN", ["x"], ["a"], size=1),
