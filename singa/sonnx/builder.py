@@ -46,6 +46,13 @@ class Builder:
             self._stored[key] = raw, self.constant(name, raw.to_array(), NUMPY_TYPES[raw.dtype])
         return self._stored[key][1]
 
+    def literal(self, name: str, raw: Raw) -> Wire:
+        """A Constant node, which unlike an initializer does not train when it is imported."""
+        array, name = np.asarray(raw.to_array(), NUMPY_TYPES[raw.dtype]), self.names.new(name)
+        value, label = numpy_helper.from_array(array), self.names.new(f"Constant_{len(self.nodes)}")
+        self.nodes.append(helper.make_node("Constant", [], [name], label, value=value))
+        return Wire(name, array.dtype, array.shape)
+
     def node(
         self, op_type: str, inputs: Sequence[Wire | None], count: int, **attributes: Any
     ) -> list[str]:

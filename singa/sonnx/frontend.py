@@ -21,6 +21,7 @@ from singa.sonnx.values import OPSET
 from singa.tensor import Tensor
 
 _IR_VERSION = 6  # That of opset 11, so that old runtimes open the file.
+_LARGEST_LITERAL = 2**24  # In elements. By default only initializers can become external data.
 
 
 class SingaFrontend:
@@ -50,7 +51,8 @@ class SingaFrontend:
         taken = list(wires.values())
         given = [_wire(graph.names.new(_own_name(each, "output")), each) for each in y]
         for source, leaf in recording.constants.items():
-            wires[source] = graph.stored(_own_name(leaf, "constant"), leaf.data)
+            store = graph.literal if _is_literal(leaf) else graph.stored
+            wires[source] = store(_own_name(leaf, "constant"), leaf.data)
         for call in recording.calls:
             results = _export(graph, call, [wires[source_of(edge)] for edge in call.edges])
             for index, result in enumerate(results):
@@ -100,6 +102,13 @@ def _own_name(tensor: Tensor, otherwise: str) -> str:
     """The name that a program or a layer gave it."""
     is_default = tensor.origin and tensor.name == tensor.creator.output_name(tensor.origin.index)
     return otherwise if is_default or tensor.is_dummy() or not tensor.name else tensor.name
+
+
+def _is_literal(leaf: Tensor) -> bool:
+    """An exponent, a mask or the like: no parameter, and either one number or without a name."""
+    if leaf.stores_grad or leaf.birth is not None or leaf.size() > _LARGEST_LITERAL:
+        return False
+    return leaf.size() == 1 or not _own_name(leaf, "")
 
 
 def _wire(name: str, tensor: Tensor) -> Wire:

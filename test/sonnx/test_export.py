@@ -150,13 +150,8 @@ def test_unlisted_tensors_are_stored_and_namesakes_kept_apart():
     x, first, second = tensor.from_numpy(normal(2, 2)), layer.Linear(2), layer.Linear(2)
     y = second(first(first(autograd.sub(x, tensor.from_numpy(normal(2, 2, seed=1))))))
     exported = sonnx.to_onnx([x], [y])
-    assert [each.name for each in exported.graph.initializer] == [
-        "constant",
-        "W",
-        "b",
-        "W_1",
-        "b_1",
-    ]
+    assert [each.name for each in exported.graph.initializer] == ["W", "b", "W_1", "b_1"]
+    assert exported.graph.node[0].output == ["constant"]
     assert lengths(exported.graph.input[0]) == [2, 2]
     check(exported, [normal(2, 2)], [y])
 

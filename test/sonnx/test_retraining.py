@@ -138,6 +138,23 @@ def test_what_trains():
     assert_equal(states["forward"], 3 * ones)
 
 
+def test_constants_stay_constant_through_an_export():
+    """If the exponent trained, its gradient for a negative base would make everything NaN."""
+    nodes = [
+        node("MatMul", ["x", "w"], ["a"]),
+        node("Pow", ["a", "two"], ["b"]),
+        node("Constant", [], ["mask"], value_floats=[1.0, 0.0]),
+        node("Mul", ["b", "mask"], ["y"]),
+    ]
+    rows, w = normal(4, 3), normal(3, 2, seed=1)
+    x = tensor.from_numpy(rows)
+    first = sonnx.SONNXModel(model_of(nodes, {"x": rows}, opset=13, w=w, two=np.float32(2)))
+    second = sonnx.SONNXModel(sonnx.to_onnx([x], first.forward(x)))
+    ((weight, gradient),) = autograd.backward(autograd.reduce_sum(second.forward(x)[0]))
+    assert weight.name == "w"
+    assert_close(gradient, rows.T @ (2 * rows @ w * [1, 0]))
+
+
 def test_a_classic_program_flags_every_initializer():
     nodes = [
         node("BatchNormalization", ["x", "scale", "bias", "mean", "var"], ["a"]),
