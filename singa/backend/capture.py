@@ -20,8 +20,20 @@ from singa.errors import DeviceError
 _PATIENCE_SECONDS = 60
 
 
+class Executable:
+    """The only reference to a graph of CuPy's, so that `destroy` takes effect at once."""
+
+    def __init__(self, backend: CupyBackend, graph: Any) -> None:
+        self.graph = graph
+        backend.executables.add(self)
+
+    def destroy(self) -> None:
+        """CUDA lets a launch that has been queued finish, and does not wait for it."""
+        self.graph = None
+
+
 class _Work(NamedTuple):
-    executable: Any
+    executable: Executable
     memory: list[Any]
     """The private pool's blocks, and the pinned sources of uploads."""
     used: list[Storage]
@@ -46,7 +58,7 @@ class Graph:
 
     @property
     def released(self) -> bool:
-        return self._work is None
+        return self._work is None or self._work.executable.graph is None
 
     def release(self) -> None:
         work, self._work = self._work, None
@@ -72,7 +84,7 @@ class Graph:
             words = np.frombuffer(table, np.int32)
             self._backend.upload(work.table.window(0, words.shape), words)
             self._table = table
-        self._backend.launch(work.executable)
+        self._backend.launch(work.executable.graph)
         for storage, twin in work.twins_after:
             _pair(storage, twin)
         for each in work.launched:
@@ -167,7 +179,7 @@ class Capture(Recording):
                         finish()
                 finally:  # Otherwise the stream would go on capturing.
                     self._gpu.context.activate()
-                    executable = stream.end_capture()
+                    executable = Executable(self._gpu, stream.end_capture())
         except RuntimeError as error:
             raise CaptureFailed(str(error)) from error
         finally:

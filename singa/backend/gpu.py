@@ -25,7 +25,7 @@ from singa.backend.settings import Shape
 from singa.errors import OutOfMemoryError
 
 if TYPE_CHECKING:
-    from singa.backend.capture import Graph
+    from singa.backend.capture import Executable, Graph
     from singa.device import Device
 
 
@@ -43,6 +43,8 @@ class CupyBackend(ArrayBackend):
         self.context = driver.Context(device.id(), self.stream.ptr)
         """Its stream is that one, except during the capture of a graph."""
         self.graphs: WeakSet[Graph] = WeakSet()
+        self.executables: WeakSet[Executable] = WeakSet()
+        """Also those of released graphs that may still be running."""
         self.wait_for: Callable[[Callable[[], bool]], None] | None = None
         """How to wait for the GPU when it may be stuck in an exchange. The transport sets it."""
         self._held: deque[tuple[driver.Event, Any]] = deque()

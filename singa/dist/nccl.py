@@ -159,7 +159,16 @@ class NcclTransport(Transport):
                 self._wait_for(self._running[-1].done)
         except DistributedError:
             pass  # The group has the reason.
-        self._communicator.close(abort=bool(self._group.failure))
+        self._close_communicator(abort=bool(self._group.failure))
+
+    def _close_communicator(self, abort: bool) -> None:
+        """NCCL waits, even to abort, until every graph that has captured it is destroyed.
+
+        Their memory stays, since freeing it would wait for a GPU that may be stuck.
+        """
+        for each in list(self._backend.executables):
+            each.destroy()
+        self._communicator.close(abort=abort)
 
     def _wait_for(self, finished: Callable[[], bool]) -> None:
         """NCCL's kernels wait for a dead rank for ever, so the host must not block behind them."""
@@ -175,7 +184,7 @@ class NcclTransport(Transport):
             if problem := self._communicator.asynchronous_error():
                 group.fail(f"NCCL failed on rank {group.rank}: {problem}")
         except DistributedError:
-            self._communicator.close(abort=True)
+            self._close_communicator(abort=True)
             raise
 
 

@@ -3,6 +3,8 @@
 import gc
 import os
 import warnings
+import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -202,6 +204,28 @@ def die():
 
 def test_a_replay_is_watched(tmp_path):
     assert run_function(tmp_path, lose_a_rank_in_a_replay, ranks=2) == ["it died", None]
+
+
+def close_after_replays(first):
+    gpu = device.create_cuda_gpu_on(first.global_rank)
+    gpu.SetRandSeed(0)
+    autograd.training, net, launch, graphs, alive = True, Net(first), gpu.backend.launch, [], []
+    gpu.backend.launch = lambda graph: (graphs.append(weakref.ref(graph)), launch(graph))
+    for step in range(4):
+        net(*batch(gpu, step))
+    transport = first.communicator.job.transport(gpu)
+    communicator = transport._communicator
+    transport._communicator = SimpleNamespace(
+        close=lambda abort: alive.extend(each() is not None for each in graphs),
+        asynchronous_error=communicator.asynchronous_error,
+    )
+    transport.close()
+    transport._communicator = communicator
+    return alive
+
+
+def test_no_graph_outlives_the_communicator(tmp_path):
+    assert run_function(tmp_path, close_after_replays, ranks=2) == [[False, False]] * 2
 
 
 def test_the_real_cupy_takes_these_calls():
