@@ -11,7 +11,7 @@ from gpu.simulator.run import environment
 from gpu.training import Trainer
 from support import jobs
 
-from singa import device, tensor
+from singa import autograd, device, tensor
 from singa.dist import exchanges, nccl
 from singa.errors import DeviceError, DistributedError
 
@@ -48,6 +48,21 @@ def test_events_order_an_exchange_between_its_producer_and_its_consumer(tmp_path
         assert copy.name == "cuLaunchKernel"
         assert host_waits(calls) == []
         assert total.tolist() == [111] * 5
+
+
+def sum_what_a_deferred_result_reads(sgd):
+    gpu = own_gpu(sgd)
+    bias = tensor.ones((4,), gpu)
+    y = autograd.add_bias(tensor.ones((2, 4), gpu), bias)
+    with recording() as calls:
+        sgd.all_reduce(bias.data)
+    return [each.name for each in calls if each.name in ORDERING], tensor.to_numpy(y)
+
+
+def test_an_exchange_waits_for_the_deferred_readers_of_its_vector(tmp_path):
+    for names, y in run_function(tmp_path, sum_what_a_deferred_result_reads, ranks=2):
+        assert names[:3] == ["cuLaunchKernel", "cuEventRecord", "cuStreamWaitEvent"]
+        assert (y == 2).all()
 
 
 def train(sgd):
