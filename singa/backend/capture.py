@@ -35,7 +35,7 @@ class Executable:
 class _Work(NamedTuple):
     executable: Executable
     memory: list[Any]
-    """The private pool's blocks, and the pinned sources of uploads."""
+    """The private pool's blocks, the pinned sources of uploads, and cuDNN's plans."""
     used: list[Storage]
     written: list[Storage]
     twins_before: list[tuple[Storage, Storage]]
@@ -215,6 +215,9 @@ class Capture(Recording):
                 f"this thread has waited {_PATIENCE_SECONDS} s to use {backend.device}, on which"
                 " another is capturing a step. A step in graph mode cannot wait for such a thread."
             )
+
+    def keep(self, resource: object) -> None:
+        self._memory.append(resource)
 
     def note_upload(self, pinned: Any, nbytes: int) -> None:
         super().note_upload(pinned, nbytes)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from singa._core import cublas, cudnn
 from singa._core.driver import BLOCK_THREADS
+from singa._core.storage import recording
 from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import kFloat16, kFloat32, kInt
 from singa.backend import grids, stem
@@ -130,6 +131,8 @@ class UnfusedCudaBackend(CudaChannels, CudaPooling, CudaOrdered):
     def _convolve(self, direction: int, x: Raw, w: Raw, y: Raw, window: Window) -> None:
         plan = _convolution(self._cudnn, direction, x.dims, w.dims, y.dims, window, self.precision)
         workspace = self.allocate(plan.workspace_size)  # Whoever gets it next is queued behind.
+        if step := recording():  # A plan may own its kernels, and the cache may drop it.
+            step.keep(plan)
         plan(x, w, y, workspace.ptr)
 
     def softmax_cross_entropy(self, x: Raw, target: Raw) -> tuple[Raw, Raw]:

@@ -89,6 +89,9 @@ class Recording:
     def keep_out(self, backend: ArrayBackend) -> None:
         """Another thread is about to use this device."""
 
+    def keep(self, resource: object) -> None:
+        """The work being queued needs this for as long as it may be replayed."""
+
     def note_upload(self, pinned: Any, nbytes: int) -> None:
         self.uploads.append(hashlib.blake2b(np.frombuffer(pinned, np.uint8, nbytes).data).digest())
 

@@ -4,6 +4,7 @@ import copy
 import random
 import threading
 import warnings
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -353,6 +354,22 @@ def test_another_threads_work_stays_out_of_the_graph(gpu, replays):
     assert [step(tensor.ones((1,), gpu) * i).l1() for i in range(4)] == [1, 2, 3, 4]
     thread.join()
     assert (other.l1(), len(replays)) == (1, 2)
+
+
+def test_a_graph_keeps_its_convolutions_plans(gpu, replays, monkeypatch):
+    from singa.backend import cuda
+
+    class Plan(cuda.cudnn.Convolution):
+        def __init__(self, *args):
+            super().__init__(*args)
+            plans.add(self)
+
+    plans, net = weakref.WeakSet(), Net(sgd())
+    monkeypatch.setattr(cuda, "_convolution", Plan)  # As if the cache dropped each at once.
+    for step in range(4):
+        net(*batch(gpu, step))
+    assert replays
+    assert plans
 
 
 def test_a_bad_label_is_reported_from_a_replay(gpu, replays):
