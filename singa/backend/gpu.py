@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import gc
 import struct
+import threading
 from collections import deque
 from collections.abc import Callable
 from functools import cached_property
@@ -42,12 +43,15 @@ class CupyBackend(ArrayBackend):
         self.stream = cupy.cuda.get_current_stream()
         self.context = driver.Context(device.id(), self.stream.ptr)
         """Its stream is that one, except during the capture of a graph."""
+        self._uncaptured = driver.Context(device.id(), self.stream.ptr)
+        """For copies and waits, which would spoil a capture that another thread has begun."""
         self.graphs: WeakSet[Graph] = WeakSet()
         self.executables: WeakSet[Executable] = WeakSet()
         """Also those of released graphs that may still be running."""
         self.wait_for: Callable[[Callable[[], bool]], None] | None = None
         """How to wait for the GPU when it may be stuck in an exchange. The transport sets it."""
         self._held: deque[tuple[driver.Event, Any]] = deque()
+        self._forgetting = threading.Lock()
         self._complaint_memory = cupy.cuda.alloc_pinned_memory(16)
         self._complaint = np.frombuffer(self._complaint_memory, np.int64, 2)
         self._complaint[:] = 0
@@ -96,8 +100,13 @@ class CupyBackend(ArrayBackend):
         self._held.append((driver.Event(self.context, self.stream.ptr), memory))
 
     def _forget_finished(self) -> None:
-        while self._held and self._held[0][0].query():
-            self._held.popleft()
+        # Two threads that both saw the first entry finished would drop the second too.
+        if self._forgetting.acquire(blocking=False):
+            try:
+                while self._held and self._held[0][0].query():
+                    self._held.popleft()
+            finally:
+                self._forgetting.release()
 
     def view(self, owner: Any, offset: int, shape: Shape, strides: Shape | None, dtype: Any) -> Any:
         return self.xp.ndarray(shape, dtype, owner + offset if offset else owner, strides)
@@ -111,8 +120,10 @@ class CupyBackend(ArrayBackend):
         if step := recording():
             target.storage.prepare_write()
             step.note_upload(pinned, target.MemSize())
-        self.context.upload(target, pinned.ptr)
-        if self.context.stream == self.stream.ptr:  # Otherwise the graph holds it.
+        if step and step.capturing:  # The graph holds the pinned memory.
+            self.context.upload(target, pinned.ptr)
+        else:
+            self._uncaptured.upload(target, pinned.ptr)
             self.hold(pinned)
 
     def download(self, source: Raw) -> NDArray[Any]:
@@ -121,13 +132,13 @@ class CupyBackend(ArrayBackend):
             source = source.as_row_major()
             source.storage.settle()
             self._wait_out_exchanges()
-            self.context.download(array.reshape(-1).view(np.uint8), source)
+            self._uncaptured.download(array.reshape(-1).view(np.uint8), source)
         self._raise_complaint()
         return array
 
     def synchronize(self) -> None:
         self._wait_out_exchanges()
-        self.context.synchronize()
+        self._uncaptured.synchronize()
         self._forget_finished()
         self._raise_complaint()
 
@@ -144,13 +155,13 @@ class CupyBackend(ArrayBackend):
         if step := recording():
             step.obstruct("it waits for the GPU, or reads a value back")
         if self.wait_for is not None:
-            self.wait_for(driver.Event(self.context, self.context.stream).query)
+            self.wait_for(driver.Event(self.context, self.stream.ptr).query)
 
     def _raise_complaint(self) -> None:
         """Checking labels on the host would cost a wait, so a bad one is reported late."""
         if self._complaint[0]:
             self._wait_out_exchanges()
-            self.context.synchronize()  # Other rows may be about to complain too.
+            self._uncaptured.synchronize()  # Other rows may be about to complain too.
             classes, label, row = struct.unpack("qfi", self._complaint.tobytes())
             self._complaint[0] = 0
             raise bad_label(label, row, classes)

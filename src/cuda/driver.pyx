@@ -192,9 +192,10 @@ cdef class Kernel:
         if not threads:  # CUDA refuses an empty grid.
             return
         self.context.activate()
+        cdef void* stream = <void*>self.context.stream  # Without the GIL, a capture may begin.
         with nogil:
             status = cuLaunchKernel(
                 self.function, (threads + THREADS - 1) // THREADS, 1, 1, THREADS, 1, 1, 0,
-                <void*>self.context.stream, addresses, NULL,
+                stream, addresses, NULL,
             )
         check(status, self.name)

@@ -5,6 +5,7 @@ import random
 import threading
 import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -354,6 +355,14 @@ def test_another_threads_work_stays_out_of_the_graph(gpu, replays):
     assert [step(tensor.ones((1,), gpu) * i).l1() for i in range(4)] == [1, 2, 3, 4]
     thread.join()
     assert (other.l1(), len(replays)) == (1, 2)
+
+
+def test_another_thread_may_wait_for_the_gpu_during_a_capture(gpu, replays):
+    with ThreadPoolExecutor(1) as pool:
+        cues = iter([lambda: None, lambda: pool.submit(gpu.Sync).result(10)]).__next__
+        step = model.graph(lambda x: cues()() or x + 1)
+        assert [step(tensor.ones((1,), gpu) * i).l1() for i in range(4)] == [1, 2, 3, 4]
+    assert len(replays) == 2
 
 
 def test_a_graph_keeps_its_convolutions_plans(gpu, replays, monkeypatch):
