@@ -28,6 +28,7 @@ class Graphs:
         self._policy: Policy | None = None
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        _profiling.timeline()  # Until it has been looked for, profiling counts as active.
         # A replay has no operations to time, and a step within another is part of that one.
         if not CupyBackend.in_use or _profiling.active or recording():
             return self._step(*args, **kwargs)

@@ -132,6 +132,18 @@ def test_running_out_of_memory(alone):
     assert total == 11
 
 
+def replay_without_operators():
+    x, step = tensor.ones((1,), device.create_cuda_gpu()), model.graph(lambda x: x + 1)
+    with recording() as calls:
+        for _ in range(3):
+            step(x)
+    return len(named(calls, "cuGraphLaunch"))
+
+
+def test_a_process_needs_no_operator_before_its_first_graph(tmp_path):
+    assert run_function(tmp_path, replay_without_operators) == 2
+
+
 class Exchanging(Net):
     def train_one_batch(self, x, y, mode):
         loss = autograd.softmax_cross_entropy(self.forward(x), y)
