@@ -212,6 +212,31 @@ def test_the_classic_loop_is_captured_with_a_constant_upload(gpu, replays):
         optimizer(loss)
 
 
+def test_one_tensor_as_two_arguments_and_then_two(gpu, replays):
+    step, x = model.graph(lambda a, b: a + 2 * b), tensor.ones((1,), gpu)
+    assert [step(x, b).l1() for b in (x, x, x, x * 2, x * 3, x * 4, x)] == [3, 3, 3, 5, 7, 9, 3]
+    assert len(replays) == 3
+
+
+def test_a_step_that_changes_a_container_among_its_arguments(gpu):
+    carry = model.graph(lambda x, state: state.update(total=state["total"] + x))
+    collect = model.graph(lambda x, found: found.append(x * 2))
+    x, lists = tensor.ones((1,), gpu), [[] for _ in range(5)]
+    state = {"total": x}
+    with pytest.warns(RuntimeWarning, match="a list or dict among its arguments"):
+        for each in lists:
+            carry(x, state), collect(x, each)
+    assert state["total"].l1() == 6
+    assert [each.l1() for (each,) in lists] == [2] * 5
+
+
+def test_an_argument_with_an_attribute_of_the_programs(gpu):
+    step, x = model.graph(lambda x: x * x.weight), tensor.ones((1,), gpu)
+    with pytest.warns(RuntimeWarning, match="attributes of the program's own"):
+        for x.weight in range(4):
+            assert step(x).l1() == x.weight
+
+
 class Own(opt.SGD):
     def apply(self, *args):
         super().apply(*args)

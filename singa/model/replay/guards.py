@@ -53,6 +53,7 @@ _ALWAYS_CALLED = (
     "backward",
 )
 _STORAGE = attrgetter("storage")
+_OF_EVERY_TENSOR = {"data", *vars(Tensor)}
 _BOOKKEEPING = {"_trained_parameters", "_graphs"}
 _OPTIMIZER_METHODS = (
     "__call__",
@@ -90,6 +91,10 @@ class Guards:
             for path, holder, followed in self._holders:
                 self._follow_names(path, holder, followed)
         self._conclude()
+
+    def additions_to(self, x: Tensor) -> set[str]:
+        """The attributes that the program has given it, and names."""
+        return (vars(x).keys() & self._programs_names) - _OF_EVERY_TENSOR
 
     def _watch(self, path: str, source: Source, key: Any) -> None:
         self._unvisited.append((path, self.state.add(path, source, key)))

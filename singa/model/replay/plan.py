@@ -54,7 +54,7 @@ class Plan:
         self._training_after = Mode.training
 
     def rehearse(self, call: Call) -> Any:
-        rehearsal, handles = self.rehearsal, _handles_of(call.inputs)
+        rehearsal, handles = self.rehearsal, _handles_of(call.inputs, call.args, call.kwargs)
         if not start_recording(rehearsal):
             self.obstacle = "another thread is recording a step"
             return self._step(*call.args, **call.kwargs)
@@ -73,7 +73,7 @@ class Plan:
             or rehearsal.obstacle
             or self.ranks.after_rehearsal(rehearsal)
             or self._effect(handles)
-            or self._unwatched()
+            or self._unwatched(call)
             or _unfit(results, bool(passes))
         )
         return results
@@ -82,7 +82,9 @@ class Plan:
         change = self.guards.state.change() or self.guards.settings.change() or handles.change()
         return change and f"it changes {change}"
 
-    def _unwatched(self) -> str | None:
+    def _unwatched(self, call: Call) -> str | None:
+        if any(type(x) is not Tensor or self.guards.additions_to(x) for x in call.inputs):
+            return "a tensor among its arguments has a class or attributes of the program's own"
         if self.rehearsal.uploads and self.guards.large_array:
             return f"it uploads host data, and {self.guards.large_array} may change"
         if any(each not in self.guards.optimizers for each in self.rehearsal.optimizers):
@@ -109,11 +111,9 @@ class Plan:
         self._fill_inputs(call)
         self.guards.settings.renew()
         known = self.guards.storages | {each.data.storage for each in inputs}
-        capture, handles = (
-            Capture(self.rehearsal, known, self.guards.settings.change),
-            _handles_of(inputs),
-        )
+        capture = Capture(self.rehearsal, known, self.guards.settings.change)
         training, (args, kwargs) = Mode.training, call.with_inputs(inputs)
+        handles = _handles_of(inputs, args, kwargs)
         try:
             if not capture.begin():
                 raise CaptureFailed("another thread is recording a step")
@@ -189,8 +189,13 @@ def _input_like(x: Tensor) -> Tensor:
     return own
 
 
-def _handles_of(inputs: list[Tensor]) -> Probes:
-    probes = Probes()
+def _handles_of(inputs: list[Tensor], *arguments: Any) -> Probes:
+    def described(leaf: Any) -> object:
+        seen.append(leaf)  # So no id is used again.
+        return (type(leaf), leaf) if isinstance(leaf, CONSTANTS) else id(leaf)
+
+    probes, seen = Probes(), list[Any]()
+    probes.add_derived("a list or dict among its arguments", lambda: mapped(arguments, described))
     for each in inputs:
         probes.add("the type, device or data of an argument", attrgetter("data.storage"), each)
     return probes

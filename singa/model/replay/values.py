@@ -52,6 +52,7 @@ class Call:
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.args, self.kwargs = args, kwargs
         self.inputs: list[Tensor] = []
+        self._places: dict[int, int] = {}
         self.objects: list[Any] = []
         """Parameters, models and the like. A graph is for these very ones."""
         self.backend: CupyBackend | None = None
@@ -86,7 +87,8 @@ class Call:
             self.backend = backend
         if learns(x):
             self.obstacle = "an argument was computed from parameters outside it"
-        return backend, backend.precision, raw.dims, raw.strides, raw.dtype, x.requires_grad
+        place = self._places.setdefault(id(x), len(self._places))  # One given twice has one copy.
+        return place, backend, backend.precision, raw.dims, raw.strides, raw.dtype, x.requires_grad
 
     def with_inputs(self, inputs: list[Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         others = dict(zip(map(id, self.inputs), inputs, strict=True))
