@@ -2,11 +2,13 @@
 
 import copy
 import random
+import sys
 import threading
 import warnings
 import weakref
+from collections import UserDict
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
+from types import MappingProxyType, ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -235,6 +237,91 @@ def test_an_argument_with_an_attribute_of_the_programs(gpu):
     with pytest.warns(RuntimeWarning, match="attributes of the program's own"):
         for x.weight in range(4):
             assert step(x).l1() == x.weight
+
+
+class Scales(list):
+    def __call__(self, x):
+        return x * self.scale
+
+
+class Number:
+    def __float__(self):
+        return float(self.scale)
+
+
+def scale(x, holder):
+    return x * holder.scale
+
+
+def import_the_scale(x, holder):
+    import imported_by_a_step
+
+    return x * imported_by_a_step.scale
+
+
+def set_scale(holder, number):
+    holder.scale = number
+
+
+def set_item(holder, number):
+    holder["scale"] = number
+
+
+def set_method(holder, number):
+    type(holder).times = lambda self, x: x * number
+
+
+def setting(name):
+    return lambda holder, number: setattr(holder, name, number)
+
+
+def with_proxy():
+    entries = {}
+    return SimpleNamespace(entries=entries, proxy=MappingProxyType(entries))
+
+
+# What holds a number, how the program sets it there, and the step that multiplies by it.
+HOLDERS = {
+    "a tensor": (lambda: tensor.Tensor((1,)), set_scale, scale),
+    "a function": (lambda: lambda: None, set_scale, scale),
+    "an optimizer": (opt.SGD, set_scale, scale),
+    "its setting": (opt.SGD, setting("clip_norm"), lambda x, h: x * h.clip_norm),
+    "a schedule": (lambda: opt.Constant(1), setting("init_value"), lambda x, h: x * h.init_value),
+    "an operator": (lambda: autograd.LeakyRelu(1), setting("a"), lambda x, h: h(x * -1)[0]),
+    "a UserDict": (UserDict, set_item, lambda x, h: x * h["scale"]),
+    "a mapping's proxy": (
+        with_proxy,
+        lambda h, number: set_item(h.entries, number),
+        lambda x, h: x * h.proxy["scale"],
+    ),
+    "a subclass of list": (Scales, set_scale, lambda x, h: h(x)),
+    "a special method": (Number, set_scale, lambda x, h: x * float(h)),
+    "a replaced method": (type("Patched", (), {}), set_method, lambda x, h: h.times(x)),
+    "a local import": (
+        object,
+        lambda h, number: set_scale(sys.modules["imported_by_a_step"], number),
+        import_the_scale,
+    ),
+    "a computed name": (SimpleNamespace, setting("w1"), lambda x, h: x * getattr(h, f"w{len(x)}")),
+    "a later attribute": (
+        SimpleNamespace,
+        lambda h, number: number > 1 and set_scale(h, number),
+        lambda x, h: x * h.scale if hasattr(h, "scale") else x * 1,
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", HOLDERS)
+def test_a_change_is_noticed_wherever_the_step_reads_it(gpu, replays, monkeypatch, kind):
+    monkeypatch.setitem(sys.modules, "imported_by_a_step", ModuleType("imported_by_a_step"))
+    make, change, multiply = HOLDERS[kind]
+    holder, x = make(), tensor.ones((1,), gpu)
+    step = model.graph(lambda x: multiply(x, holder))
+    for number in 1, 2:
+        change(holder, number)
+        replays.clear()
+        assert [step(x).l1() for _ in range(4)] == [number] * 4
+        assert replays
 
 
 class Own(opt.SGD):

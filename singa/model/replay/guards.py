@@ -10,6 +10,7 @@ import pickle
 import random
 import sys
 import sysconfig
+from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -19,9 +20,11 @@ from types import (
     BuiltinFunctionType,
     CodeType,
     FunctionType,
+    MappingProxyType,
     MemberDescriptorType,
     MethodType,
     ModuleType,
+    SimpleNamespace,
 )
 from typing import TYPE_CHECKING, Any
 
@@ -32,7 +35,7 @@ from singa._core.tensor import Tensor as Raw
 from singa.autograd.operator import Operator
 from singa.layer.base import Layer
 from singa.model.replay.probes import Probes, Source
-from singa.model.replay.values import CONSTANTS
+from singa.model.replay.values import CONSTANTS, mapped
 from singa.opt.base import Optimizer
 from singa.opt.fused import FusedOptimizer
 from singa.opt.schedules import DecayScheduler
@@ -43,15 +46,16 @@ if TYPE_CHECKING:
 
 _MOST_ENTRIES = 4096  # Of a longer list or dict only the length is watched.
 _LARGEST_ARRAY = 1 << 16  # Bytes. Comparing more before each replay would cost too much.
+_PROTOCOLS = """call getitem setitem contains len iter next enter exit get getattr array
+    bool int float index neg abs lt le gt ge eq ne"""
+_ARITHMETIC = "add sub mul truediv floordiv mod pow matmul"
 _ALWAYS_CALLED = (
-    "__call__",
-    "__getitem__",
-    "__iter__",
-    "__enter__",
-    "__exit__",
     "forward",
     "backward",
+    *(f"__{each}__" for each in _PROTOCOLS.split()),
+    *(f"__{side}{each}__" for each in _ARITHMETIC.split() for side in ("", "r", "i")),
 )
+_BY_COMPUTED_NAME = {"getattr", "setattr", "vars", "__dict__", "attrgetter"}
 _STORAGE = attrgetter("storage")
 _OF_EVERY_TENSOR = {"data", *vars(Tensor)}
 _BOOKKEEPING = {"_trained_parameters", "_graphs"}
@@ -79,10 +83,13 @@ class Guards:
         self.distributed: list[DistOpt] = []
         self.obstacle: str | None = None
         self.large_array: str | None = None
-        """The path of a host array whose values are not watched."""
+        """The path of a host array or a container whose values are not watched."""
         self._names, self._programs_names = set(_ALWAYS_CALLED), set[str]()
         self._seen: dict[int, object] = {}
         self._holders: list[tuple[str, Any, set[str]]] = []
+        self._bearers: list[tuple[str, Any, set[str]]] = []
+        """Tensors, functions and optimizers, to which a program may add attributes."""
+        self._class_attributes: set[tuple[type, str]] = set()
         self._iterators: list[str] = []
         self._unvisited = deque([(_label(each), each) for each in (step, *objects)])
         while self._unvisited:
@@ -90,6 +97,8 @@ class Guards:
                 self._visit(*self._unvisited.popleft())
             for path, holder, followed in self._holders:
                 self._follow_names(path, holder, followed)
+            for path, bearer, followed in self._bearers:
+                self._follow_additions(path, bearer, followed)
         self._conclude()
 
     def additions_to(self, x: Tensor) -> set[str]:
@@ -103,6 +112,11 @@ class Guards:
         if isinstance(value, CONSTANTS) or id(value) in self._seen:
             return
         self._seen[id(value)] = value
+        if isinstance(value, Tensor | FunctionType | Optimizer):
+            known = _OF_EVERY_TENSOR if isinstance(value, Tensor) else set()
+            if isinstance(value, Optimizer):
+                known = _SETTINGS_BY_STEP  # `_conclude` sees to these.
+            self._bearers.append((path, value, set(known)))
         if isinstance(value, Tensor):
             for name in "data", "_stores_grad", "requires_grad":
                 self._watch(path, vars(value), name)
@@ -127,21 +141,24 @@ class Guards:
             self._visit_holder(path, value)
 
     def _visit_container(self, path: str, container: Any) -> None:
+        if type(container) not in (tuple, list, dict, set, deque):
+            self._visit_holder(path, container)
         if isinstance(container, tuple):
             self._unvisited += [(f"{path}[{i}]", each) for i, each in enumerate(container)]
-            if type(container) is not tuple:
-                self._holders.append((path, container, set()))
             return
         self.state.add_derived(path, container.__len__)
         if len(container) > _MOST_ENTRIES:
-            return
-        if isinstance(container, set):
+            self.large_array = path
+        elif isinstance(container, set):
             self.state.add_derived(path, container.copy)
-        elif isinstance(container, dict):
+        elif isinstance(container, dict | MappingProxyType):
+            source = container if isinstance(container, dict) else container.get
             for key in list(container):
                 name = key if isinstance(key, str | int) else "..."
-                self._watch(f"{path}[{name!r}]", container, key)
-        elif not isinstance(container, Mapping):  # Other mappings may compute their values.
+                self._watch(f"{path}[{name!r}]", source, key)
+        elif isinstance(container, Mapping):  # It may compute its values, so watch what it holds.
+            self._unvisited.append((path, getattr(container, "__dict__", None)))
+        else:
             for index in range(len(container)):
                 self._watch(f"{path}[{index}]", container.__getitem__, index)
 
@@ -192,13 +209,18 @@ class Guards:
         self._unvisited.append((function.__name__, getattr(function, "__wrapped__", None)))
         if _is_installed(module) and not module.startswith("singa.") and not _uses_singa(function):
             return
-        attributes, global_names = _names_in(code)
+        attributes, global_names, imports = _names_in(code)
         self._names |= attributes
         if module.startswith("singa."):
             return
         self._programs_names |= attributes | global_names
         for name in sorted(global_names & function.__globals__.keys()):
             self._watch(name, function.__globals__, name)
+        package = function.__globals__.get("__package__")
+        for name in sorted(imports):
+            relative = [f"{package}.{name}".rstrip(".")] if package else []
+            for each in name, name.partition(".")[0], *relative:
+                self._watch(each, sys.modules, each)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # Never assigned.
                 self._watch(name, attrgetter("cell_contents"), cell)
@@ -215,31 +237,49 @@ class Guards:
                 self._holders.append((path, value, set()))
         elif not _is_opaque(value if isinstance(value, type) else type(value)):
             self._holders.append((path, value, set()))
+        elif isinstance(value, DecayScheduler):
+            self.state.add_derived(path, partial(_described, value))
+        elif isinstance(value, Operator):  # Its settings, and not what a call leaves on it.
+            for name, each in vars(value).items():
+                if isinstance(each, (*CONSTANTS, tuple, list)) and not (
+                    name.startswith("_") or name in vars(Operator)
+                ):
+                    self.state.add_derived(f"{path}.{name}", partial(_constants_of, value, name))
+
+    def _follow_additions(self, path: str, bearer: Any, followed: set[str]) -> None:
+        for name in sorted((vars(bearer).keys() & self._programs_names) - followed):
+            followed.add(name)
+            self._watch(f"{path}.{name}", vars(bearer), name)
 
     def _follow_names(self, path: str, holder: Any, followed: set[str]) -> None:
         """Those of its attributes that the code met so far mentions, and any layer or parameter."""
         own = getattr(holder, "__dict__", {})
         classes = (holder if isinstance(holder, type) else type(holder)).__mro__
-        spaces = [vars(each) for each in classes if not _is_opaque(each)]
-        names = {name for space in (own, *spaces) for name in space if name in self._names}
+        spaces = {each: vars(each) for each in classes if not _is_opaque(each)}
+        names = {name for space in (own, *spaces.values()) for name in space if name in self._names}
+        if self._programs_names & _BY_COMPUTED_NAME and _is_programs(holder):
+            names |= own.keys()
         if isinstance(holder, Layer):
             names |= {name for name, value in own.items() if _is_part(value)}
         for name in sorted(names - followed - _BOOKKEEPING):
             followed.add(name)
             self._watch(f"{path}.{name}", own if isinstance(own, dict) else own.get, name)
-            for space in (each for each in spaces if name in each):
-                if isinstance(space[name], MemberDescriptorType):
+            for kind, space in spaces.items():
+                if isinstance(space.get(name), MemberDescriptorType):
                     with suppress(AttributeError):  # An empty slot.
                         self._watch(f"{path}.{name}", attrgetter(name), holder)
-                elif callable(space[name]):
-                    self._unvisited.append((f"{path}.{name}", space[name]))
-                else:
+                elif name in space and (kind, name) not in self._class_attributes:
+                    self._class_attributes.add((kind, name))
                     self._watch(f"{path}.{name}", space.get, name)
 
     def _conclude(self) -> None:
         names = self._programs_names
         if self._iterators and "next" in names:
             self.obstacle = f"it advances the iterator {self._iterators[0]}"
+        if "hasattr" in names or names & _BY_COMPUTED_NAME:
+            for path, holder, _ in self._holders:
+                if _is_programs(holder):
+                    self.state.add_derived(f"the attributes of {path}", vars(holder).__len__)
         if "random" in names:
             what = "{}, by drawing random numbers on the host".format
             self.settings.add_derived(what("random"), random.getstate)
@@ -253,6 +293,9 @@ class Guards:
                 )
             if names & _SETTINGS:
                 self.state.add_derived("its optimizer's settings", partial(_settings_of, optimizer))
+            for name in sorted(names & {"clip_norm", *optimizer.default_config}):
+                read = partial(_setting_of, optimizer, name)
+                self.state.add_derived(f"its optimizer's {name}", read)
 
 
 def _label(value: Any) -> str:
@@ -269,12 +312,29 @@ def _is_distributed(value: Any) -> bool:
 
 
 def _settings_of(optimizer: Optimizer) -> list[object]:
-    def described(setting: Any, depth: int = 0) -> object:
-        if isinstance(setting, DecayScheduler) and depth < 4:
-            return id(setting), [described(each, depth + 1) for each in vars(setting).values()]
-        return setting if isinstance(setting, CONSTANTS) else id(setting)
+    return [*map(_described, optimizer.default_config.values())]
 
-    return [*map(described, optimizer.default_config.values())]
+
+def _setting_of(optimizer: Optimizer, name: str) -> object:
+    return _described(optimizer.default_config.get(name))
+
+
+def _described(setting: Any, depth: int = 0) -> object:
+    if isinstance(setting, DecayScheduler) and depth < 4:
+        return id(setting), [_described(each, depth + 1) for each in vars(setting).values()]
+    return setting if isinstance(setting, CONSTANTS) else id(setting)
+
+
+def _constants_of(operator: Operator, name: str) -> object:
+    return mapped(vars(operator).get(name), lambda leaf: isinstance(leaf, CONSTANTS) and leaf)
+
+
+def _is_programs(holder: Any) -> bool:
+    """Whether it is an object whose attributes the program chooses."""
+    if isinstance(holder, type | ModuleType) or not hasattr(holder, "__dict__"):
+        return False
+    own_class = not _is_installed(type(holder).__module__)
+    return own_class or isinstance(holder, SimpleNamespace | Namespace)
 
 
 def _is_opaque(kind: type) -> bool:
@@ -304,18 +364,21 @@ def _is_installed(module: str) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _names_in(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
-    """The attributes that it may mention, as `getattr` does too, and the globals."""
+def _names_in(code: CodeType) -> tuple[frozenset[str], frozenset[str], frozenset[str]]:
+    """The attributes that it may mention, as `getattr` does too, the globals and the imports."""
     attributes = {each for each in code.co_consts if isinstance(each, str) and each.isidentifier()}
-    global_names = set()
+    global_names, imports = set(), set()
     for instruction in dis.get_instructions(code):
+        if instruction.opname == "IMPORT_NAME":
+            imports.add(instruction.argval)
         if instruction.opname.endswith(("_GLOBAL", "_NAME")):
             global_names.add(instruction.argval)
         elif instruction.opcode in dis.hasname:
             attributes.add(instruction.argval)
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
-            more_attributes, more_globals = _names_in(inner)
+            more_attributes, more_globals, more_imports = _names_in(inner)
             attributes |= more_attributes
             global_names |= more_globals
-    return frozenset(attributes), frozenset(global_names)
+            imports |= more_imports
+    return frozenset(attributes), frozenset(global_names), frozenset(imports)
