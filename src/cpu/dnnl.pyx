@@ -58,6 +58,24 @@ cdef extern from "singa/dnnl.h" nogil:
         char, char, int64_t, int64_t, int64_t, float, const float*, int64_t, const float*,
         int64_t, float, float*, int64_t)
 
+cdef extern from * nogil:
+    r"""
+    #define SINGA_OPENMP_FUNCTIONS(X)      \
+      X(int, omp_get_dynamic, (void))      \
+      X(void, omp_set_dynamic, (int))      \
+      X(int, omp_get_thread_limit, (void)) \
+      X(int, omp_get_max_active_levels, (void))
+    #define SINGA_OPENMP_CONSTANTS(X) X(SINGA_WHOLE_TEAMS, 0)
+    SINGA_DECLARE(singa_load_openmp, SINGA_OPENMP_FUNCTIONS, SINGA_OPENMP_CONSTANTS)
+    """
+    enum:
+        SINGA_WHOLE_TEAMS
+    const char* singa_load_openmp(const char*)
+    int omp_get_dynamic()
+    void omp_set_dynamic(int)
+    int omp_get_thread_limit()
+    int omp_get_max_active_levels()
+
 FORWARD, INPUT_GRAD, WEIGHT_GRAD = range(3)
 
 cdef void* engine = NULL
@@ -74,6 +92,8 @@ def load(path):
     if attributes:
         return
     cdef const char* problem = singa_load_dnnl(os.fsencode(path))
+    if not problem:
+        problem = singa_load_openmp(os.fsencode(path))
     if problem:
         raise DeviceError(f"oneDNN does not load: {problem.decode()}")
     check(dnnl_engine_create(&engine, dnnl_cpu, 0), "start")
@@ -88,11 +108,24 @@ def has_bfloat16():
     return dnnl_get_effective_cpu_isa() & needed == needed
 
 
-cdef int swap_threads(int threads) noexcept nogil:
-    """oneDNN follows OpenMP's setting, which other libraries in this process read too."""
-    cdef int previous = omp_get_max_threads()
-    omp_set_num_threads(threads)
+cdef struct Team:
+    int threads, dynamic
+
+
+cdef Team use_threads(int threads) noexcept nogil:
+    """oneDNN follows OpenMP's settings, which other libraries in this process read too.
+
+    If it gets fewer threads than it has asked for, it skips their work or waits for them for ever.
+    """
+    cdef Team previous = Team(omp_get_max_threads(), omp_get_dynamic())
+    omp_set_num_threads(min(threads, omp_get_thread_limit()) if omp_get_max_active_levels() else 1)
+    omp_set_dynamic(SINGA_WHOLE_TEAMS)
     return previous
+
+
+cdef void restore(Team previous) noexcept nogil:
+    omp_set_num_threads(previous.threads)
+    omp_set_dynamic(previous.dynamic)
 
 
 def matmul(Tensor a, Tensor b, Tensor out, int threads):
@@ -104,12 +137,12 @@ def matmul(Tensor a, Tensor b, Tensor out, int threads):
     cdef float* result = <float*>out.write_pointer()
     cdef int status
     with nogil:
-        threads = swap_threads(threads)
+        previous = use_threads(threads)
         status = dnnl_sgemm(
             c"N" if plain_a else c"T", c"N" if plain_b else c"T", m, n, k,
             1, left, k if plain_a else m, right, n if plain_b else k, 0, result, n,
         )
-        swap_threads(threads)
+        restore(previous)
     check(status, "multiply matrices")
 
 
@@ -138,7 +171,7 @@ def convolve_by_pixel(int direction, Tensor x, Tensor w, Tensor y, window, int t
     cdef float* c
     cdef int status = 0
     with nogil:
-        threads = swap_threads(threads)
+        previous = use_threads(threads)
         for pixel in range(out_height * out_width):
             top = pixel // out_width * stride_h - pad_top
             left = pixel % out_width * stride_w - pad_left
@@ -159,7 +192,7 @@ def convolve_by_pixel(int direction, Tensor x, Tensor w, Tensor y, window, int t
                 else:
                     status = dnnl_sgemm(
                         c"N", c"T", batch, count, run, 1, a, x_step, b, w_step, 1, c, y_step)
-        swap_threads(threads)
+        restore(previous)
     check(status, "multiply matrices")
 
 
@@ -325,7 +358,7 @@ cdef class Convolution:
         self.direction = direction
         self.threads = threads
         self.lock = threading.Lock()
-        threads = swap_threads(threads)
+        previous = use_threads(threads)
         try:
             self.primitive = describe(
                 direction,
@@ -340,7 +373,7 @@ cdef class Convolution:
                 layout(w, w_strides), self.primitive.layout_of(roles[1]), direction == WEIGHT_GRAD
             )
         finally:
-            swap_threads(threads)
+            restore(previous)
 
     def __call__(self, Tensor x, Tensor w, Tensor y, Tensor bias=None):
         """Compute the one of x, w and y that this pass gives from the other two."""
@@ -355,7 +388,7 @@ cdef class Convolution:
             self.primitive.bind(2, outputs)
             if bias is not None:
                 self.primitive.bind(3, bias.read_pointer())
-            threads = swap_threads(self.threads)
+            previous = use_threads(self.threads)
             try:
                 if blocked is not None and not gives_w:
                     self.weights.copy(weights, blocked.pointer)
@@ -363,4 +396,4 @@ cdef class Convolution:
                 if blocked is not None and gives_w:
                     self.weights.copy(blocked.pointer, weights)
             finally:
-                swap_threads(threads)
+                restore(previous)
