@@ -28,9 +28,11 @@ def convolve(
     """Compute the one of x, w and y that this pass gives. It must be channels-last."""
     x, w, y = x.as_channels_last(), w.as_channels_last(), y.as_channels_last()
     workers = team(y.size * w.size // w.dims[0])
+    if window.dilation != (1, 1):
+        window = _without_idle_dilation(window)
     shapes = x.dims, w.dims, y.dims, window
     dense = x.dims[1] == w.dims[1] and window.dilation == (1, 1)
-    narrow = precision == "bf16" and dnnl.has_bfloat16()
+    narrow = precision == "bf16" and dnnl.has_bfloat16() and _suits_bfloat16(direction, *shapes)
     if narrow or not dense:
         _by_dnnl(direction, x, w, y, window, bias, workers, narrow)
         return
@@ -47,10 +49,34 @@ def convolve(
         loops.add_bias(y, bias, y, threads())
 
 
+def _without_idle_dilation(window: Window) -> Window:
+    """It means nothing along an axis of one cell, where oneDNN's gradients go wrong with it."""
+    (height, width), (down, across) = window.kernel, window.dilation
+    return window._replace(dilation=(down if height > 1 else 1, across if width > 1 else 1))
+
+
+def _suits_bfloat16(direction: int, x: Shape, w: Shape, y: Shape, window: Window) -> bool:
+    """For other shapes oneDNN's bfloat16 kernels read memory that they have not written."""
+    if direction == dnnl.WEIGHT_GRAD:
+        return (
+            window.dilation == (1, 1)
+            and x[2] >= max(window.padding[:2])
+            and x[3] >= window.stride[1]
+        )
+    summed = w[1] if direction == dnnl.FORWARD else y[1] // (x[1] // w[1])
+    return summed % 2 == 0 or summed < 16  # They multiply channels in pairs, and in blocks.
+
+
 def _by_dnnl(
     direction: int, x: Raw, w: Raw, y: Raw, window: Window, bias: Raw | None, workers: int,
     narrow: bool,
 ) -> None:  # fmt: skip
+    skips_pixels = window.kernel == (1, 1) != window.stride and not any(window.padding)
+    if direction == dnnl.WEIGHT_GRAD and skips_pixels and w.dims[1] % 16:
+        # oneDNN gathers these pixels too, but overruns its buffer with part of a vector.
+        gathered = x.backend.result((*x.dims[:2], *y.dims[2:]))
+        gathered.write()[...] = x.read()[:, :, :: window.stride[0], :: window.stride[1]]
+        x, window = gathered, Window((1, 1))
     plan = _plan(direction, x.dims, w.dims, y.dims, window, bias is not None, workers, narrow)
     if narrow:  # The plan rounds the weights as it lays them out, and its results are float32.
         x = x if direction == dnnl.INPUT_GRAD else x.narrowed()

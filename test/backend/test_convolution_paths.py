@@ -7,6 +7,7 @@ from support.devices import require_module
 
 from singa import _host, device, tensor
 from singa._core import dnnl, pooling, winograd
+from singa._core.memory import HostBlock
 from singa.backend import cpu_convolution
 from singa.backend.cpu import has_dnnl
 from singa.backend.settings import Window
@@ -33,7 +34,7 @@ def ours(arrays, window):
 def check(found, arrays, window):
     x, w, bias, dy = (torch.tensor(each, dtype=float, requires_grad=True) for each in arrays)
     padded = torch.nn.functional.pad(x, window.padding[2:] + window.padding[:2])
-    y = torch.conv2d(padded, w, bias, window.stride, groups=x.shape[1] // w.shape[1])
+    y = torch.conv2d(padded, w, bias, window.stride, 0, window.dilation, x.shape[1] // w.shape[1])
     y.backward(dy)
     for actual, expected in zip(found, (y.detach(), x.grad, w.grad), strict=True):
         assert_close(actual, expected.numpy(), rtol=0, atol=1e-5 * float(expected.abs().max()))
@@ -130,3 +131,48 @@ def test_a_cpu_without_bfloat16_stays_in_float32(monkeypatch):
     window = Window((3, 3))
     arrays = case((2, 16, 8, 8), (16, 16, 3, 3), window)
     check(ours(arrays, window), arrays, window)
+
+
+def fill_the_pool_with_nan():
+    sizes = [int(64 * 1.12**power) for power in range(68)] * 4 + [32 << 20]
+    for block in [HostBlock(size) for size in sizes]:
+        np.frombuffer(block, np.uint8)[:] = 0xFF
+
+
+@pytest.mark.parametrize(
+    ("x_dims", "w_dims", "window"),
+    [
+        ((3, 64, 4, 1), (64, 64, 3, 3), Window((3, 3), (2, 2), (1, 1, 1, 1))),
+        ((2, 8, 2, 3), (8, 4, 5, 7), Window((5, 7), (1, 4), (2, 2, 3, 3))),
+        ((2, 130, 1, 15), (16, 130, 5, 5), Window((5, 5), padding=(2, 2, 2, 2))),
+        ((1, 24, 47, 54), (16, 3, 3, 5), Window((3, 5), dilation=(3, 3))),
+        ((1, 3, 12, 10), (1, 3, 1, 1), Window((1, 1), (2, 2), dilation=(2, 3))),
+        ((2, 513, 4, 30), (33, 513, 5, 5), Window((5, 5), padding=(2, 2, 2, 2))),
+        ((2, 64, 5, 24), (1025, 64, 3, 3), Window((3, 3), padding=(1, 1, 1, 1))),
+    ],
+    ids=["narrow", "narrow groups", "low", "dilated", "one dilated cell", "odd in", "odd out"],
+)
+def test_bfloat16_where_onednn_has_faults(monkeypatch, x_dims, w_dims, window):
+    monkeypatch.setattr(BACKEND, "precision", "bf16")
+    monkeypatch.setattr(_host, "_threads", 3)
+    convolve = cpu_convolution._by_dnnl
+    monkeypatch.setattr(
+        cpu_convolution, "_by_dnnl", lambda *a: fill_the_pool_with_nan() or convolve(*a)
+    )
+    arrays = [rounded(each) for each in case(x_dims, w_dims, window)]  # Exact in either type.
+    check(ours(arrays, window), arrays, window)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("x_dims", [(3, 2, 8, 16), (2, 8, 21, 16), (2, 20, 7, 5)])
+def test_onednn_never_gathers_pixels_of_few_channels(monkeypatch, precision, x_dims):
+    """For the weights' gradient it would write past its scratch memory, which no value shows."""
+    monkeypatch.setattr(BACKEND, "precision", precision)
+    strides, plan = {}, cpu_convolution._plan
+    monkeypatch.setattr(
+        cpu_convolution, "_plan", lambda *a: strides.update({a[0]: a[4].stride}) or plan(*a)
+    )
+    window = Window((1, 1), (3, 2))
+    arrays = [rounded(each) for each in case(x_dims, (7, x_dims[1], 1, 1), window)]
+    check(ours(arrays, window), arrays, window)
+    assert strides[dnnl.WEIGHT_GRAD] == (1, 1)
