@@ -11,6 +11,10 @@ typedef struct {
 #define SINGA_DNNL_FUNCTIONS(X)                                                                  \
   X(int, omp_get_max_threads, (void))                                                            \
   X(void, omp_set_num_threads, (int))                                                            \
+  X(int, omp_get_dynamic, (void))                                                                \
+  X(void, omp_set_dynamic, (int))                                                                \
+  X(int, omp_get_thread_limit, (void))                                                           \
+  X(int, omp_get_max_active_levels, (void))                                                      \
   X(const char *, dnnl_status2str, (int))                                                        \
   X(int, dnnl_get_effective_cpu_isa, (void))                                                     \
   X(int, dnnl_engine_create, (void **, int, size_t))                                             \

@@ -26,6 +26,10 @@ cdef extern from "singa/dnnl.h" nogil:
     const char* singa_load_dnnl(const char*)
     int omp_get_max_threads()
     void omp_set_num_threads(int)
+    int omp_get_dynamic()
+    void omp_set_dynamic(int)
+    int omp_get_thread_limit()
+    int omp_get_max_active_levels()
     const char* dnnl_status2str(int)
     int dnnl_get_effective_cpu_isa()
     int dnnl_engine_create(void**, int, size_t)
@@ -58,24 +62,6 @@ cdef extern from "singa/dnnl.h" nogil:
         char, char, int64_t, int64_t, int64_t, float, const float*, int64_t, const float*,
         int64_t, float, float*, int64_t)
 
-cdef extern from * nogil:
-    r"""
-    #define SINGA_OPENMP_FUNCTIONS(X)      \
-      X(int, omp_get_dynamic, (void))      \
-      X(void, omp_set_dynamic, (int))      \
-      X(int, omp_get_thread_limit, (void)) \
-      X(int, omp_get_max_active_levels, (void))
-    #define SINGA_OPENMP_CONSTANTS(X) X(SINGA_WHOLE_TEAMS, 0)
-    SINGA_DECLARE(singa_load_openmp, SINGA_OPENMP_FUNCTIONS, SINGA_OPENMP_CONSTANTS)
-    """
-    enum:
-        SINGA_WHOLE_TEAMS
-    const char* singa_load_openmp(const char*)
-    int omp_get_dynamic()
-    void omp_set_dynamic(int)
-    int omp_get_thread_limit()
-    int omp_get_max_active_levels()
-
 FORWARD, INPUT_GRAD, WEIGHT_GRAD = range(3)
 
 cdef void* engine = NULL
@@ -92,8 +78,6 @@ def load(path):
     if attributes:
         return
     cdef const char* problem = singa_load_dnnl(os.fsencode(path))
-    if not problem:
-        problem = singa_load_openmp(os.fsencode(path))
     if problem:
         raise DeviceError(f"oneDNN does not load: {problem.decode()}")
     check(dnnl_engine_create(&engine, dnnl_cpu, 0), "start")
@@ -119,7 +103,7 @@ cdef Team use_threads(int threads) noexcept nogil:
     """
     cdef Team previous = Team(omp_get_max_threads(), omp_get_dynamic())
     omp_set_num_threads(min(threads, omp_get_thread_limit()) if omp_get_max_active_levels() else 1)
-    omp_set_dynamic(SINGA_WHOLE_TEAMS)
+    omp_set_dynamic(False)
     return previous
 
 
