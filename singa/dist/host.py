@@ -2,6 +2,7 @@
 
 import queue
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -20,6 +21,7 @@ Array = NDArray[Any]
 Check = Callable[[], None]
 
 CODEC = HostCodec()
+_ASIDE_SECONDS = 1e-3
 
 
 class Wire(ABC):
@@ -112,7 +114,8 @@ class HostTransport(Transport):
         """The unfinished ones, of which only the first may be running."""
         self._helper: int | None = None
         self._running = threading.Lock()
-        self._calls: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._helped = self._closing = False
+        self._calls: queue.SimpleQueue[None] = queue.SimpleQueue()
         # Python would wait for an executor's thread before our exit hook could stop it.
         self._thread = threading.Thread(target=self._serve, name=EXCHANGE_THREAD, daemon=True)
         self._thread.start()
@@ -122,7 +125,8 @@ class HostTransport(Transport):
     ) -> Work:
         task = _Task(self, exchange, [CODEC.vector(each) for each in tensors], agreement, stats)
         self.tasks.append(task)
-        self._calls.put(True)
+        if self._calls.empty():
+            self._calls.put(None)
         return task
 
     def run_up_to(self, task: _Task) -> None:
@@ -131,7 +135,7 @@ class HostTransport(Transport):
             self.group.fail(f"a signal handler of rank {self.group.rank} waits within an exchange")
         if self._running.acquire(blocking=False):
             try:
-                self._helper = threading.get_ident()
+                self._helper, self._helped = threading.get_ident(), True
                 while not task.done():
                     self.tasks[0].run()
             finally:
@@ -139,12 +143,20 @@ class HostTransport(Transport):
                 self._running.release()
 
     def close(self) -> None:
-        self._calls.put(False)
+        self._closing = True
+        self._calls.put(None)
         self._thread.join()
         self.wire.close()
 
     def _serve(self) -> None:
-        while self._calls.get():
-            with self._running:
-                if self.tasks:
-                    self.tasks[0].run()
+        while not self._closing or self.tasks:
+            if self._helped:
+                # The program may wait for each sum at once. Waking for every one only slows it.
+                self._helped = False
+                time.sleep(_ASIDE_SECONDS)
+            elif self.tasks:
+                with self._running:
+                    if self.tasks:
+                        self.tasks[0].run()
+            else:
+                self._calls.get()
