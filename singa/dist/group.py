@@ -72,25 +72,29 @@ class Alone(Channel):
 
 
 class Deadline:
-    """Warns after a tenth of SINGA_TIMEOUT, and raises after all of it."""
+    """Warns after a tenth of SINGA_TIMEOUT, and raises after all of it.
+
+    A warning that could name no rank is repeated once it can.
+    """
 
     def __init__(self, rank: int, topic: str) -> None:
         self._rank, self._topic = rank, topic
         self._checked, self._waited = time.monotonic(), 0.0
         self._limit = _settings.timeout()
-        self._warned = False
+        self._warned = self._named = False
 
     def check(self, awaited: Iterable[int] = ()) -> None:
         # Checks are frequent, so in a long gap this process was suspended, and not waiting.
         before, self._checked = self._checked, time.monotonic()
         waited = self._waited = self._waited + min(self._checked - before, _LONGEST_GAP_SECONDS)
-        if waited < self._limit / 10 or (self._warned and waited < self._limit):
+        told = self._named if awaited else self._warned
+        if waited < self._limit / 10 or (told and waited < self._limit):
             return
         others = naming(awaited) if awaited else "the other ranks"
         report = f"rank {self._rank} has waited {waited:.1f} s for {others} in {self._topic}"
         if waited >= self._limit:
             raise DistributedError(f"{report}. If such waits are normal, raise SINGA_TIMEOUT.")
-        self._warned = True
+        self._warned, self._named = True, bool(awaited)
         warnings.warn(report, RuntimeWarning, stacklevel=1)
 
 
