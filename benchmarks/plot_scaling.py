@@ -27,8 +27,7 @@ NETWORKS = {"mnist": "MNIST CNN", "resnet50": "ResNet-50"}
 def draw(axes: Any, settings: dict[str, Any], run: dict[str, Any]) -> None:
     for place, (row, (_, colour)) in enumerate(ROWS.items()):
         if rounds := [each * 1e3 for each in run["seconds"].get(row, [])]:
-            median = statistics.median(rounds)
-            low, _, high = statistics.quantiles(rounds * 2, n=4, method="inclusive")
+            low, median, high = min(rounds), statistics.median(rounds), max(rounds)
             axes.barh(place, median, color=colour)
             axes.plot([low, high], [place] * 2, color="black", linewidth=1)
             label = f" {median:,.{int(median < 1000)}f}"
@@ -38,7 +37,7 @@ def draw(axes: Any, settings: dict[str, Any], run: dict[str, Any]) -> None:
     axes.set_title(f"{work}\n{link}", fontsize=10)
     axes.set_yticks(range(len(ROWS)), [label.format(**settings) for label, _ in ROWS.values()])
     axes.set_ylim(len(ROWS) - 0.4, -0.6)
-    axes.set_xlabel("ms a step: median and quartiles")
+    axes.set_xlabel("ms a step: median and range")
     axes.margins(x=0.2)
     axes.spines[["top", "right"]].set_visible(False)
 
