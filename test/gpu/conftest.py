@@ -2,9 +2,18 @@ import pytest
 from support.devices import require_gpu
 
 from singa import device
+from singa.backend.capture import Graph
 
 
 @pytest.fixture
 def gpu():
     require_gpu()
-    return device.create_cuda_gpu()
+    yield device.create_cuda_gpu()
+    device.set_precision("fp32")
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    made, replay = [], Graph.replay
+    monkeypatch.setattr(Graph, "replay", lambda graph: (made.append(None), replay(graph)))
+    return made

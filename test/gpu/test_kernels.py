@@ -5,6 +5,7 @@ import pytest
 from gpu.comparing import LAYOUTS, PLAIN, agree, call, raw
 from support.arrays import assert_close, assert_equal, normal
 
+from singa import tensor
 from singa._core.tensor import combine
 from singa.backend.settings import Window
 
@@ -176,3 +177,15 @@ def test_loss(gpu, rows, classes):
     x = normal(rows, classes) * 10
     agree(gpu, "softmax_cross_entropy", x, np.arange(rows, dtype=np.int32) * 7 % classes)
     agree(gpu, "softmax_cross_entropy", x, normal(rows, classes, seed=1).clip(0))
+
+
+def test_dropout_is_philox(gpu):
+    from singa.backend.cuda_random import Key, dropout
+
+    # Philox4x32-10's published answer for a key and a counter of zeros.
+    bits, ones = [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8], tensor.ones((4,), gpu).data
+    for place, value in enumerate(bits):
+        kept = [dropout(ones, Key(0), (value + d) / 2**32).to_array()[place] > 0 for d in (0, 1)]
+        assert kept == [True, False]
+    mask = dropout(tensor.ones((40001,), gpu).data, gpu.random_key(), 0.25).to_array()
+    assert_close([mask.mean(), (mask[1:] * mask[:-1]).mean()], [1, 1], rtol=0.02)

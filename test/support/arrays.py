@@ -41,3 +41,8 @@ def assert_close(actual, expected, name="", rtol=1e-4, atol=1e-5):
 
 def assert_equal(actual, expected, name=""):
     assert_close(actual, expected, name, rtol=0, atol=0)
+
+
+def assert_same(ours, expected):
+    for each, theirs in zip(ours, expected, strict=True):
+        assert_equal(each, theirs)
