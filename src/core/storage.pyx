@@ -6,6 +6,9 @@ then a `recipe`, which a later operation may fuse with its own work, or exist on
 and forgets what was derived from its values: `narrow`, and `signs`, a backend's mask of which
 values are positive.
 
+Each write is stamped with a count of all writes, by which `autograd` notices that a value was
+overwritten after an operator had used it.
+
 While a step is being recorded for a CUDA graph, the gate tells the recording of every access.
 """
 
@@ -16,6 +19,11 @@ CREATE, READ, WRITE = range(3)
 
 cdef object watcher = None
 cdef unsigned long watched_thread = 0
+cdef long long writes = 0
+
+
+cpdef long long write_count() noexcept:
+    return writes
 
 
 def start_recording(new):
@@ -102,11 +110,13 @@ cdef class Storage:
         work = self.pending
         if work is not None:
             self.pending = None  # The work may itself write here.
+            ordered_at = self.last_write
             try:
                 work.wait()
             except BaseException:
                 self.pending = work
                 raise
+            self.last_write = ordered_at
         if self.recipe is not None:
             self.fulfil(self.backend.follow(self.recipe).storage)
         return 0
@@ -134,6 +144,7 @@ cdef class Storage:
         self.readers = None
 
     cpdef int prepare_write(self) except -1:
+        global writes
         self.settle()
         if self.readers is not None:
             self.compute_readers()
@@ -141,11 +152,14 @@ cdef class Storage:
             report(self, WRITE)
         self.narrow = self.signs = None
         self.written = True
+        writes += 1
+        self.last_write = writes
         return 0
 
     def export(self):
         """Others may now write here unseen, so nothing is deferred on it or derived from it."""
         if recording() is not None:
             watcher.obstruct("it shares a tensor with another library")
+        last_write = self.last_write
         self.prepare_write()
-        self.exported = True
+        self.exported, self.last_write = True, last_write

@@ -4,6 +4,7 @@ cdef class Storage:
     cdef readonly object owner
     cdef readonly Py_ssize_t nbytes
     cdef readonly bint written
+    cdef readonly long long last_write
     cdef readonly bint exported
     cdef readonly object recipe
     cdef public Storage narrow
@@ -19,5 +20,6 @@ cdef class Storage:
     cpdef int prepare_write(self) except -1
 
 
+cpdef long long write_count() noexcept
 cdef Storage allocated(backend, Py_ssize_t nbytes)
 cdef Storage unallocated(backend, Py_ssize_t nbytes)
