@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from singa.datasets.download import fetch, make_folder, writing
+from singa.datasets.download import fetch, make_folder, unpack
 from singa.datasets.files import read_file, read_members, reading
 from singa.datasets.unpickle import unpickle
 from singa.errors import DataError
 
 DOWNLOAD_FOLDER = Path("/tmp")  # Where SINGA's current scripts look. Its classic ones look in ".".
-MIRRORS = ("https://www.cs.toronto.edu/~kriz/",)
+MIRRORS = ("https://www.cs.toronto.edu/~kriz/", "https://dataset.bj.bcebos.com/cifar/")
 
 _IMAGE = 3, 32, 32
 _PIXELS = math.prod(_IMAGE)
@@ -121,10 +121,8 @@ def _download(
 ) -> None:
     archive = make_folder(folder) / f"{edition.name}-python.tar.gz"
     fetch(archive, edition.archive, mirrors, report)
-    unpacked = make_folder(archive.with_name(edition.folders[0]))
-    for name, data in read_members(archive, [*edition.batches, edition.meta]).items():
-        with writing(unpacked / name) as file:
-            file.write(data)
+    files = read_members(archive, [*edition.batches, edition.meta])
+    unpack(archive.with_name(edition.folders[0]), files)
 
 
 def _load(edition: Edition, given: str | os.PathLike[str] | None) -> Cifar:
