@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from singa._images import eight_bit
 from singa.errors import ArgumentError, DataError
 
 if TYPE_CHECKING:
@@ -155,7 +156,11 @@ class ImageBatchIter:
                     f"image_transform must return a list of one or more PIL images, but gave"
                     f" {images!r:.80} for {self._place(sample)}"
                 )
-            return [np.asarray(image.convert("RGB")).transpose(2, 0, 1) for image in images]
+            try:
+                coloured = [eight_bit(image).convert("RGB") for image in images]
+            except DataError as error:
+                raise DataError(f"cannot use {self._place(sample)}: {error}") from None
+            return [np.asarray(image).transpose(2, 0, 1) for image in coloured]
 
     def _batch(self, taken: list[tuple[NDArray[Any], _Sample]]) -> Batch:
         first, first_sample = taken[0]

@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterable, Sequence
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from singa.errors import ArgumentError
+from singa._images import eight_bit
+from singa.errors import ArgumentError, DataError
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -40,8 +41,12 @@ def _pillow(module: str = "Image") -> Any:
 
 
 def load_img(path: str | os.PathLike[str], grayscale: bool = False) -> Image:
+    """With 8 bits to a value. 16 bits are scaled, and 32 bits must hold values from 0 to 255."""
     with _pillow().open(path) as file:
-        image: Image = file.convert("L" if grayscale else "RGB")
+        try:
+            image: Image = eight_bit(file).convert("L" if grayscale else "RGB")
+        except DataError as error:
+            raise DataError(f"cannot read {path}: {error}") from None
     return image
 
 
@@ -75,7 +80,7 @@ def resize_by_hw(img: Image, size: _Pair) -> Image:
 
 def color_cast(img: Image, offset: int) -> Image:
     """Add to each channel, with probability 1/2, an integer within ±offset."""
-    table = []
+    img, table = _with_levels(img), []
     for band in img.getbands():
         shift = random.randint(-offset, offset) if band != "A" and _heads() else 0
         table += [min(max(value + shift, 0), 255) for value in range(256)]
@@ -84,6 +89,7 @@ def color_cast(img: Image, offset: int) -> Image:
 
 def enhance(img: Image, scale: float) -> Image:
     """Scale colour, contrast, brightness and sharpness by 1 ± scale, each with probability 1/2."""
+    img = _with_levels(img)
     for quality in "Color", "Contrast", "Brightness", "Sharpness":
         if _heads():
             enhancer = getattr(_pillow("ImageEnhance"), quality)
@@ -220,6 +226,17 @@ class ImageTool:
         return self._choose(
             lambda img, changed: change(img) if changed else img, (False, True), count, inplace
         )
+
+
+def _with_levels(img: Image) -> Image:
+    """An image whose values are levels from 0 to 255, and not, say, places in a palette."""
+    if img.mode in ("P", "PA"):
+        return img.convert("RGBA" if img.mode == "PA" or "transparency" in img.info else "RGB")
+    try:
+        levels: Image = img.convert("L") if img.mode == "1" else eight_bit(img)
+    except DataError as error:
+        raise DataError(f"cannot change the colours of an image: {error}") from None
+    return levels
 
 
 def _heads() -> bool:

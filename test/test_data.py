@@ -186,3 +186,13 @@ os.wait()
 """
     command = sys.executable, "-c", source
     assert subprocess.check_output(command, cwd=tmp_path, timeout=120) == b"[1] [1]\n"
+
+
+def test_a_transform_s_16_bit_images_are_scaled_and_others_not_clipped(start):
+    def giving(array):
+        return start(transform=lambda _: [Image.fromarray(array)])
+
+    assert summary(next(giving(np.uint16([[100 * 257]]))))[0] == [100] * 4
+    assert summary(next(giving(np.float32([[100]]))))[0] == [100] * 4
+    with pytest.raises(DataError, match=r"a\.png \(line 1 .*from 300 to 300, not 0 to 255"):
+        next(giving(np.int32([[300]])))

@@ -6,7 +6,7 @@ import pytest
 from support.devices import require_module
 
 from singa import image_tool
-from singa.errors import ArgumentError
+from singa.errors import ArgumentError, DataError
 
 Image = require_module("PIL.Image")
 
@@ -137,3 +137,64 @@ def test_without_pillow_the_message_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "PIL.Image", None)
     with pytest.raises(ImportError, match="pip install pillow"):
         image_tool.load_img("a.png")
+
+
+GREY = np.uint8([[0, 30, 100], [200, 254, 255]])
+DEEP = GREY.astype(np.uint16) * 257
+
+
+@pytest.mark.parametrize(
+    ("name", "stored"),
+    [
+        ("a.png", DEEP),
+        ("a.pgm", DEEP),
+        ("a.tif", DEEP),
+        ("a.tif", DEEP.astype(">u2")),
+        ("a.tif", GREY.astype(np.int32)),
+        ("a.tif", GREY.astype(np.float32)),
+    ],
+)
+def test_more_than_8_bits_are_not_clipped(tmp_path, name, stored):
+    Image.fromarray(stored).save(path := tmp_path / name)
+    np.testing.assert_array_equal(image_tool.load_img(path, grayscale=True), GREY)
+    np.testing.assert_array_equal(image_tool.load_img(path), np.dstack([GREY] * 3))
+
+
+@pytest.mark.parametrize(
+    ("stored", "tags"),
+    [(np.int32([[256]]), {}), (np.float32([[-3]]), {}), (np.float32([[np.nan]]), {}),
+     (np.uint8([[253]]), {339: 2})],
+    ids=["large", "negative", "nan", "signed bytes"],
+)  # fmt: skip
+def test_values_that_would_be_clipped_or_wrap_around_are_refused(tmp_path, stored, tags):
+    Image.fromarray(stored).save(tmp_path / "a.tif", tiffinfo=tags)
+    with pytest.raises(DataError, match=r"a\.tif: its values go from (256|-3|nan)"):
+        image_tool.load_img(tmp_path / "a.tif")
+
+
+def test_floats_that_turn_black_give_a_warning(tmp_path):
+    Image.fromarray(np.float32(GREY / 255)).save(tmp_path / "a.tif")
+    with pytest.warns(RuntimeWarning, match="turns black"):
+        image_tool.load_img(tmp_path / "a.tif")
+
+
+@pytest.mark.parametrize("change", [("color_cast", 20), ("enhance", 0.3)])
+def test_colours_change_alike_however_they_are_stored(change):
+    def changed(image):
+        random.seed(1)
+        function = getattr(image_tool, change[0])
+        return np.array([function(image, change[1]) for _ in range(4)])
+
+    np.testing.assert_array_equal(changed(Image.fromarray(DEEP)), changed(Image.fromarray(GREY)))
+    palette = picture().quantize(16)
+    np.testing.assert_array_equal(changed(palette), changed(palette.convert("RGB")))
+
+
+@pytest.mark.parametrize("order", "<>")
+def test_16_bit_images_are_resized_and_turned_as_others_are(order):
+    def moved(array):
+        images = tool(Image.fromarray(array.repeat(4, 0).repeat(4, 1)))
+        return np.asarray(images.resize_by_list([5]).rotate_by_list([20]).flip(2).get()[1])
+
+    deep = (GREY.astype(np.uint16) * 256).astype(f"{order}u2")
+    np.testing.assert_allclose(moved(deep) / 256, moved(GREY), atol=1)

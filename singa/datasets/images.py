@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from singa._extras import require
+from singa._images import eight_bit
 from singa.errors import DataError
 
 # Pillow reads the last three with plug-ins. Without, they are named rather than silently left out.
@@ -67,16 +68,8 @@ def _turn_of(image: Any) -> str | None:
 
 def _as_rgb(image: Any) -> Any:
     library = pillow()
-    if image.mode == "F" or image.mode.startswith("I"):  # Pillow would clip these at 255.
-        values, white = np.asarray(image), 1 if image.mode == "F" else 65535
-        if not 0 <= values.min() <= values.max() <= white:
-            raise DataError(
-                f"its values go from {values.min()} to {values.max()}, not 0 to {white}"
-            )
-        if "transparency" in image.info:
-            values = np.where(values == image.info["transparency"], white, values)
-        image = library.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
-    elif image.mode in ("RGBA", "RGBa", "LA", "PA") or "transparency" in image.info:
+    image = eight_bit(image, integer_white=65535, float_white=1)
+    if image.mode in ("RGBA", "RGBa", "LA", "PA") or "transparency" in image.info:
         backdrop = library.new("RGBA", image.size, "white")
         image = library.alpha_composite(backdrop, image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
