@@ -39,6 +39,9 @@ class Snapshot:
     def __init__(
         self, f: str | bytes | os.PathLike[str], mode: bool, buffer_size: int = 10
     ) -> None:
+        if isinstance(mode, str) and mode and not mode.lower().startswith(("w", "true")):
+            # As any text is true, "r" would replace the files with empty ones.
+            raise ArgumentError(f"Snapshot: mode is True to write or False to read, not {mode!r}")
         self._prefix = os.path.abspath(os.fsdecode(f) + ".bin").removesuffix(".bin")
         self._draft: _Draft | None = None
         identity = os.path.realpath(self._prefix + ".bin")

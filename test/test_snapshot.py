@@ -291,3 +291,11 @@ writer.write("second", tensor.ones((1,)))
     subprocess.run([sys.executable, "-c", source], cwd=tmp_path, check=True, timeout=120)
     assert list(arrays(tmp_path / "parent")) == ["first", "second"]
     assert list(arrays(tmp_path / "child")) == ["first"]
+
+
+def test_a_mode_of_r_does_not_empty_the_files(tmp_path):
+    with Snapshot(tmp_path / "a", True) as writer:
+        writer.write("w", tensor.ones((2,)))
+    with pytest.raises(ArgumentError, match="False to read, not 'r'"):
+        Snapshot(tmp_path / "a", "r")
+    assert list(Snapshot(tmp_path / "a", False).read()) == ["w"]

@@ -12,7 +12,7 @@ from onnx.backend.base import Backend
 from singa import device as devices
 from singa.errors import ArgumentError, DataError
 from singa.sonnx import files, reading
-from singa.sonnx.errors import UnsupportedError
+from singa.sonnx.errors import UnsupportedError, warn_of_ignored
 from singa.sonnx.importers import IMPORTERS
 from singa.sonnx.node import OnnxNode
 from singa.sonnx.rep import SingaRep
@@ -21,6 +21,8 @@ from singa.sonnx.values import OPSET, HostValue
 from singa.tensor import Tensor
 
 _BEYOND_SINGA = "CastLike", "Exp", "Resize", "Round"  # Our exports, or PyTorch's, have these.
+# They tell SINGA and onnx's back ends what we read from the model.
+_NEEDLESS_KEYWORDS = {"init_inputs", "keep_initializers_as_inputs", "outputs_info"}
 
 
 class SingaBackend(Backend):
@@ -40,8 +42,9 @@ class SingaBackend(Backend):
         """Check a model, or load one from a path, and make its tensors on the device.
 
         The device is a Device, 'CPU', or any other text for a GPU, such as 'CUDA' or 'CUDA:1'.
-        Other keywords have no effect.
+        Other keywords have no effect, and all but SINGA's own give a warning.
         """
+        warn_of_ignored("sonnx.prepare", kwargs.keys() - _NEEDLESS_KEYWORDS)
         if isinstance(model, str | os.PathLike):
             model = files.load(model)
         if not isinstance(model, onnx.ModelProto):
@@ -61,6 +64,7 @@ class SingaBackend(Backend):
 
         Classic programs give the opset where current ones give the device.
         """
+        warn_of_ignored("sonnx.run_node", kwargs.keys() - _NEEDLESS_KEYWORDS - {"onnx_node"})
         if isinstance(device, int):
             opset_version = device
             device = "CPU"
@@ -95,6 +99,7 @@ class SingaBackend(Backend):
 
     @classmethod
     def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
+        warn_of_ignored("is_compatible", kwargs.keys() - _NEEDLESS_KEYWORDS)
         try:
             reading.read(model)
         except (DataError, UnsupportedError):

@@ -9,6 +9,7 @@ from onnx import external_data_helper, serialization
 
 from singa._files import replacing
 from singa.errors import ArgumentError, DataError
+from singa.sonnx.errors import warn_of_ignored
 
 Path = str | os.PathLike[str]
 
@@ -49,6 +50,9 @@ def save(
             "sonnx.save takes an ONNX model and then its path, but was given"
             f" {type(proto).__name__} first; sonnx.to_onnx makes a model of a network's outputs"
         )
+    if not options.get("save_as_external_data"):
+        unused = options.keys() - {"save_as_external_data"}
+        warn_of_ignored("sonnx.save", unused, " without save_as_external_data=True")
     if options or not isinstance(f, str | os.PathLike) or _is_special(f):
         onnx.save(proto, f, format, **options)
         return

@@ -29,12 +29,19 @@ class SingaFrontend:
 
     @classmethod
     def singa_to_onnx_model(
-        cls, inputs: Sequence[Any], y: Sequence[Tensor], model_name: str = "sonnx"
+        cls,
+        inputs: Sequence[Any],
+        y: Sequence[Tensor],
+        model_name: str = "sonnx",
+        *,
+        keep_order: bool | None = None,
     ) -> onnx.ModelProto:
         """A model for inference that computes the tensors `y` as they were computed from `inputs`.
 
         Parameters, running statistics and tensors that are not listed are stored with today's
-        values. The inputs are in the order of their first use, and surplus ones are ignored.
+        values, and surplus inputs are ignored. With `keep_order` the inputs are in the order of the
+        list. Otherwise they are in that of their first use, as in SINGA, and if the two differ,
+        the default warns.
         """
         for role, each in ("inputs", inputs), ("outputs", y):
             if not isinstance(each, list | tuple):
@@ -46,7 +53,8 @@ class SingaFrontend:
         _require_exporters(recording.calls)
         _warn_of_lost_dependencies(recording.calls)
         graph, wires = Builder(Names()), dict[Source, Wire]()
-        for source, leaf in recording.inputs.items():
+        for source in _input_order(recording, keep_order):
+            leaf = recording.inputs[source]
             wires[source] = _wire(graph.names.new(_own_name(leaf, "input")), leaf)
         taken = list(wires.values())
         given = [_wire(graph.names.new(_own_name(each, "output")), each) for each in y]
@@ -72,9 +80,14 @@ class SingaFrontend:
 
     @classmethod
     def singa_to_onnx_graph(
-        cls, inputs: Sequence[Any], y: Sequence[Tensor], model_name: str = "sonnx"
+        cls,
+        inputs: Sequence[Any],
+        y: Sequence[Tensor],
+        model_name: str = "sonnx",
+        *,
+        keep_order: bool | None = None,
     ) -> onnx.GraphProto:
-        return cls.singa_to_onnx_model(inputs, y, model_name).graph
+        return cls.singa_to_onnx_model(inputs, y, model_name, keep_order=keep_order).graph
 
     @classmethod
     def singa_op_to_onnx_node(cls, op: Operator, op_t: Tensor) -> list[onnx.NodeProto]:
@@ -96,6 +109,20 @@ class SingaFrontend:
         for each in _alone(call).initializers:
             W.append(each)
             X.append(helper.make_tensor_value_info(each.name, each.data_type, each.dims))
+
+
+def _input_order(recording: Recording, keep_order: bool | None) -> list[Source]:
+    used = list(recording.inputs)
+    listed = sorted(used, key=recording.places.__getitem__)
+    places = [recording.places[each] for each in used]
+    if keep_order is None and places != sorted(places):
+        warnings.warn(
+            f"to_onnx: the model takes the listed inputs in the order {places}, that of their first"
+            " use; pass keep_order=True for the list's order, or keep_order=False for this one",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+    return listed if keep_order else used
 
 
 def _own_name(tensor: Tensor, otherwise: str) -> str:

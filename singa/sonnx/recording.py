@@ -24,6 +24,7 @@ class Recording:
 
     def __init__(self, given: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         listed = {source_of(each): each for each in given}
+        places = {source: place for place, source in enumerate(listed)}
         self.calls: list[Node] = []
         """Each after those that it reads from."""
         leaves = {
@@ -32,10 +33,17 @@ class Recording:
         }
         unused = [each for source, each in listed.items() if source not in leaves]
         self.inputs: dict[Source, Tensor] = {}
+        """In the order of their first use."""
+        self.places: dict[Source, int] = {}
+        """Where each input was in `given`."""
         self.constants: dict[Source, Tensor] = {}
         for source, leaf in leaves.items():
-            is_input = not leaf.stores_grad if source in listed else _stands_in(leaf, unused)
-            (self.inputs if is_input else self.constants)[source] = leaf
+            meant = leaf if source in listed else _stood_in_for(leaf, unused)
+            if meant is None or leaf.stores_grad:
+                self.constants[source] = leaf
+            else:
+                self.inputs[source] = leaf
+                self.places[source] = places[source_of(meant)]
         if given and len(unused) == len(listed) and not self.inputs:
             raise ArgumentError(
                 f"to_onnx: the outputs do not depend on the inputs. {_NOT_RECORDED}"
@@ -56,10 +64,10 @@ class Recording:
                 stack += [top.node, *map(source_of, reversed(top.node.edges))]
 
 
-def _stands_in(leaf: Tensor, unused: list[Tensor]) -> bool:
-    """Whether a leaf that was not listed takes the place of a listed tensor that went unused."""
+def _stood_in_for(leaf: Tensor, unused: list[Tensor]) -> Tensor | None:
+    """The listed tensor that went unused, if any, whose place a leaf that was not listed takes."""
     if leaf.stores_grad or leaf.birth is not None:  # A parameter, frozen or not.
-        return False
+        return None
     for position, each in enumerate(unused):
         if each.size() == leaf.size():
             del unused[position]
@@ -69,5 +77,5 @@ def _stands_in(leaf: Tensor, unused: list[Tensor]) -> bool:
                 RuntimeWarning,
                 stacklevel=4,
             )
-            return True
-    return False
+            return each
+    return None

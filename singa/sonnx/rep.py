@@ -11,6 +11,7 @@ from singa._core.tensor import channels_last, from_array
 from singa.device import Device
 from singa.errors import ArgumentError
 from singa.ops import checks
+from singa.sonnx.errors import warn_of_ignored
 from singa.sonnx.node import OnnxNode
 from singa.sonnx.reading import Parameters, Port
 from singa.sonnx.step import Step
@@ -97,6 +98,8 @@ class SingaRep(BackendRep):
         one gives the outputs. `aux_output` names values or nodes whose outputs are appended.
         `all_outputs` returns every node's by name instead.
         """
+        if x is not None and inputs is not None:
+            warn_of_ignored("run", ["inputs"], ", as it was given x too")
         given = self._in_order(inputs if x is None else x)
         as_tensors = self.is_graph or any(isinstance(each, Tensor) for each in given)
         layers = self.layers[: self._node_count(last_layers)]

@@ -143,7 +143,24 @@ def test_inputs_go_by_first_use_and_surplus_ones_are_ignored():
     y = autograd.batchnorm_2d(
         singa_wrap.BatchNormHandle(0.1, x.data), x, scale, bias, mean, variance
     )
-    check(sonnx.to_onnx([bias, x, scale, mean, variance, 0.5, (1, 2)], [y]), arrays, [y])
+    check(
+        sonnx.to_onnx([bias, x, scale, mean, variance, 0.5, (1, 2)], [y], keep_order=False),
+        arrays,
+        [y],
+    )
+
+
+def test_an_export_keeps_the_order_of_its_inputs_or_warns():
+    arrays = [np.float32([[1, 2]]), np.float32([[10, 20]]), np.float32([[3, 3]])]
+    a, b, c = inputs = [tensor.from_numpy(each) for each in arrays]
+    early = autograd.sub(b, c)
+    outputs = [autograd.sub(early, a), early]  # Not in the order in which they were computed.
+    check(sonnx.to_onnx(inputs, outputs, keep_order=True), arrays, outputs)
+    with pytest.warns(RuntimeWarning, match=r"order \[1, 2, 0\].*keep_order=True") as said:
+        exported = sonnx.to_onnx(inputs, outputs)
+    assert said[0].filename == __file__
+    check(exported, arrays[1:] + arrays[:1], outputs)
+    check(sonnx.to_onnx([b, c, a], outputs), arrays[1:] + arrays[:1], outputs)
 
 
 def test_unlisted_tensors_are_stored_and_namesakes_kept_apart():
@@ -207,9 +224,10 @@ def test_a_long_chain_and_a_recurrent_layer():
     _, y, _ = rnn(xs, (tensor.zeros((2, 4)), tensor.zeros((2, 4))))
     for _ in range(1100):
         y = autograd.negative(y)
-    exported = sonnx.to_onnx(xs, [y])
-    order = [xs[int(each)] for each in (2, 1, 0)]  # The last step's is used first, from the left.
-    check(exported, list(map(tensor.to_numpy, order)), [y])
+    arrays = list(map(tensor.to_numpy, xs))
+    check(sonnx.to_onnx(xs, [y], keep_order=True), arrays, [y])
+    # The last step's input is used first, from the left.
+    check(sonnx.to_onnx(xs, [y], keep_order=False), arrays[::-1], [y])
 
 
 def test_what_was_not_recorded_is_noticed():

@@ -200,3 +200,29 @@ def test_any_other_name_is_a_gpu():
     require_gpu()
     rep, x = sonnx.prepare(CHAIN, "GPU"), tensor.from_numpy(X)
     assert rep.run([x])[0].device is device.create_cuda_gpu()
+
+
+def test_an_import_keeps_the_declared_order_of_inputs_and_outputs():
+    nodes = [node("Neg", ["a"], ["first"]), node("Sub", ["a", "z"], ["second"])]
+    model = model_of(nodes, {"z": X, "a": X})
+    del model.graph.output[:]
+    for name in "second", "first":
+        model.graph.output.add(name=name)
+    for given in [X, 3 * X], {"a": 3 * X, "z": X}:
+        assert_close(np.array(sonnx.prepare(model).run(given)), np.array([2 * X, -3 * X]))
+
+
+@pytest.mark.parametrize(
+    ("call", "keyword"),
+    [
+        (lambda _: sonnx.prepare(CHAIN, devcie="CUDA"), "devcie"),
+        (lambda _: sonnx.SingaBackend.is_compatible(CHAIN, opset=9), "opset"),
+        (lambda _: sonnx.run_node(node("Neg", ["x"], ["y"]), [X], opset=9), "opset"),
+        (lambda _: sonnx.prepare(CHAIN).run([X], inputs=[-X]), "inputs"),
+        (lambda folder: sonnx.save(CHAIN, folder / "a.onnx", location="weights"), "location"),
+    ],
+)
+def test_a_keyword_that_does_nothing_is_named(call, keyword, tmp_path):
+    with pytest.warns(RuntimeWarning, match=f"ignores {keyword}") as said:
+        call(tmp_path)
+    assert said[0].filename == __file__
