@@ -66,11 +66,13 @@ class Collectives:
             raise ArgumentError(f"{what}: {error}") from None
 
     @contextmanager
-    def all_or_nothing(self, topic: str, tensors: Sequence[Raw]) -> Iterator[Round]:
+    def all_or_nothing(
+        self, topic: str, tensors: Sequence[Raw], value: Any = None
+    ) -> Iterator[Round]:
         """Propose some exchanges. A rank that starts only part of them is out of step for good."""
         for device in dict.fromkeys(each.device() for each in tensors):
             self.job.transport(device)  # Opening one takes rounds of its own.
-        agreement = self.group.propose(topic, optional=True)
+        agreement = self.group.propose(topic, value, optional=True)
         if self.job.uneven:
             self._active = len(agreement.active())
         try:
