@@ -148,8 +148,14 @@ class ArrayBackend(ABC):
         return y
 
     def concatenate(self, parts: Sequence[Raw], axis: int) -> Raw:
-        joined = self.xp.concatenate([part.read() for part in parts], axis=axis)
-        return self._adopt(joined, result_type(*parts))
+        """Part by part: CuPy's own uploads a table for more than eight, which no graph can do."""
+        dims, start = list(parts[0].dims), 0
+        dims[axis] = sum(part.dims[axis] for part in parts)
+        y = empty(self, tuple(dims), result_type(*parts))
+        joined = y.write().swapaxes(0, axis)
+        for part in parts:
+            joined[start : (start := start + part.dims[axis])] = part.read().swapaxes(0, axis)
+        return y
 
     def take(self, x: Raw, indices: Raw, axis: int) -> Raw:
         return self._adopt(x.read().take(indices.read(), axis=axis), x.dtype)

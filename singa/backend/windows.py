@@ -45,7 +45,13 @@ def as_image(rows: Any, shape: Shape) -> Any:
 
 def patches(xp: Any, image: Any, window: Window, groups: int) -> Any:
     """(groups, output pixels, cells * channels of a group), to match `filters`."""
-    return xp.concatenate([as_rows(cell, groups) for cell in cells_of(xp, image, window)], axis=2)
+    visited = cells_of(xp, image, window)
+    batch, channels, height, width = visited[0].shape
+    result = xp.empty((groups, batch, height, width, len(visited), channels // groups), image.dtype)
+    for i, cell in enumerate(visited):
+        by_group = cell.reshape(batch, groups, channels // groups, height, width)
+        result[..., i, :] = by_group.transpose(1, 0, 3, 4, 2)
+    return result.reshape(groups, batch * height * width, len(visited) * (channels // groups))
 
 
 def filters(weights: Any, groups: int) -> Any:

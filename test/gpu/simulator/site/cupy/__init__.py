@@ -18,7 +18,7 @@ _UFUNCS = """abs add arccos arccosh arcsin arcsinh arctan arctanh ceil cos cosh 
     expm1 floor greater greater_equal isfinite isnan less less_equal log logaddexp logical_and
     logical_or logical_xor maximum minimum multiply power rint sign sin sinh sqrt square subtract
     tan tanh trunc"""
-_FUNCTIONS = "arange clip concatenate einsum full ones where zeros"
+_FUNCTIONS = "arange clip concatenate einsum empty full ones where zeros"
 _METHODS = "all any argmin astype copy max mean min sum take var __neg__ __invert__ __abs__"
 _VIEWS = "reshape swapaxes transpose view"
 _COMPARISONS = "eq ne lt le gt ge"
