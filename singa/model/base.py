@@ -25,7 +25,8 @@ _NAMES_SHOWN = 5
 class Model(Layer):
     """Subclasses give `forward` and `train_one_batch`; a call runs the latter while training.
 
-    In `graph_mode` a GPU replays the training step as a CUDA graph. `sequential` has no effect.
+    Once the program has switched `graph_mode` on, a GPU replays the training step as a CUDA graph.
+    `sequential` has no effect.
     """
 
     TENSOR_DICT_FILENAME = f"/{states_file.ARRAYS}"
@@ -82,7 +83,7 @@ class Model(Layer):
             return self.forward(*input, **kwargs)
         tensors = (each for each in (*input, *kwargs.values()) if isinstance(each, Tensor))
         with next((each.device for each in tensors), get_default_device()).profiler.step():
-            if self.graph_mode:
+            if self.graph_mode and self._chose_graph_mode():
                 if self._graphs is None:
                     self._graphs = Graphs(_train_one_batch, type(self).__name__)
                 results = self._graphs.call((self, *input), kwargs)
@@ -143,6 +144,11 @@ class Model(Layer):
             message = f"the model has no place for {_some(unused)} of {os.fspath(fpath)}"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         return auxiliary
+
+    def _chose_graph_mode(self) -> bool:
+        """It reads True at first, as in SINGA, but a replay skips Python and must be asked for."""
+        holders = self, *type(self).__mro__
+        return next(each for each in holders if "graph_mode" in vars(each)) is not Model
 
     def _has_run(self) -> bool:
         return any(each._initialized for each in self._layer_tree())

@@ -155,7 +155,7 @@ UNFIT = {
     "settings": decay,
     "which it reads": lambda state, x: x * state.optimizer.iter,
     "Own, takes its steps": lambda state, x: state.own and x,
-    "capture failed": lambda state, x: tensor.einsum("ij,ij->ij", x, x),
+    "capture failed": lambda state, x: tensor.einsum("ij,jk->ik", x, state.square),
 }
 
 
@@ -166,6 +166,7 @@ def test_what_cannot_be_captured_runs_eagerly_with_one_warning(gpu, replays, rea
         weight, prepare = parameter(normal(20000, 1) / 100, gpu), UNFIT[reason]
         state = SimpleNamespace(calls=0, log=[], numbers=iter(range(9)), on_host=tensor.ones((1,)))
         state.array, state.own, state.optimizer = normal(1, 20000), Own(), opt.Adam(1e-4)
+        state.square = tensor.from_numpy(normal(4, 4), gpu)
         if reason != "may change":
             weight = parameter(normal(4, 1), gpu)
 

@@ -16,6 +16,8 @@ pytestmark = pytest.mark.gpu
 
 
 class Net(model.Model):
+    graph_mode = True
+
     def __init__(self, optimizer):
         self.optimizer = optimizer
         self.conv, self.norm = layer.Conv2d(8, 3, padding=1), layer.BatchNorm2d()
@@ -61,6 +63,41 @@ def test_schedules_masks_and_statistics_advance(gpu, replays, make, monkeypatch)
     monkeypatch.setattr(opt.DistOpt, "iter", property(lambda self: self.opt.iter), raising=False)
     assert_same(train(gpu, True, make), train(gpu, False, make))
     assert len(replays) == 6
+
+
+class Doubling(model.Model):
+    def forward(self, x):
+        return x * 2
+
+    train_one_batch = forward
+
+
+@pytest.mark.parametrize(
+    ("ask", "replayed"),
+    [
+        (lambda net, x: None, False),
+        (lambda net, x: net.compile([x]), False),
+        (lambda net, x: net.compile([x], use_graph=True), True),
+        (lambda net, x: net.graph(), True),
+        (lambda net, x: setattr(net, "graph_mode", True), True),
+    ],
+)
+def test_a_model_is_replayed_only_if_the_program_asks(gpu, replays, ask, replayed):
+    net, x = Doubling(), tensor.ones((1,), gpu)
+    assert net.graph_mode is True
+    ask(net, x)
+    for each in net, copy.deepcopy(net):
+        replays.clear()
+        assert [each(x).l1() for _ in range(4)] == [2] * 4
+        assert bool(replays) == replayed
+
+
+def test_many_tensors_are_concatenated_in_a_graph(gpu, replays):
+    step = model.graph(lambda x: tensor.concatenate([x * i for i in range(12)], 1))
+    for seed in range(4):
+        x = normal(2, 3, seed=seed)
+        assert_equal(step(tensor.from_numpy(x, gpu)), np.hstack([x * i for i in range(12)]))
+    assert len(replays) == 2
 
 
 def test_each_batch_size_has_its_graph(gpu, replays):
