@@ -21,6 +21,7 @@
   X(CUDNN_HEUR_MODE_FALLBACK, 2)                                        \
   X(CUDNN_NUMERICAL_NOTE_TENSOR_CORE, 0)                                \
   X(CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS, 1)                        \
+  X(CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION, 2)                \
   X(CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC, 4)                           \
   X(CUDNN_TYPE_HANDLE, 0)                                               \
   X(CUDNN_TYPE_DATA_TYPE, 1)                                            \

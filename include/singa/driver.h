@@ -13,9 +13,11 @@
   X(int, cuEventCreate, (void **, unsigned))                                                  \
   X(int, cuEventRecord, (void *, void *))                                                     \
   X(int, cuEventQuery, (void *))                                                              \
+  X(int, cuEventSynchronize, (void *))                                                        \
   X(int, cuEventDestroy_v2, (void *))                                                         \
   X(int, cuMemcpyHtoDAsync_v2, (uint64_t, const void *, size_t, void *))                      \
   X(int, cuMemcpyDtoHAsync_v2, (void *, uint64_t, size_t, void *))                            \
+  X(int, cuMemcpyDtoDAsync_v2, (uint64_t, uint64_t, size_t, void *))                          \
   X(int, cuLaunchKernel,                                                                      \
     (void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void *,    \
      void **, void **))

@@ -1,6 +1,7 @@
 from singa._core.memory import HostBlock
+from singa._core.recipes import Affine, Norm
 from singa._core.tensor import Tensor
-from singa.backend.settings import Affine, Norm, Shape
+from singa.backend.settings import Shape
 
 class Signs(HostBlock):
     @property

@@ -1,3 +1,6 @@
+from collections.abc import Callable
+from typing import Any
+
 from singa._core.driver import Context
 from singa._core.tensor import Tensor
 from singa.backend.settings import Shape, Window
@@ -7,7 +10,7 @@ INPUT_GRAD: int
 WEIGHT_GRAD: int
 
 class Handle:
-    def __init__(self, context: Context) -> None: ...
+    def __init__(self, context: Context, scratch: Callable[[int], Any]) -> None: ...
 
 class Convolution:
     def __init__(
@@ -20,8 +23,6 @@ class Convolution:
         window: Window,
         precision: str,
     ) -> None: ...
-    @property
-    def workspace_size(self) -> int: ...
-    def __call__(self, x: Tensor, w: Tensor, y: Tensor, workspace: int) -> None: ...
+    def __call__(self, x: Tensor, w: Tensor, y: Tensor) -> None: ...
 
 def load(path: str) -> None: ...

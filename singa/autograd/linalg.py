@@ -52,7 +52,7 @@ class AddBias(Builtin):
     def forward(self, x: Raw, b: Raw) -> Raw:
         checks.rank("add_bias", "input", x, 2)
         checks.same_floats("add_bias", x, b)
-        checks.one_per_channel("add_bias", f"bias for {x.dims}", b, x.dims[1 - self.axis])
+        checks.one_per_channel("add_bias", "bias", b, x.dims[1 - self.axis], x.dims)
         self.bias_shape = b.dims
         if self.axis:
             return x.backend.add_bias(x.permuted(), b).permuted().reshaped(x.dims)

@@ -43,9 +43,11 @@ def check_channels(x: Raw, scale: Raw, bias: Raw, mean: Raw, variance: Raw) -> N
     checks.rank("batch norm", "input", x, 2, 4)
     checks.same_floats("batch norm", x, scale, bias)
     checks.same_floats("batch norm", mean, variance)
-    roles = {"scale": scale, "bias": bias, "running mean": mean, "running variance": variance}
-    for role, values in roles.items():
-        checks.one_per_channel("batch norm", f"{role} for {x.dims}", values, x.dims[1])
+    dims = x.dims
+    checks.one_per_channel("batch norm", "scale", scale, dims[1], dims)
+    checks.one_per_channel("batch norm", "bias", bias, dims[1], dims)
+    checks.one_per_channel("batch norm", "running mean", mean, dims[1], dims)
+    checks.one_per_channel("batch norm", "running variance", variance, dims[1], dims)
 
 
 def gradients(

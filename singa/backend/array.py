@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from singa import _settings
+from singa._core.recipes import Affine, Flow
 from singa._core.storage import Storage
 from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import (
-    channels_last,
     combine,
     empty,
     flat,
@@ -22,9 +22,10 @@ from singa._core.tensor import (
     kFloat16,
     kFloat32,
     kInt,
+    result_for,
 )
 from singa.backend import windows
-from singa.backend.settings import Affine, Flow, OutPair, Shape, Window
+from singa.backend.settings import OutPair, Shape, Window
 from singa.backend.updates import Updates
 from singa.errors import ArgumentError
 
@@ -56,9 +57,8 @@ class ArrayBackend(ABC):
 
     # Memory.
 
-    @abstractmethod
-    def allocate(self, nbytes: int) -> Any:
-        """The owner of new memory, whose address is its `ptr`."""
+    allocate: Callable[[int], Any]
+    """From a number of bytes, the owner of new memory, whose address is its `ptr`."""
 
     @abstractmethod
     def view(self, owner: Any, offset: int, shape: Shape, strides: Shape | None, dtype: Any) -> Any:
@@ -78,10 +78,7 @@ class ArrayBackend(ABC):
 
     def result(self, dims: Shape, dtype: int = kFloat32, out: Raw | None = None) -> Raw:
         """Uninitialised, in the layout that kernels produce."""
-        strides = channels_last(dims)
-        if out is None or (out.backend, out.dims, out.dtype) != (self, dims, dtype):
-            return empty(self, dims, dtype, strides)
-        return out if out.has_strides(strides) else empty(self, dims, dtype, strides)
+        return result_for(self, dims, dtype, out)
 
     def follow(self, recipe: Affine | Flow) -> Raw:
         """The values of a deferred tensor, in new memory."""
@@ -423,11 +420,3 @@ def result_type(*tensors: Raw) -> int:
 def as_matrices(x: Raw) -> Raw:
     """Laid out for BLAS, which needs rows or columns without gaps."""
     return x if 1 in x.strides[-2:] else x.as_row_major()
-
-
-def tunable(*tensors: Raw | None) -> bool:
-    """Whether the tuned kernels take these tensors: they are float32, and not empty."""
-    for each in tensors:
-        if each is not None and (each.dtype != kFloat32 or not each.size):
-            return False
-    return True

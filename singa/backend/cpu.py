@@ -16,14 +16,15 @@ from numpy.typing import NDArray
 
 from singa._core import batchnorm, dnnl, loops, pooling
 from singa._core.memory import HostBlock
+from singa._core.recipes import Affine, Norm
 from singa._core.tensor import Tensor as Raw
-from singa._core.tensor import kFloat32, kInt
+from singa._core.tensor import kFloat32, kInt, tunable
 from singa._host import threads
-from singa.backend.array import ArrayBackend, tunable
+from singa.backend.array import ArrayBackend
 from singa.backend.cpu_convolution import convolve, team
 from singa.backend.cpu_updates import CpuUpdates
 from singa.backend.fusion import Fusion
-from singa.backend.settings import Affine, Norm, OutPair, Shape, Window
+from singa.backend.settings import OutPair, Shape, Window
 from singa.errors import DeviceError
 
 _SMALL_PRODUCT = 1 << 18
@@ -66,9 +67,7 @@ os.register_at_fork(before=_end_openmp_threads)
 
 class NumpyBackend(ArrayBackend):
     xp = np
-
-    def allocate(self, nbytes: int) -> HostBlock:
-        return HostBlock(nbytes)
+    allocate = HostBlock
 
     def view(self, owner: Any, offset: int, shape: Shape, strides: Shape | None, dtype: Any) -> Any:
         return np.ndarray(shape, dtype, owner, offset, strides)
@@ -277,7 +276,8 @@ class CpuBackend(Fusion, UnfusedCpuBackend):
         return y
 
     def flow_through_norm(self, dy: Raw, x: Raw, norm: Norm, out: OutPair) -> tuple[Raw, Raw, Raw]:
-        first, second, gate = dy.recipe
+        flow = dy.recipe
+        first, second, gate = flow.first, flow.second, flow.gate
         signs = gate and gate.storage.signs
         if gate and (signs is None or signs.dims != x.dims):
             return super().flow_through_norm(dy, x, norm, out)
@@ -288,10 +288,10 @@ class CpuBackend(Fusion, UnfusedCpuBackend):
         return gradients
 
     def flow_sum(self, dy: Raw, out: Raw | None) -> Raw:
-        first, second, gate = dy.recipe
-        if second or not gate:
+        flow = dy.recipe
+        if flow.second or not flow.gate:
             return super().flow_sum(dy, out)
         masked, out = self.result(dy.dims), self.result((dy.dims[1],), out=out)
-        loops.channel_sum(first, out, threads(), gate, masked)
+        loops.channel_sum(flow.first, out, threads(), flow.gate, masked)
         dy.storage.fulfil(masked.storage)
         return out

@@ -5,20 +5,20 @@ from __future__ import annotations
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
-from singa._core import cublas, cudnn
+from singa._core import channels, cublas, cudnn
 from singa._core.driver import BLOCK_THREADS
-from singa._core.storage import recording
+from singa._core.operands import activation, is_aligned, packed, published
+from singa._core.recipes import Affine, Flow, Norm
 from singa._core.tensor import Tensor as Raw
-from singa._core.tensor import kFloat16, kFloat32, kInt
+from singa._core.tensor import kFloat16, kFloat32, kInt, tunable
 from singa.backend import grids, stem
-from singa.backend.array import tunable
 from singa.backend.cuda_channels import CudaChannels
-from singa.backend.cuda_elements import AMPERE, is_aligned, packed, published
+from singa.backend.cuda_elements import AMPERE
 from singa.backend.cuda_ordered import CudaOrdered
 from singa.backend.cuda_pooling import CudaPooling
 from singa.backend.cuda_updates import CudaUpdates
 from singa.backend.fusion import Fusion
-from singa.backend.settings import Affine, Flow, Norm, OutPair, Shape, Window
+from singa.backend.settings import OutPair, Shape, Window
 from singa.errors import DeviceError
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ class UnfusedCudaBackend(CudaChannels, CudaPooling, CudaOrdered):
     @cached_property
     def _cudnn(self) -> cudnn.Handle:
         cudnn.load(library_path("cudnn"))
-        return cudnn.Handle(self.context)
+        return cudnn.Handle(self.context, self.scratch)
 
     def matmul(self, a: Raw, b: Raw, out: Raw | None = None) -> Raw:
         if not (len(a.dims) == len(b.dims) == 2 and tunable(a, b)):
@@ -85,7 +85,7 @@ class UnfusedCudaBackend(CudaChannels, CudaPooling, CudaOrdered):
         if not (tunable(x, w, bias) and _symmetric(window)):
             return super().conv2d(x, w, bias, window)
         narrow = self.mixed
-        y = self.activation(window.output_shape(x.dims, w.dims[0]), narrow)
+        y = activation(self, window.output_shape(x.dims, w.dims[0]), narrow)
         if self._is_stem(x.dims, w.dims, window):
             x, w = stem.images(self, x, window), stem.weights(self, w)
             window = stem.window_over_blocks(window)
@@ -98,7 +98,7 @@ class UnfusedCudaBackend(CudaChannels, CudaPooling, CudaOrdered):
         if not (tunable(dy, w) and _symmetric(window)):
             return super().conv2d_input_grad(dy, w, x_dims, window)
         narrow = self.mixed
-        dx = self.activation(x_dims, narrow)
+        dx = activation(self, x_dims, narrow)
         self._convolve(cudnn.INPUT_GRAD, dx, packed(w, narrow), packed(dy, narrow), window)
         return published(dx)
 
@@ -111,12 +111,12 @@ class UnfusedCudaBackend(CudaChannels, CudaPooling, CudaOrdered):
         dy, dw = packed(dy, narrow), self.result(w_dims, out=out)
         if self._is_stem(x.dims, w_dims, window):
             over_blocks = stem.window_over_blocks(window)
-            blocks = self.activation((w_dims[0], stem.CHANNELS, *over_blocks.kernel), narrow)
+            blocks = activation(self, (w_dims[0], stem.CHANNELS, *over_blocks.kernel), narrow)
             self._convolve(cudnn.WEIGHT_GRAD, stem.images(self, x, window), blocks, dy, over_blocks)
             stem.restore_weights(self, dw, blocks)
             return dw
         # Asking cuDNN for float32 from bfloat16 inputs takes nearly twice as long.
-        result = self.activation(w_dims, narrow) if narrow or not is_aligned(dw) else dw
+        result = activation(self, w_dims, narrow) if narrow or not is_aligned(dw) else dw
         self._convolve(cudnn.WEIGHT_GRAD, packed(x, narrow), result, dy, window)
         if not narrow:
             return result
@@ -130,10 +130,7 @@ class UnfusedCudaBackend(CudaChannels, CudaPooling, CudaOrdered):
 
     def _convolve(self, direction: int, x: Raw, w: Raw, y: Raw, window: Window) -> None:
         plan = _convolution(self._cudnn, direction, x.dims, w.dims, y.dims, window, self.precision)
-        workspace = self.allocate(plan.workspace_size)  # Whoever gets it next is queued behind.
-        if step := recording():  # A plan may own its kernels, and the cache may drop it.
-            step.keep(plan)
-        plan(x, w, y, workspace.ptr)
+        plan(x, w, y)
 
     def softmax_cross_entropy(self, x: Raw, target: Raw) -> tuple[Raw, Raw]:
         if not x.size:
@@ -145,7 +142,7 @@ class UnfusedCudaBackend(CudaChannels, CudaPooling, CudaOrdered):
         rows, classes = x.dims
         target = target.AsType(kFloat32) if target.dtype == kFloat16 else target
         loss, dx, threads = self.result((1,)), self.result(x.dims), rows * grids.WARP
-        partials = self.allocate(4 * -(-threads // BLOCK_THREADS))
+        partials = self.scratch(4 * -(-threads // BLOCK_THREADS))
         self.kernels.softmax_cross_entropy(
             threads, x.as_row_major(), target.as_row_major(), loss, dx, partials.ptr,
             self._complaint_memory.ptr, rows, classes, target.size != rows, target.dtype != kInt,
@@ -162,16 +159,17 @@ class CudaBackend(Fusion, UnfusedCudaBackend):
         return CudaUpdates(self)
 
     def affine(self, recipe: Affine) -> Raw:
-        return self.apply(recipe)
+        return channels.affine(recipe)
 
     def flow(self, recipe: Flow) -> Raw:
-        return self.gated_sum(*recipe, len(recipe.dims) == 4 and self.mixed)
+        narrow = len(recipe.dims) == 4 and self.mixed
+        return self.gated_sum(recipe.first, recipe.second, recipe.gate, narrow)
 
     def flow_through_norm(self, dy: Raw, x: Raw, norm: Norm, out: OutPair) -> tuple[Raw, Raw, Raw]:
-        return self.through_norm(dy, x, norm, out)
+        return channels.norm_grad(dy, x, norm, out)
 
     def flow_sum(self, dy: Raw, out: Raw | None) -> Raw:
-        return self.through_bias(dy, out)
+        return channels.bias_grad(dy, out)
 
 
 def _symmetric(window: Window) -> bool:

@@ -1,18 +1,14 @@
-"""A GPU's element-wise kernels, and how all its kernels hold activations.
-
-In mixed precision a tensor is float32 to everything outside the backend. A kernel takes its
-bfloat16 twin, and returns a tensor that has only a twin until something else reads it.
-"""
+"""A GPU's element-wise kernels, and the variants that all its kernels are compiled in."""
 
 from __future__ import annotations
 
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from singa._core.operands import is_aligned, is_only_narrow, operand, published
 from singa._core.tensor import Tensor as Raw
-from singa._core.tensor import empty, kBFloat16, kFloat16, kFloat32, widened
+from singa._core.tensor import empty, kBFloat16, kFloat16, kFloat32, tunable
 from singa.backend import grids
-from singa.backend.array import tunable
 from singa.backend.gpu import CupyBackend
 from singa.backend.kernels import VARIANTS, Kernels, Variant
 from singa.backend.settings import Shape
@@ -51,10 +47,6 @@ class CudaElements(CupyBackend):
     def variant_for(self, dims: Shape) -> Variant:
         """Of the kernels that take a pixel's or a row's channels. Matrices stay in float32."""
         return Variant.dividing(dims[1], len(dims) == 4 and self.mixed)
-
-    def activation(self, dims: Shape, narrow: bool) -> Raw:
-        """For a kernel to write, and then `published`."""
-        return self.result(dims, kBFloat16 if narrow else kFloat32)
 
     def convert(self, target: Raw, source: Raw) -> None:
         wide = is_aligned(target) and is_aligned(source)
@@ -121,35 +113,6 @@ class CudaElements(CupyBackend):
         count = y.size // variant.width
         self.kernels_for[variant].gated_sum(count, *inputs, y, count)
         return published(y)
-
-
-def is_only_narrow(x: Raw) -> bool:
-    """Whether reading it in float32 would widen it."""
-    x.storage.compute()
-    return x.storage.owner is None
-
-
-def is_aligned(x: Raw) -> bool:
-    """For wide accesses. An allocation is, but a window on one may not be."""
-    return x.read_address() % grids.WIDE_BYTES == 0
-
-
-def operand(x: Raw, narrow: bool) -> Raw:
-    """Aligned, in the type that a kernel reads; a copy if need be."""
-    held = x.narrowed() if narrow else x
-    if is_aligned(held):
-        return held
-    return x.Clone().narrowed() if narrow else x.Clone()
-
-
-def packed(x: Raw, narrow: bool) -> Raw:
-    """The channels-last `operand`."""
-    return operand(x.as_channels_last(), narrow)
-
-
-def published(result: Raw) -> Raw:
-    """A kernel's new result as the float32 tensor that operations see."""
-    return widened(result) if result.dtype == kBFloat16 else result
 
 
 def _in_step(target: Raw, source: Raw) -> bool:

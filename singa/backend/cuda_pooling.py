@@ -2,11 +2,11 @@
 
 import math
 
+from singa._core.operands import activation, packed, published
 from singa._core.tensor import Tensor as Raw
-from singa._core.tensor import kFloat16, kFloat32, kInt
+from singa._core.tensor import kFloat16, kFloat32, kInt, tunable
 from singa.backend import grids
-from singa.backend.array import tunable
-from singa.backend.cuda_elements import CudaElements, packed, published
+from singa.backend.cuda_elements import CudaElements
 from singa.backend.kernels import Kernels
 from singa.backend.settings import Shape, Window
 
@@ -53,5 +53,5 @@ class CudaPooling(CudaElements):
     def _prepare(self, dims: Shape) -> tuple[Raw, int, Kernels, bool]:
         """A result, its threads, their kernels, and whether these read bfloat16."""
         narrow, width = variant = self.variant_for(dims)
-        result = self.activation(dims, narrow)
+        result = activation(self, dims, narrow)
         return result, result.size // width, self.kernels_for[variant], narrow

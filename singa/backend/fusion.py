@@ -9,10 +9,12 @@ gate computes a recipe when its tensor is used in any other way, or before an in
 from functools import cached_property
 
 from singa import _profiling, _settings
+from singa._core import recipes
+from singa._core.recipes import Affine, Flow, Norm
 from singa._core.tensor import Tensor as Raw
-from singa._core.tensor import channels_last, deferred
-from singa.backend.array import ArrayBackend, tunable
-from singa.backend.settings import Affine, Flow, Norm, OutPair, Shape
+from singa._core.tensor import tunable
+from singa.backend.array import ArrayBackend
+from singa.backend.settings import OutPair, Shape
 
 
 class Fusion(ArrayBackend):
@@ -32,43 +34,35 @@ class Fusion(ArrayBackend):
     ) -> Raw:
         if not self._defers(x, mean, variance, scale, bias):
             return super().batch_norm(x, mean, variance, scale, bias, epsilon)
-        norm = Norm(Raw(mean), Raw(variance), Raw(scale), epsilon)
-        return _defer_affine(Affine(_held(x), norm, Raw(bias)))
+        return recipes.defer_affine(x, Norm(mean, variance, scale, epsilon), bias)
 
     def add_bias(self, x: Raw, bias: Raw) -> Raw:
         if not self._defers(x, bias):
             return super().add_bias(x, bias)
-        return _defer_affine(Affine(_held(x), None, Raw(bias)))
+        return recipes.defer_affine(x, None, bias)
 
     def binary(
         self, name: str, left: Raw | float, right: Raw | float, dims: Shape, out: Raw | None
     ) -> Raw:
         if name == "add" and out is None and isinstance(left, Raw) and isinstance(right, Raw):
-            for branch, residual in (left, right), (right, left):
-                affine = branch.recipe
-                open_ended = type(affine) is Affine and affine.residual is None and not affine.relu
-                if open_ended and _alike(branch, residual):
-                    return _defer_affine(affine._replace(residual=Raw(residual)))
+            total = recipes.defer_residual(left, right) or recipes.defer_residual(right, left)
+            if total:
+                return total
         return super().binary(name, left, right, dims, out)
 
     def relu(self, x: Raw) -> Raw:
         affine = x.recipe
         if type(affine) is not Affine:
             return super().relu(x)
-        return self.affine(affine._replace(relu=True))  # Nothing more can be fused with it.
+        return self.affine(affine.with_relu())  # Nothing more can be fused with it.
 
     def add_gradients(self, first: Raw, second: Raw) -> Raw:
-        if not (self._defers(first) and _alike(first, second)):
-            return super().add_gradients(first, second)
-        return _defer_flow(Flow(Raw(first), Raw(second)))
+        total = self._defers(first) and recipes.defer_sum(first, second)
+        return total or super().add_gradients(first, second)
 
     def relu_grad(self, dy: Raw, y: Raw) -> Raw:
-        if not (self._defers(y) and _alike(y, dy)):
-            return super().relu_grad(dy, y)
-        flow = dy.recipe
-        if type(flow) is not Flow or flow.gate is not None:
-            flow = Flow(Raw(dy))
-        return _defer_flow(flow._replace(gate=Raw(y)))
+        dx = self._defers(y) and recipes.defer_gate(dy, y)
+        return dx or super().relu_grad(dy, y)
 
     def batch_norm_grad(
         self, dy: Raw, x: Raw, mean: Raw, variance: Raw, scale: Raw, epsilon: float,
@@ -90,47 +84,25 @@ class Fusion(ArrayBackend):
 
     def affine(self, recipe: Affine) -> Raw:
         """After ReLU a kernel may leave a mask in the result's `storage.signs`, for backward."""
-        x, norm, bias, residual, relu = recipe
+        x, norm, bias, residual = recipe.x, recipe.norm, recipe.bias, recipe.residual
         if norm is None:
             y = super().add_bias(x, bias)
         else:
             y = super().batch_norm(x, norm.mean, norm.variance, norm.scale, bias, norm.epsilon)
         if residual is not None:
             super().binary("add", y, residual, y.dims, y)
-        return super().relu(y) if relu else y
+        return super().relu(y) if recipe.relu else y
 
     def flow(self, recipe: Flow) -> Raw:
-        first, second, gate = recipe
+        first, second, gate = recipe.first, recipe.second, recipe.gate
         total = first if second is None else super().binary("add", first, second, first.dims, None)
         return total if gate is None else super().relu_grad(total, gate)
 
     def flow_through_norm(self, dy: Raw, x: Raw, norm: Norm, out: OutPair) -> tuple[Raw, Raw, Raw]:
         """`batch_norm_grad` of a deferred dy. A residual needs dy too: see `Storage.fulfil`."""
-        return super().batch_norm_grad(dy, x, *norm, out)
+        mean, variance, scale = norm.mean, norm.variance, norm.scale
+        return super().batch_norm_grad(dy, x, mean, variance, scale, norm.epsilon, out)
 
     def flow_sum(self, dy: Raw, out: Raw | None) -> Raw:
         """`channel_sum` of a deferred dy, which it fulfils: a product reads it next."""
         return super().channel_sum(dy, out)
-
-
-def _held(x: Raw) -> Raw:
-    """A handle of the recipe's own, since `to_device` and `to_type` change a tensor in place."""
-    return Raw(x.as_channels_last())
-
-
-def _alike(first: Raw, second: Raw) -> bool:
-    strides = channels_last(first.dims)
-    return (
-        (first.dims, first.dtype, first.backend) == (second.dims, second.dtype, second.backend)
-        and first.has_strides(strides)
-        and second.has_strides(strides)
-    )
-
-
-def _defer_affine(recipe: Affine) -> Raw:
-    x, norm, bias, residual, _ = recipe
-    return deferred(recipe, x.dims, (x, bias, residual, *(norm[:3] if norm else ())))
-
-
-def _defer_flow(recipe: Flow) -> Raw:
-    return deferred(recipe, recipe.dims, tuple(recipe))

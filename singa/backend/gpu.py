@@ -1,6 +1,6 @@
 """A GPU's memory and its one compute stream, through CuPy, which also runs the plain operations.
 
-Only `synchronize` and `download` make the host wait.
+Only `synchronize` and `download` make the host wait, and an upload that is far ahead of the GPU.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ from singa._core.tensor import NUMPY_TYPES
 from singa._core.tensor import Tensor as Raw
 from singa.backend.array import ArrayBackend, bad_label
 from singa.backend.settings import Shape
+from singa.backend.uploads import Uploader
 from singa.errors import OutOfMemoryError
 
 if TYPE_CHECKING:
@@ -45,6 +46,11 @@ class CupyBackend(ArrayBackend):
         """Its stream is that one, except during the capture of a graph."""
         self._uncaptured = driver.Context(device.id(), self.stream.ptr)
         """For copies and waits, which would spoil a capture that another thread has begun."""
+        self.allocate = allocator = driver.Allocator(
+            self.context, cupy.cuda.alloc, self._allocate_when_short
+        )
+        self.scratch = allocator.scratch
+        self._uploader = Uploader(self._uncaptured, cupy.cuda, self._wait_until)
         self.graphs: WeakSet[Graph] = WeakSet()
         self.executables: WeakSet[Executable] = WeakSet()
         """Also those of released graphs that may still be running."""
@@ -68,13 +74,10 @@ class CupyBackend(ArrayBackend):
         """The default stream cannot be captured."""
         return self.xp.cuda.Stream(non_blocking=True)
 
-    def allocate(self, nbytes: int) -> Any:
-        try:
-            return self.xp.cuda.alloc(nbytes)
-        except MemoryError:
-            pass
+    def _allocate_when_short(self, nbytes: int) -> Any:
         if step := recording():
             step.obstruct("the GPU has too little memory for it")
+        self._uploader.release()
         self.release_graphs()
         gc.collect()
         try:
@@ -112,19 +115,17 @@ class CupyBackend(ArrayBackend):
         return self.xp.ndarray(shape, dtype, owner + offset if offset else owner, strides)
 
     def upload(self, target: Raw, array: NDArray[Any]) -> None:
-        """Through pinned memory, since a copy from any other may wait for the stream."""
-        dtype = NUMPY_TYPES[target.dtype]
-        pinned = self.xp.cuda.alloc_pinned_memory(target.MemSize())
-        strides = [stride * dtype.itemsize for stride in target.strides]
-        np.ndarray(target.dims, dtype, pinned, 0, strides)[...] = array
         if step := recording():
+            dtype, nbytes = NUMPY_TYPES[target.dtype], target.MemSize()
+            make: Any = self.xp.cuda.alloc_pinned_memory if step.capturing else bytearray
+            kept = make(nbytes)
+            strides = [stride * dtype.itemsize for stride in target.strides]
+            np.ndarray(target.dims, dtype, kept, 0, strides)[...] = array
             target.storage.prepare_write()
-            step.note_upload(pinned, target.MemSize())
-        if step and step.capturing:  # The graph holds the pinned memory.
-            self.context.upload(target, pinned.ptr)
-        else:
-            self._uncaptured.upload(target, pinned.ptr)
-            self.hold(pinned)
+            step.note_upload(kept, nbytes)
+            if step.capturing:  # The graph holds the pinned memory.
+                return self.context.upload(target, kept.ptr)
+        self._uploader.upload(target, array)
 
     def download(self, source: Raw) -> NDArray[Any]:
         array = np.empty(source.dims or (0,), NUMPY_TYPES[source.dtype])
@@ -144,8 +145,7 @@ class CupyBackend(ArrayBackend):
 
     def launch(self, graph: Any) -> None:
         """Queue a graph that CuPy has captured."""
-        self.context.activate()
-        graph.launch(self.stream)
+        self.context.in_turn(graph.launch, self.stream)
 
     def report_errors(self) -> None:
         """Raise what the GPU has found wrong so far, without waiting for more."""
@@ -156,6 +156,11 @@ class CupyBackend(ArrayBackend):
             step.obstruct("it waits for the GPU, or reads a value back")
         if self.wait_for is not None:
             self.wait_for(driver.Event(self.context, self.stream.ptr).query)
+
+    def _wait_until(self, event: driver.Event) -> None:
+        if self.wait_for is not None:
+            self.wait_for(event.query)
+        event.synchronize()
 
     def _raise_complaint(self) -> None:
         """Checking labels on the host would cost a wait, so a bad one is reported late."""

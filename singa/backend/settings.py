@@ -25,38 +25,3 @@ class Window(NamedTuple):
         height = (image[2] + top + bottom - self.extent(0)) // self.stride[0] + 1
         width = (image[3] + left + right - self.extent(1)) // self.stride[1] + 1
         return image[0], channels, height, width
-
-
-class Norm(NamedTuple):
-    """(x - mean) * scale / sqrt(variance + epsilon), by channel."""
-
-    mean: Raw
-    variance: Raw
-    scale: Raw
-    epsilon: float
-
-
-class Affine(NamedTuple):
-    """The recipe relu(norm(x) + bias + residual). x and the residual are channels-last."""
-
-    x: Raw
-    norm: Norm | None
-    bias: Raw
-    residual: Raw | None = None
-    relu: bool = False
-
-    @property
-    def dims(self) -> Shape:
-        return self.x.dims
-
-
-class Flow(NamedTuple):
-    """The recipe of a gradient: first + second where gate > 0, else 0. All are channels-last."""
-
-    first: Raw
-    second: Raw | None = None
-    gate: Raw | None = None
-
-    @property
-    def dims(self) -> Shape:
-        return self.first.dims

@@ -7,6 +7,7 @@ stride 2 becomes a 4 x 4 one of stride 1.
 import struct
 from functools import lru_cache
 
+from singa._core.operands import activation
 from singa._core.tensor import Tensor as Raw
 from singa.backend.cuda_elements import CudaElements
 from singa.backend.settings import Shape, Window
@@ -50,7 +51,7 @@ def _halved(height: int, width: int) -> tuple[int, int]:
 def _blocks(backend: CudaElements, pixels: Raw, corner: Shape, size: Shape) -> Raw:
     dims = pixels.dims[0], CHANNELS, *size
     variant = backend.variant_for(dims)
-    blocks = backend.activation(dims, variant.narrow)
+    blocks = activation(backend, dims, variant.narrow)
     count, shapes = blocks.size // variant.width, _shapes(pixels.dims, pixels.strides, corner, size)
     backend.kernels_for[variant].space_to_depth(count, pixels, blocks, count, shapes)
     return blocks

@@ -6,75 +6,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from singa._core.tensor import NUMPY_TYPES, kInt
+from singa._core.checks import gradient_of as gradient_of
+from singa._core.checks import one_per_channel as one_per_channel
+from singa._core.checks import rank as rank
+from singa._core.checks import same_floats as same_floats
+from singa._core.checks import tensors as tensors
 from singa._core.tensor import Tensor as Raw
 from singa.backend.settings import Shape
 from singa.errors import ArgumentError
 
-# Tensors.
-
-
-def tensors(what: str, *operands: Raw) -> None:
-    """They are raw tensors, on one device."""
-    for each in operands:
-        if not isinstance(each, Raw):
-            if isinstance(getattr(each, "data", None), Raw):
-                raise ArgumentError(f"{what}: expected a raw tensor; pass the Tensor's data")
-            raise ArgumentError(f"{what}: expected a tensor, not {type(each).__name__}")
-        if each.backend is not operands[0].backend:
-            raise ArgumentError(
-                f"{what}: one tensor is on {operands[0].device()} and one on {each.device()};"
-                " move one with to_device"
-            )
-
-
-def same_floats(what: str, first: Raw, *others: Raw | None) -> None:
-    """Kernels take one floating type, on one device."""
-    dtype, backend, mixed = first.dtype, first.backend, False
-    for each in others:
-        if each is not None:
-            mixed = mixed or each.dtype != dtype
-            if each.backend is not backend and each.device().id() != first.device().id():
-                tensors(what, first, each)
-    if mixed or dtype == kInt:
-        types = ", ".join(NUMPY_TYPES[x.dtype].name for x in (first, *others) if x is not None)
-        raise ArgumentError(
-            f"{what}: the inputs must be all float32 or all float16, not {types};"
-            " convert with as_type"
-        )
-
-
-def rank(what: str, role: str, x: Raw, *ranks: int) -> None:
-    """x has elements, and one of these ranks if any is given."""
-    if ranks and len(x.dims) not in ranks:
-        expected = " or ".join(map(str, ranks))
-        raise ArgumentError(f"{what}: the {role} must have {expected} axes, not shape {x.dims}")
-    if not x.size:
-        raise ArgumentError(f"{what}: the {role} is empty, with shape {x.dims}")
-
-
-def one_per_channel(what: str, role: str, values: Raw, channels: int) -> None:
-    if values.size != channels or channels not in values.dims:
-        raise ArgumentError(f"{what}: the {role} must have shape ({channels},), not {values.dims}")
+# Shapes and axes.
 
 
 def same_shape(what: str, first: Raw, second: Raw) -> None:
     if first.dims != second.dims:
         raise ArgumentError(f"{what}: the shapes {first.dims} and {second.dims} must be equal")
-
-
-def gradient_of(what: str, dy: Raw, dims: Shape, kept: Raw) -> None:
-    """Programs call `backward` by hand too, and kernels trust shapes and devices."""
-    if not isinstance(dy, Raw):
-        tensors(what, dy)
-    if dy.dims != dims or dy.backend is not kept.backend:
-        raise ArgumentError(
-            f"{what}: the gradient is {dy.dims} on {dy.device()},"
-            f" but the output was {dims} on {kept.device()}"
-        )
-
-
-# Shapes and axes.
 
 
 def broadcast(what: str, *shapes: Shape) -> Shape:

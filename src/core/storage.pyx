@@ -95,13 +95,14 @@ cdef class Storage:
         self.prepare_write()
         self.pending = work
 
-    def fulfil(self, Storage values not None):
+    cpdef int fulfil(self, Storage values) except -1:
         """Take the memory of the recipe's result, unless another thread has been quicker."""
         if self.recipe is not None:
             self.recipe = None
             self.narrow, self.signs = values.narrow, values.signs
             if values.owner is not None:
-                self.own(values.owner)
+                self.pointer, self.owner = values.pointer, values.owner
+        return 0
 
     cpdef int compute(self) except -1:
         """Make the values exist, in either precision."""
@@ -118,7 +119,7 @@ cdef class Storage:
                 raise
             self.last_write = ordered_at
         if self.recipe is not None:
-            self.fulfil(self.backend.follow(self.recipe).storage)
+            self.fulfil(<Storage?>self.backend.follow(self.recipe).storage)
         return 0
 
     cpdef int settle(self) except -1:
@@ -135,13 +136,14 @@ cdef class Storage:
         """Whether reading it would launch nothing and wait for nothing."""
         return self.pending is None and self.owner is not None
 
-    def compute_readers(self):
+    cpdef int compute_readers(self) except -1:
         cdef Storage reader
         for reference in self.readers or ():
             reader = reference()
             if reader is not None and reader.recipe is not None:
                 reader.compute()
         self.readers = None
+        return 0
 
     cpdef int prepare_write(self) except -1:
         global writes

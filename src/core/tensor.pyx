@@ -7,16 +7,20 @@ import operator
 
 import numpy as np
 
+cimport cython
+
 from singa._core.storage cimport Storage, allocated, unallocated
 
 from singa._core.storage import recording
 from singa.errors import ArgumentError
 
-kFloat32, kFloat16, kInt = 0, 1, 2
+kFloat32, kFloat16, kInt = FLOAT32, FLOAT16, INT32
 NUMPY_TYPES = (np.dtype(np.float32), np.dtype(np.float16), np.dtype(np.int32))
 
-kBFloat16 = 16  # Only backends see this type. Its array is of the bits.
+kBFloat16 = BFLOAT16  # Only backends see this type. Its array is of the bits.
 cdef object BITS = np.dtype(np.uint16)
+
+cdef tuple NUMPY_NUMBERS = (np.integer, np.floating)
 
 FLATTEN = 9999  # As the axis of `Repeat`.
 
@@ -34,7 +38,7 @@ def default():
 
 
 cdef inline Py_ssize_t item_size(int dtype) noexcept:
-    return 2 if dtype == 1 or dtype == 16 else 4
+    return 2 if dtype == FLOAT16 or dtype == BFLOAT16 else 4
 
 
 def checked_dtype(dtype):
@@ -55,15 +59,23 @@ def checked_shape(shape):
 
 cdef Py_ssize_t count(tuple dims) except -1:
     """SINGA has no 0-d tensors: the shape () is empty."""
-    size = 1 if dims else 0
-    for length in dims:
-        size *= length
+    cdef Py_ssize_t size = 1 if dims else 0
+    try:
+        for length in dims:
+            with cython.overflowcheck(True):
+                size = size * <Py_ssize_t>length
+    except OverflowError:
+        size = 0 if 0 in dims else -1
     if size >> 60:
         raise MemoryError(f"a tensor of shape {dims} is too large")
     return size
 
 
 cpdef tuple row_major(tuple dims):
+    if len(dims) == 1:
+        return (1,)
+    if len(dims) == 2:
+        return (dims[1], 1)
     cdef Py_ssize_t axis, stride = 1
     cdef list strides = [0] * len(dims)
     for axis in range(len(dims) - 1, -1, -1):
@@ -97,6 +109,28 @@ cpdef Tensor empty(backend, tuple dims, int dtype, tuple strides=None):
     return result
 
 
+cpdef Tensor result_for(backend, tuple dims, int dtype=FLOAT32, Tensor out=None):
+    """Uninitialised, in the layout that kernels produce. It is `out` if that suits."""
+    if (
+        out is not None
+        and out.storage.backend is backend
+        and out.dtype == dtype
+        and out.dims == dims
+        and out.is_channels_last()
+    ):
+        return out
+    return empty(backend, dims, dtype, channels_last(dims))
+
+
+def tunable(*tensors):
+    """Whether the tuned kernels take these tensors, or Nones: they are float32, and not empty."""
+    cdef Tensor each
+    for each in tensors:
+        if each is not None and (each.dtype != FLOAT32 or not each.size):
+            return False
+    return True
+
+
 def borrowed(backend, owner, tuple dims, int dtype, tuple strides):
     """A tensor over another library's memory, which starts at `owner.ptr`."""
     if (step := recording()) is not None:
@@ -112,31 +146,11 @@ def flat(Storage storage, int dtype):
     return over(storage, (storage.nbytes // item_size(dtype),), dtype, None)
 
 
-def deferred(recipe, tuple dims, tuple inputs):
-    """A channels-last float32 tensor that is `backend.follow(recipe)`, computed when needed.
-
-    `inputs` are the tensors that the recipe reads, and None for those that it goes without.
-    """
-    cdef Tensor result = over(None, dims, 0, channels_last(dims)), source
-    cdef Storage storage = unallocated((<Tensor>inputs[0]).storage.backend, 4 * result.size)
-    cdef bint watched = True
-    result.storage = storage
-    storage.recipe = recipe
-    for source in inputs:
-        if source is not None:
-            source.storage.compute()  # So recipes never form a chain.
-            source.storage.add_reader(storage)
-            watched = watched and not source.storage.exported
-    if not watched:
-        storage.compute()
-    return result
-
-
-def widened(Tensor narrow):
+cpdef Tensor widened(Tensor narrow):
     """The float32 tensor with a new bfloat16 one's values. It takes no memory until it is read."""
     cdef Storage storage = unallocated(narrow.storage.backend, 4 * narrow.size)
     storage.narrow = narrow.storage
-    return over(storage, narrow.dims, 0, narrow.strides)
+    return over(storage, narrow.dims, FLOAT32, narrow.strides)
 
 
 def from_array(array, device, dtype, tuple strides=None):
@@ -145,6 +159,7 @@ def from_array(array, device, dtype, tuple strides=None):
     return result
 
 
+@cython.freelist(64)
 cdef class Tensor:
     """`Tensor(shape[, device][, dtype])` is zeros; `Tensor(raw)` shares `raw`'s storage."""
 
@@ -209,16 +224,16 @@ cdef class Tensor:
         self.storage.export()
         return self.read()
 
-    def narrowed(self):
+    cpdef Tensor narrowed(self):
         """These float32 values in bfloat16, not to be written. The copy lasts until they change."""
         cdef Storage storage = self.storage
         cdef Tensor result
         storage.compute()
         if storage.narrow is not None:
-            result = over(storage.narrow, self.dims, kBFloat16, self.strides)
+            result = over(storage.narrow, self.dims, BFLOAT16, self.strides)
             result.offset = self.offset
             return result
-        result = empty(storage.backend, self.dims, kBFloat16, self.strides)
+        result = empty(storage.backend, self.dims, BFLOAT16, self.strides)
         storage.backend.convert(result, self)
         if self.is_whole() and not storage.exported:
             storage.narrow = result.storage
@@ -227,10 +242,13 @@ cdef class Tensor:
     @property
     def recipe(self):
         """What this tensor will be, if it is deferred and is not a view of some other shape."""
+        return self.own_recipe()
+
+    cdef object own_recipe(self):
         recipe = self.storage.recipe
         if recipe is None or recipe.dims != self.dims:
             return None
-        return recipe if self.has_strides(channels_last(self.dims)) else None
+        return recipe if self.is_channels_last() else None
 
     # Layout.
 
@@ -248,6 +266,12 @@ cdef class Tensor:
         result.dtype = self.dtype
         return result
 
+    cdef Tensor handle(self):
+        """The same view, safe from `ToDevice` and `ToType`, which change a tensor in place."""
+        cdef Tensor result = Tensor.__new__(Tensor)
+        result.become(self)
+        return result
+
     cdef void become(self, Tensor other):
         self.storage = other.storage
         self.offset = other.offset
@@ -263,8 +287,10 @@ cdef class Tensor:
     cpdef bint has_strides(self, tuple strides) except -1:
         """Whether these strides describe the same memory. Axes of length 1 have no say."""
         cdef Py_ssize_t axis
+        if strides is self.strides:
+            return True
         for axis in range(len(self.dims)):
-            if self.strides[axis] != strides[axis] and self.dims[axis] != 1:
+            if not steps_by(self, axis, strides[axis]):
                 return False
         return True
 
@@ -277,8 +303,24 @@ cdef class Tensor:
             and self.has_strides(other.strides)
         )
 
-    def is_row_major(self):
-        return self.has_strides(row_major(self.dims))
+    cpdef bint is_row_major(self) except -1:
+        cdef Py_ssize_t axis, stride = 1
+        for axis in range(len(self.dims) - 1, -1, -1):
+            if not steps_by(self, axis, stride):
+                return False
+            stride *= <Py_ssize_t>self.dims[axis]
+        return True
+
+    cpdef bint is_channels_last(self) except -1:
+        if len(self.dims) != 4:
+            return self.is_row_major()
+        cdef Py_ssize_t channels = self.dims[1], height = self.dims[2], width = self.dims[3]
+        return (
+            steps_by(self, 1, 1)
+            and steps_by(self, 3, channels)
+            and steps_by(self, 2, width * channels)
+            and steps_by(self, 0, height * width * channels)
+        )
 
     def empty_like(self):
         return empty(self.storage.backend, self.dims, self.dtype, self.strides)
@@ -292,10 +334,10 @@ cdef class Tensor:
         return result
 
     def as_row_major(self):
-        return self.with_strides(row_major(self.dims))
+        return self if self.is_row_major() else self.with_strides(row_major(self.dims))
 
-    def as_channels_last(self):
-        return self.with_strides(channels_last(self.dims))
+    cpdef Tensor as_channels_last(self):
+        return self if self.is_channels_last() else self.with_strides(channels_last(self.dims))
 
     def reshaped(self, tuple dims):
         """In logical order: a view of a row-major tensor, a copy of any other."""
@@ -468,6 +510,10 @@ cdef class Tensor:
         return combine("divide", self, other, self)
 
 
+cdef inline bint steps_by(Tensor x, Py_ssize_t axis, Py_ssize_t stride) except -1:
+    return <Py_ssize_t>x.strides[axis] == stride or <Py_ssize_t>x.dims[axis] == 1
+
+
 cdef first_values(str what, Tensor source, length, dtype):
     if not 0 <= operator.index(length) <= source.size:
         raise ArgumentError(f"{what}: {source.dims} does not have {length} elements")
@@ -478,7 +524,7 @@ def combine(str name, left, right, Tensor out=None):
     """Check and run the NumPy function `name` on two raw tensors, or on one and a number."""
     operands = [each for each in (left, right, out) if isinstance(each, Tensor)]
     for each in left, right:
-        if not isinstance(each, (Tensor, int, float, np.integer, np.floating)):
+        if not (isinstance(each, (Tensor, int, float)) or isinstance(each, NUMPY_NUMBERS)):
             raise TypeError(f"{name}: expected a tensor or a number, not {type(each).__name__}")
     if not isinstance(left, Tensor) and not isinstance(right, Tensor):
         raise TypeError(f"{name}: one operand must be a tensor, but they are {left} and {right}")

@@ -10,15 +10,15 @@ from singa.errors import DeviceError
 
 cdef extern from "singa/cublas.h" nogil:
     enum:
-        CUBLAS_OP_N, CUBLAS_OP_T, CUDA_R_32F, CUDA_R_16BF
+        CUBLAS_OP_N, CUBLAS_OP_T, CUDA_R_32F, CUDA_R_16BF, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT
     const char* singa_load_cublas(const char*)
     const char* cublasGetStatusString(int)
     int cublasCreate_v2(void**)
     int cublasSetStream_v2(void*, void*)
     int cublasSetWorkspace_v2(void*, void*, size_t)
-    int cublasSgemmEx(
-        void*, int, int, int, int, int, const float*, const void*, int, int, const void*, int, int,
-        const float*, void*, int, int)
+    int cublasGemmEx(
+        void*, int, int, int, int, int, const void*, const void*, int, int, const void*, int, int,
+        const void*, void*, int, int, int, int)
     int cublasSgemm_v2(
         void*, int, int, int, int, int, const float*, const float*, int, const float*, int,
         const float*, float*, int)
@@ -48,22 +48,26 @@ cdef class Handle:
     cdef void* handle
     cdef Context context
     cdef object workspace
-    cdef size_t stream
+    cdef void* workspace_address
+    cdef void* stream
 
     def __init__(self, Context context, allocate):
+        cdef int status
         self.context, self.workspace = context, allocate(WORKSPACE_BYTES)
+        self.workspace_address = <void*><size_t>self.workspace.ptr
         context.activate()
-        check(cublasCreate_v2(&self.handle), "cublasCreate")
-        self.follow_stream()
+        with nogil:
+            status = cublasCreate_v2(&self.handle) or self.use_stream(<void*>context.home_stream)
+        check(status, "cublasCreate")
 
-    cdef int follow_stream(self) except -1:
-        check(cublasSetStream_v2(self.handle, <void*>self.context.stream), "cublasSetStream")
-        check(  # Setting the stream has dropped it.
-            cublasSetWorkspace_v2(self.handle, <void*><size_t>self.workspace.ptr, WORKSPACE_BYTES),
-            "cublasSetWorkspace",
+    cdef int use_stream(self, void* stream) noexcept nogil:
+        cdef int status = (
+            cublasSetStream_v2(self.handle, stream)  # This drops the workspace.
+            or cublasSetWorkspace_v2(self.handle, self.workspace_address, WORKSPACE_BYTES)
         )
-        self.stream = self.context.stream
-        return 0
+        if not status:
+            self.stream = stream
+        return status
 
     def matmul(self, Tensor a, Tensor b, Tensor out):
         """`a` and `b` are row-major or its transpose, and both float32 or both bfloat16.
@@ -80,17 +84,19 @@ cdef class Handle:
         cdef float* result = <float*>out.write_pointer()
         cdef float one = 1, zero = 0
         self.context.activate()
-        if self.stream != self.context.stream:
-            self.follow_stream()
         with nogil:  # cuBLAS is column-major, so ask it for the transpose, b' a'.
+            stream = self.context.begin_turn()
+            status = 0 if stream == self.stream else self.use_stream(stream)
             if narrow:
-                status = cublasSgemmEx(
+                status = status or cublasGemmEx(
                     self.handle, op_b, op_a, n, m, k, &one, right, CUDA_R_16BF, ldb,
                     left, CUDA_R_16BF, lda, &zero, result, CUDA_R_32F, n,
+                    CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT,
                 )
             else:
-                status = cublasSgemm_v2(
+                status = status or cublasSgemm_v2(
                     self.handle, op_b, op_a, n, m, k, &one, <const float*>right, ldb,
                     <const float*>left, lda, &zero, result, n,
                 )
-        check(status, "cublasSgemmEx" if narrow else "cublasSgemm")
+            self.context.end_turn()
+        check(status, "cublasGemmEx" if narrow else "cublasSgemm")

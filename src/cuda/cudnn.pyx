@@ -1,21 +1,27 @@
-"""cuDNN 9's graph API: the three passes of a channels-last convolution."""
+"""cuDNN 9's graph API: the three passes of a channels-last convolution.
+
+The calls that may reach the driver release the GIL, for the reason that driver.pyx gives.
+"""
 
 import os
 from array import array
+from threading import RLock
 
 from libc.stdint cimport int64_t
 
 from singa._core.driver cimport Context
 from singa._core.tensor cimport Tensor
 
+from singa._core.storage import recording
 from singa._core.tensor import channels_last
-from singa.errors import DeviceError
+from singa.errors import DeviceError, OutOfMemoryError
 
 cdef extern from "singa/cudnn.h" nogil:
     enum:
         CUDNN_DATA_FLOAT, CUDNN_DATA_BFLOAT16
         CUDNN_CROSS_CORRELATION, CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK
         CUDNN_NUMERICAL_NOTE_TENSOR_CORE, CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS
+        CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION
         CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC, CUDNN_TYPE_HANDLE, CUDNN_TYPE_DATA_TYPE
         CUDNN_TYPE_BOOLEAN, CUDNN_TYPE_INT64, CUDNN_TYPE_FLOAT, CUDNN_TYPE_VOID_PTR
         CUDNN_TYPE_CONVOLUTION_MODE, CUDNN_TYPE_HEUR_MODE, CUDNN_TYPE_NUMERICAL_NOTE
@@ -133,22 +139,37 @@ def load(path):
 
 
 cdef class Handle:
-    """Lives as long as the process, and follows the context's stream. Call `load` first."""
+    """Lives as long as the process, and follows the context's stream. Call `load` first.
+
+    `scratch` gives the owner of a workspace of so many bytes, for one launch.
+    """
 
     cdef void* handle
     cdef Context context
-    cdef size_t stream
+    cdef object scratch
+    cdef object lock  # Two threads may not use one handle at once, even to make plans.
+    cdef void* stream
 
-    def __init__(self, Context context):
-        self.context = context
+    def __init__(self, Context context, scratch):
+        cdef int status
+        self.context, self.scratch, self.lock = context, scratch, RLock()
         context.activate()
-        check(cudnnCreate(&self.handle), "cudnnCreate")
-        self.follow_stream()
+        with nogil:
+            status = cudnnCreate(&self.handle)
+        check(status, "cudnnCreate")
 
-    cdef int follow_stream(self) except -1:
-        check(cudnnSetStream(self.handle, <void*>self.context.stream), "cudnnSetStream")
-        self.stream = self.context.stream
-        return 0
+    cdef int execute(self, Descriptor plan, Descriptor pack) except -1:
+        cdef int status = 0
+        self.context.activate()
+        with nogil:
+            stream = self.context.begin_turn()
+            if stream != self.stream:
+                status = cudnnSetStream(self.handle, stream)
+            if not status:
+                self.stream = stream
+                status = cudnnBackendExecute(self.handle, plan.handle, pack.handle)
+            self.context.end_turn()
+        return check(status, "cudnnBackendExecute")
 
 
 cdef void* address_of(elements) except? NULL:
@@ -173,21 +194,26 @@ cdef class Descriptor:
                     self.handle, name, element, len(packed), address_of(packed)),
                 "cudnnBackendSetAttribute",
             )
+        cdef int status
         if attributes:
-            check(cudnnBackendFinalize(self.handle), "cudnnBackendFinalize")
+            with nogil:
+                status = cudnnBackendFinalize(self.handle)
+            check(status, "cudnnBackendFinalize")
 
     def __dealloc__(self):
         if self.handle:
-            cudnnBackendDestroyDescriptor(self.handle)
+            with nogil:
+                cudnnBackendDestroyDescriptor(self.handle)
 
     cdef list get(self, int name, int element, list blanks):
         cdef int64_t count = 0
         packed = array(ELEMENTS[element], blanks)
-        check(
-            cudnnBackendGetAttribute(
-                self.handle, name, element, len(packed), &count, address_of(packed)),
-            "cudnnBackendGetAttribute",
-        )
+        cdef int64_t room = len(packed)
+        cdef void* values = address_of(packed)
+        cdef int status
+        with nogil:
+            status = cudnnBackendGetAttribute(self.handle, name, element, room, &count, values)
+        check(status, "cudnnBackendGetAttribute")
         return packed.tolist()[:count]
 
     cdef list children(self, int name, int kind, int limit):
@@ -245,11 +271,23 @@ cdef Descriptor describe_heuristic(Descriptor graph, int mode):
     )
 
 
+cdef Descriptor describe_plan(Handle cudnn, Descriptor config):
+    return Descriptor(
+        CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR,
+        (CUDNN_ATTR_EXECUTION_PLAN_HANDLE, CUDNN_TYPE_HANDLE, [<size_t>cudnn.handle]),
+        (CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, CUDNN_TYPE_BACKEND_DESCRIPTOR, [config]),
+    )
+
+
 cdef bint acceptable(Descriptor config, int direction, bint strict) except -1:
     """Deterministic, which costs nothing on the shapes measured, and precise enough."""
     cdef Descriptor engine = config.children(
         CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_BACKEND_ENGINE_DESCRIPTOR, 1)[0]
-    banned = {CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS, CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC}
+    banned = {
+        CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS,
+        CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION,
+        CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC,
+    }
     if strict:
         banned.add(CUDNN_NUMERICAL_NOTE_TENSOR_CORE)
         index, = engine.get(CUDNN_ATTR_ENGINE_GLOBAL_INDEX, CUDNN_TYPE_INT64, [0])
@@ -259,8 +297,32 @@ cdef bint acceptable(Descriptor config, int direction, bint strict) except -1:
         engine.get(CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, CUDNN_TYPE_NUMERICAL_NOTE, [0] * 16))
 
 
+def plans(Handle cudnn, Descriptor graph, int direction, bint strict):
+    """Each acceptable plan that cuDNN can build, with its workspace's size, best first."""
+    cdef Descriptor heuristic, plan
+    for mode in CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK:
+        try:
+            heuristic = describe_heuristic(graph, mode)
+            configs = heuristic.children(
+                CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_BACKEND_ENGINECFG_DESCRIPTOR, 64)
+        except DeviceError:
+            if mode == CUDNN_HEUR_MODE_FALLBACK:  # Only this one promises an answer.
+                raise
+            continue
+        for config in configs:
+            try:
+                if not acceptable(config, direction, strict):
+                    continue
+                plan = describe_plan(cudnn, config)
+                size, = plan.get(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, CUDNN_TYPE_INT64, [0])
+            except DeviceError:  # The heuristic also lists engines that refuse the problem.
+                continue
+            if size <= LARGEST_WORKSPACE:
+                yield plan, size
+
+
 cdef class Convolution:
-    """The first acceptable plan that cuDNN's heuristic lists. Timing the others gains 1%,
+    """The first acceptable plan in cuDNN's order that builds and runs. Timing the others gains 1%,
     and could choose differently in each run.
 
     With the precision "bf16" all three tensors are bfloat16, and otherwise float32.
@@ -268,58 +330,59 @@ cdef class Convolution:
 
     cdef Handle cudnn
     cdef Descriptor graph, plan
+    cdef object workspace_size
     cdef int direction
+    cdef bint strict
+    cdef str problem
     cdef dict packs
-    cdef readonly size_t workspace_size
 
     def __init__(
         self, Handle cudnn, int direction, tuple x, tuple w, tuple y, window, str precision
     ):
         cdef int element = CUDNN_DATA_BFLOAT16 if precision == "bf16" else CUDNN_DATA_FLOAT
-        cudnn.context.activate()
         self.cudnn, self.direction, self.packs = cudnn, direction, {}
-        self.graph = describe_graph(cudnn, direction, (x, w, y), window, element)
-        cdef Descriptor heuristic
-        for mode in CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK:
-            try:
-                heuristic = describe_heuristic(self.graph, mode)
-            except DeviceError:
-                if mode == CUDNN_HEUR_MODE_FALLBACK:  # Only this one promises an answer.
-                    raise
-                continue
-            for config in heuristic.children(
-                CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_BACKEND_ENGINECFG_DESCRIPTOR, 64
-            ):
-                if acceptable(config, direction, precision == "fp32") and self.build(config):
-                    return
-        raise DeviceError(f"cuDNN has no {precision} plan to convolve {x} with {w} over {window}")
+        self.strict = precision == "fp32"
+        self.problem = f"{precision} plan to convolve {x} with {w} over {window}"
+        cudnn.context.activate()
+        with cudnn.lock:
+            self.graph = describe_graph(cudnn, direction, (x, w, y), window, element)
 
-    cdef bint build(self, Descriptor config) except -1:
-        try:
-            self.plan = Descriptor(
-                CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR,
-                (CUDNN_ATTR_EXECUTION_PLAN_HANDLE, CUDNN_TYPE_HANDLE, [<size_t>self.cudnn.handle]),
-                (CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, CUDNN_TYPE_BACKEND_DESCRIPTOR, [config]),
-            )
-        except DeviceError:  # The heuristic also lists engines that refuse the problem.
-            return False
-        self.workspace_size, = self.plan.get(
-            CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, CUDNN_TYPE_INT64, [0])
-        return self.workspace_size <= LARGEST_WORKSPACE
-
-    def __call__(self, Tensor x, Tensor w, Tensor y, size_t workspace):
+    def __call__(self, Tensor x, Tensor w, Tensor y):
         """Queue the one of x, w and y that this pass gives from the other two."""
-        addresses = (
+        tensors = (
             <size_t>(x.write_pointer() if self.direction == INPUT_GRAD else x.read_pointer()),
             <size_t>(w.write_pointer() if self.direction == WEIGHT_GRAD else w.read_pointer()),
             <size_t>(y.write_pointer() if self.direction == FORWARD else y.read_pointer()),
-            workspace,
         )
-        cdef int status
+        step = recording()
+        if step is not None:  # A plan may own its kernels, and a cache may drop it.
+            step.keep(self)
+        with self.cudnn.lock:
+            if self.plan is None:
+                self.choose_plan(tensors)
+            else:
+                self.run(self.plan, self.workspace_size, tensors)
+
+    cdef int choose_plan(self, tuple tensors) except -1:
+        """A plan that has run once is kept, so a later failure never changes the rounding."""
+        failure = None
         self.cudnn.context.activate()
-        if self.cudnn.stream != self.cudnn.context.stream:
-            self.cudnn.follow_stream()
+        for plan, workspace_size in plans(self.cudnn, self.graph, self.direction, self.strict):
+            try:
+                self.run(plan, workspace_size, tensors)
+            except OutOfMemoryError:  # The choice must not depend on what else is in memory.
+                raise
+            except DeviceError as error:
+                failure = failure or str(error)
+            else:
+                self.plan, self.workspace_size = plan, workspace_size
+                return 0
+        raise DeviceError(f"cuDNN has no {self.problem}" + (f": {failure}" if failure else ""))
+
+    cdef int run(self, Descriptor plan, workspace_size, tuple tensors) except -1:
+        workspace = self.cudnn.scratch(workspace_size)
         # The pool gives each step the same addresses, and a pack costs as much as the call.
+        addresses = tensors, workspace.ptr
         cdef Descriptor pack = self.packs.get(addresses)
         if pack is None:
             if len(self.packs) >= PACKS_KEPT:
@@ -327,9 +390,7 @@ cdef class Convolution:
             pack = self.packs[addresses] = Descriptor(
                 CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR,
                 (CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, CUDNN_TYPE_INT64, [0, 1, 2]),
-                (CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, CUDNN_TYPE_VOID_PTR, addresses[:3]),
-                (CUDNN_ATTR_VARIANT_PACK_WORKSPACE, CUDNN_TYPE_VOID_PTR, [workspace]),
+                (CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, CUDNN_TYPE_VOID_PTR, tensors),
+                (CUDNN_ATTR_VARIANT_PACK_WORKSPACE, CUDNN_TYPE_VOID_PTR, [workspace.ptr]),
             )
-        # With the GIL, since two threads may not use one handle at once.
-        status = cudnnBackendExecute(self.cudnn.handle, self.plan.handle, pack.handle)
-        check(status, "cudnnBackendExecute")
+        return self.cudnn.execute(plan, pack)

@@ -1,5 +1,16 @@
-"""The CUDA driver: contexts, events, copies and kernel launches. Memory is CuPy's."""
+"""The CUDA driver: contexts, events, copies and kernel launches. Memory is CuPy's.
 
+Any call that queues, waits, creates or frees may block behind a kernel that is stuck in an
+exchange. So all of them release the GIL, which the watchdog needs to end that exchange.
+"""
+
+from cpython.pythread cimport (
+    WAIT_LOCK,
+    PyThread_acquire_lock,
+    PyThread_allocate_lock,
+    PyThread_free_lock,
+    PyThread_release_lock,
+)
 from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy
 
@@ -23,14 +34,20 @@ cdef extern from "singa/driver.h" nogil:
     int cuEventCreate(void**, unsigned)
     int cuEventRecord(void*, void*)
     int cuEventQuery(void*)
+    int cuEventSynchronize(void*)
     int cuEventDestroy_v2(void*)
     int cuMemcpyHtoDAsync_v2(uint64_t, const void*, size_t, void*)
     int cuMemcpyDtoHAsync_v2(void*, uint64_t, size_t, void*)
+    int cuMemcpyDtoDAsync_v2(uint64_t, uint64_t, size_t, void*)
     int cuLaunchKernel(
         void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*,
         void**, void**)
 
+cdef extern from "pythread.h" nogil:
+    unsigned long PyThread_get_thread_ident()
+
 cdef enum:
+    SCRATCH_BYTES = 8 << 20
     THREADS = 256
     MOST_ARGUMENTS = 16
     PARAMETER_BYTES = 4096
@@ -38,11 +55,12 @@ cdef enum:
 BLOCK_THREADS = THREADS
 
 
-cdef int check(int status, str call) except -1:
+cdef int check(int status, const char* call) except -1 nogil:
     cdef const char* text = NULL
     if status:
         cuGetErrorString(status, &text)
-        raise DeviceError(f"{call} failed: {text.decode() if text else status}")
+        with gil:
+            raise DeviceError(f"{call.decode()} failed: {text.decode() if text else status}")
     return 0
 
 
@@ -56,15 +74,25 @@ cdef int announce_wait() except -1:
 cdef class Context:
     """A GPU's primary context, which CuPy uses too, and a stream on it."""
 
+    def __cinit__(self):
+        self.turn = PyThread_allocate_lock()
+        if not self.turn:
+            raise MemoryError
+
+    def __dealloc__(self):
+        if self.turn:
+            PyThread_free_lock(self.turn)
+
     def __init__(self, int device_id, size_t stream):
         cdef int device
         cdef const char* problem = singa_load_driver(b"libcuda.so.1")
         if problem:
             raise DeviceError(f"the CUDA driver does not load: {problem.decode()}")
-        check(cuInit(0), "cuInit")
-        check(cuDeviceGet(&device, device_id), "cuDeviceGet")
-        check(cuDevicePrimaryCtxRetain(&self.handle, device), "cuDevicePrimaryCtxRetain")
-        self.stream = stream
+        with nogil:
+            check(cuInit(0), "cuInit")
+            check(cuDeviceGet(&device, device_id), "cuDeviceGet")
+            check(cuDevicePrimaryCtxRetain(&self.handle, device), "cuDevicePrimaryCtxRetain")
+        self.stream = self.home_stream = stream
 
     cpdef int activate(self) except -1:
         """Make this the calling thread's GPU, for CuPy as well."""
@@ -75,40 +103,106 @@ cdef class Context:
         cdef void* stream
         cdef Context result = Context.__new__(Context)
         self.activate()
-        check(cuStreamCreateWithPriority(&stream, CU_STREAM_NON_BLOCKING, -1), "cuStreamCreate")
-        result.handle, result.stream = self.handle, <size_t>stream
+        with nogil:
+            check(cuStreamCreateWithPriority(&stream, CU_STREAM_NON_BLOCKING, -1), "cuStreamCreate")
+        result.handle = self.handle
+        result.stream = result.home_stream = <size_t>stream
         return result
 
     def use_stream(self, size_t stream):
-        self.stream = stream
+        """For a capture. The launches of other threads stay on the stream that this began with."""
+        with nogil:
+            self.begin_turn()
+            self.stream, self.redirected_thread = stream, PyThread_get_thread_ident()
+            self.end_turn()
 
-    def synchronize(self):
-        cdef int status
-        announce_wait()
+    cdef void* begin_turn(self) noexcept nogil:
+        """Keep other threads from queueing work, and give the stream for this thread's.
+
+        Threads share the libraries' handles and the scratch memory, and one call of a library may
+        launch several kernels. Call this without the GIL.
+        """
+        PyThread_acquire_lock(self.turn, WAIT_LOCK)
+        if PyThread_get_thread_ident() == self.redirected_thread:
+            return <void*>self.stream
+        return <void*>self.home_stream
+
+    cdef void end_turn(self) noexcept nogil:
+        PyThread_release_lock(self.turn)
+
+    def in_turn(self, launch, *arguments):
+        """Call another library's `launch` of work that uses the scratch memory, as a graph does."""
         self.activate()
         with nogil:
-            status = cuStreamSynchronize(<void*>self.stream)
-        check(status, "cuStreamSynchronize")
+            self.begin_turn()
+        try:
+            launch(*arguments)
+        finally:
+            self.end_turn()
+
+    def synchronize(self):
+        announce_wait()
+        self.activate()
+        cdef void* stream = <void*>self.stream
+        with nogil:
+            check(cuStreamSynchronize(stream), "cuStreamSynchronize")
 
     def upload(self, Tensor target, size_t pinned):
         """Queue a copy of the tensor's bytes from pinned memory."""
-        cdef uint64_t address = <uint64_t>target.write_pointer()
+        self.copy_from_host(<size_t>target.write_pointer(), pinned, target.MemSize())
+
+    def copy_from_host(self, uint64_t target, size_t pinned, size_t nbytes):
         self.activate()
-        check(
-            cuMemcpyHtoDAsync_v2(address, <void*>pinned, target.MemSize(), <void*>self.stream),
-            "cuMemcpyHtoDAsync",
-        )
+        cdef void* stream = <void*>self.stream
+        with nogil:
+            check(cuMemcpyHtoDAsync_v2(target, <void*>pinned, nbytes, stream), "cuMemcpyHtoDAsync")
+
+    def copy_on_device(self, uint64_t target, uint64_t source, size_t nbytes):
+        self.activate()
+        cdef void* stream = <void*>self.stream
+        with nogil:
+            check(cuMemcpyDtoDAsync_v2(target, source, nbytes, stream), "cuMemcpyDtoDAsync")
 
     def download(self, unsigned char[::1] target, Tensor source):
         announce_wait()
         cdef uint64_t address = <uint64_t>source.read_pointer()
         cdef void* host = &target[0]
-        cdef int status
         self.activate()
+        cdef void* stream = <void*>self.stream
         with nogil:
-            status = cuMemcpyDtoHAsync_v2(host, address, target.shape[0], <void*>self.stream)
-        check(status, "cuMemcpyDtoHAsync")
+            check(cuMemcpyDtoHAsync_v2(host, address, target.shape[0], stream), "cuMemcpyDtoHAsync")
         self.synchronize()
+
+
+cdef class Allocator:
+    """Called with a number of bytes, it gives their owner: `from_pool`'s, or else `when_short`'s.
+
+    The pool hands memory out again at once, so it is for the work of one stream only.
+    """
+
+    def __init__(self, Context context not None, from_pool, when_short):
+        self.context, self.from_pool, self.when_short = context, from_pool, when_short
+
+    def __call__(self, size_t nbytes):
+        return self.allocate(nbytes)
+
+    cdef object allocate(self, size_t nbytes):
+        self.context.activate()
+        try:
+            return self.from_pool(nbytes)
+        except MemoryError:
+            pass
+        return self.when_short(nbytes)
+
+    cpdef object scratch(self, size_t nbytes):
+        """Memory for one launch, which the next may overwrite. Small needs share one block."""
+        if nbytes > SCRATCH_BYTES:
+            return self.allocate(nbytes)
+        if self.shared_scratch is None:
+            block = self.allocate(SCRATCH_BYTES)
+            if self.shared_scratch is None:  # A graph may have the address of another thread's.
+                self.shared_scratch = block
+        return self.shared_scratch
 
 
 cdef class Event:
@@ -117,23 +211,33 @@ cdef class Event:
     def __init__(self, Context context, size_t stream):
         self.context = context
         context.activate()
-        check(cuEventCreate(&self.handle, CU_EVENT_DISABLE_TIMING), "cuEventCreate")
-        check(cuEventRecord(self.handle, <void*>stream), "cuEventRecord")
+        with nogil:
+            check(cuEventCreate(&self.handle, CU_EVENT_DISABLE_TIMING), "cuEventCreate")
+            check(cuEventRecord(self.handle, <void*>stream), "cuEventRecord")
 
     def __dealloc__(self):
         if self.handle:
-            cuEventDestroy_v2(self.handle)
+            with nogil:
+                cuEventDestroy_v2(self.handle)
 
     cpdef int hold(self, size_t stream) except -1:
         """Have what is queued on `stream` from now on wait for this point. The host goes on."""
         self.context.activate()
-        return check(cuStreamWaitEvent(<void*>stream, self.handle, 0), "cuStreamWaitEvent")
+        with nogil:
+            check(cuStreamWaitEvent(<void*>stream, self.handle, 0), "cuStreamWaitEvent")
+        return 0
 
     def query(self):
-        cdef int status = cuEventQuery(self.handle)
+        cdef int status
+        with nogil:
+            status = cuEventQuery(self.handle)
         if status != CUDA_ERROR_NOT_READY:
             check(status, "cuEventQuery")
         return status == 0
+
+    def synchronize(self):
+        with nogil:
+            check(cuEventSynchronize(self.handle), "cuEventSynchronize")
 
 
 cdef union Argument:
@@ -154,12 +258,12 @@ cdef class Kernel:
     cdef object owner
     cdef void* function
     cdef bytes kinds
-    cdef str name
+    cdef bytes name
 
     def __init__(self, Context context, str name, function, bytes kinds):
         if len(kinds) > MOST_ARGUMENTS or kinds.count(b"s") > 1:
             raise ValueError(f"kernel {name} has parameters that cannot be passed: {kinds}")
-        self.context, self.name, self.kinds = context, name, kinds
+        self.context, self.name, self.kinds = context, name.encode(), kinds
         self.owner, self.function = function, <void*><size_t>function.ptr
 
     def __call__(self, int64_t threads, *arguments):
@@ -170,7 +274,7 @@ cdef class Kernel:
         cdef const char* kinds = self.kinds
         cdef int i, status
         if len(arguments) != len(self.kinds):
-            raise TypeError(f"kernel {self.name} takes {len(self.kinds)} arguments")
+            raise TypeError(f"kernel {self.name.decode()} takes {len(self.kinds)} arguments")
         for i, argument in enumerate(arguments):
             addresses[i] = &values[i]
             if kinds[i] == b"i":
@@ -181,7 +285,7 @@ cdef class Kernel:
                 values[i].real = argument
             elif kinds[i] == b"s":
                 if len(<bytes?>argument) > PARAMETER_BYTES:
-                    raise ValueError(f"kernel {self.name} cannot take {len(argument)} bytes")
+                    raise ValueError(f"a kernel cannot take a struct of {len(argument)} bytes")
                 addresses[i] = memcpy(block_of_bytes, <const char*>argument, len(argument))
             elif not isinstance(argument, Tensor):
                 values[i].pointer = NULL if argument is None else <void*><size_t>argument
@@ -192,10 +296,10 @@ cdef class Kernel:
         if not threads:  # CUDA refuses an empty grid.
             return
         self.context.activate()
-        cdef void* stream = <void*>self.context.stream  # Without the GIL, a capture may begin.
         with nogil:
             status = cuLaunchKernel(
                 self.function, (threads + THREADS - 1) // THREADS, 1, 1, THREADS, 1, 1, 0,
-                stream, addresses, NULL,
+                self.context.begin_turn(), addresses, NULL,
             )
+            self.context.end_turn()
         check(status, self.name)

@@ -21,10 +21,20 @@ template <class R, class... P, class S, class... Q> constexpr bool agree(R (*)(P
   else return alike<R, S>() && (alike<P, Q>() && ...);
 }
 
+#ifdef CUBLAS_API_H_
+// For C++ its header adds an inline overload. The library's own takes a cublasComputeType_t.
+using GemmEx = cublasStatus_t(cublasHandle_t, cublasOperation_t, cublasOperation_t, int, int, int,
+                              const void *, const void *, cudaDataType, int, const void *,
+                              cudaDataType, int, const void *, void *, cudaDataType, int,
+                              cublasComputeType_t, cublasGemmAlgo_t);
+constexpr GemmEx *exported(GemmEx *function) { return function; }
+#endif
+template <class Function> constexpr Function *exported(Function *function) { return function; }
+
 // A vendor's macro may turn a name into that of a newer version, which we must then ask for.
 #define EXPANDED(name) #name
 #define CHECK_FUNCTION(result, name, parameters)                                        \
-  static_assert(agree(static_cast<result(*) parameters>(nullptr), &name) &&             \
+  static_assert(agree(static_cast<result(*) parameters>(nullptr), exported(&name)) &&   \
                     __builtin_strcmp(#name, EXPANDED(name)) == 0,                       \
                 "we misdeclare " #name);
 #define CHECK_CONSTANT(name, value) static_assert(name == value, "we misdeclare " #name);

@@ -96,4 +96,5 @@ def launches(calls):
 
 def host_waits(calls):
     """The calls by which the host blocks on the GPU."""
-    return [c for c in calls if c.name in ("cuStreamSynchronize", "cuMemcpyDtoHAsync", "host_read")]
+    blocking = "cuStreamSynchronize", "cuEventSynchronize", "cuMemcpyDtoHAsync", "host_read"
+    return [call for call in calls if call.name in blocking]

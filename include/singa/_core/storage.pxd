@@ -15,6 +15,8 @@ cdef class Storage:
 
     cdef int own(self, owner) except -1
     cdef int add_reader(self, Storage reader) except -1
+    cpdef int fulfil(self, Storage values) except -1
+    cpdef int compute_readers(self) except -1
     cpdef int compute(self) except -1
     cpdef int settle(self) except -1
     cpdef int prepare_write(self) except -1

@@ -8,9 +8,10 @@
 
 HAS_STREAM(cublasCreate_v2, cublasSetStream_v2) NOTHING(cublasDestroy_v2)
 NOTHING(cublasSetWorkspace_v2) NAMES(cublasGetStatusString)
-QUEUES(cublasSgemm_v2, products) QUEUES(cublasSgemmEx, products) QUEUES(cublasGemmEx, products)
+QUEUES(cublasSgemm_v2, products) QUEUES(cublasGemmEx, products)
 
 /* What CuPy's own products call. */
+QUEUES(cublasSgemmEx, products)
 QUEUES(cublasDgemm_v2, products) QUEUES(cublasGemmStridedBatchedEx, products)
 QUEUES(cublasSgemmBatched, products) QUEUES(cublasDgemmBatched, products)
 NOTHING(cublasSetMathMode) NOTHING(cublasSetPointerMode_v2)

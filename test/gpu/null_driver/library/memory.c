@@ -71,3 +71,7 @@ int cuMemcpyHtoDAsync_v2(void *target, const void *source, size_t size, void *st
 int cuMemcpyDtoHAsync_v2(void *target, const void *source, size_t size, void *stream) {
   return cudaMemcpyAsync(target, source, size, cudaMemcpyDeviceToHost, stream);
 }
+
+int cuMemcpyDtoDAsync_v2(void *target, const void *source, size_t size, void *stream) {
+  return cudaMemcpyAsync(target, source, size, cudaMemcpyDeviceToDevice, stream);
+}

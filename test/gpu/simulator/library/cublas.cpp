@@ -53,9 +53,10 @@ int cublasSetWorkspace_v2(void* handle, void* workspace, size_t size) {
   return 0;
 }
 
-int cublasSgemmEx(void* handle, int op_a, int op_b, int m, int n, int k, const float* alpha,
-                  const void* left, int a_type, int lda, const void* right, int b_type, int ldb,
-                  const float* beta, void* result, int c_type, int ldc) {
+int cublasGemmEx(void* handle, int op_a, int op_b, int m, int n, int k, const float* alpha,
+                 const void* left, int a_type, int lda, const void* right, int b_type, int ldb,
+                 const float* beta, void* result, int c_type, int ldc, int compute_type,
+                 int algorithm) {
   ENTER;
   auto& library = *static_cast<LibraryHandle*>(handle);
   const bool flip_a = op_a == CUBLAS_OP_T, flip_b = op_b == CUBLAS_OP_T;
@@ -68,6 +69,7 @@ int cublasSgemmEx(void* handle, int op_a, int op_b, int m, int n, int k, const f
   REQUIRE(library.workspace && on_gpu(library.workspace, library.workspace_size), "no workspace");
   REQUIRE(a_type == b_type && (a.narrow || a_type == CUDA_R_32F), "wrong types");
   REQUIRE(c_type == CUDA_R_32F && *alpha == 1 && *beta == 0, "not simulated");
+  REQUIRE(compute_type == CUBLAS_COMPUTE_32F && algorithm == CUBLAS_GEMM_DEFAULT, "not simulated");
   REQUIRE(fits(a, flip_a ? k : m, flip_a ? m : k, lda), "A does not fit");
   REQUIRE(fits(b, flip_b ? n : k, flip_b ? k : n, ldb), "B does not fit");
   REQUIRE(fits(c, m, n, ldc), "C does not fit");
@@ -83,11 +85,4 @@ int cublasSgemmEx(void* handle, int op_a, int op_b, int m, int n, int k, const f
     }
   }
   return 0;
-}
-
-int cublasSgemm_v2(void* handle, int op_a, int op_b, int m, int n, int k, const float* alpha,
-                   const float* a, int lda, const float* b, int ldb, const float* beta, float* c,
-                   int ldc) {
-  return cublasSgemmEx(handle, op_a, op_b, m, n, k, alpha, a, CUDA_R_32F, lda, b, CUDA_R_32F, ldb,
-                       beta, c, CUDA_R_32F, ldc);
 }

@@ -18,12 +18,14 @@ struct Engine {
   Numbers notes;
   int64_t workspace;
 };
-constexpr int REFUSING_ENGINE = 3, NOT_SUPPORTED = 3000;
+constexpr int REFUSING_ENGINE = 3, FAILING_ENGINE = 7, NOT_SUPPORTED = 3000;
 static const std::vector<Engine> ENGINES = {
     {1, {CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC}, 0},
     {2, {CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS}, 0},
     {REFUSING_ENGINE, {}, 0},
     {4, {}, 1ll << 40},
+    {6, {CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION}, 0},
+    {FAILING_ENGINE, {}, 0},  // Its plan builds, but does not run.
     {5, {CUDNN_NUMERICAL_NOTE_TENSOR_CORE}, 0},
     {17, {}, 0},
     {0, {}, 1000},
@@ -157,6 +159,11 @@ static void each_product(Image x, Image w, Image y, const Descriptor& geometry, 
         visit(input + k / outputs_of_group * w.c, w.at(k, 0, cell), pixel * y.c + k);
     }
   }
+}
+
+static bool runs(void* plan) {
+  auto& config = static_cast<Descriptor*>(plan)->child(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG);
+  return ENGINES[config[ENGINE]].index != FAILING_ENGINE && !getenv("SIMULATOR_NO_ENGINE_RUNS");
 }
 
 int cudnnBackendExecute(void* handle, void* plan, void* variants) {

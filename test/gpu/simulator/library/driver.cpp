@@ -175,6 +175,15 @@ int cuEventQuery(void* handle) {
   return drain(event.point, false) ? 0 : CUDA_ERROR_NOT_READY;
 }
 
+int cuEventSynchronize(void* handle) {
+  ENTER;
+  auto& event = *static_cast<Event*>(handle);
+  if (event.point.capture) return invalidate(event.point.capture, "a captured event was awaited");
+  record("cuEventSynchronize event=%d", event.id);
+  REQUIRE(drain(event.point, true), "the host would wait for ever behind an exchange");
+  return 0;
+}
+
 int cuEventDestroy_v2(void* event) {
   std::lock_guard lock(one_at_a_time);
   delete static_cast<Event*>(event);
@@ -200,6 +209,15 @@ int cuMemcpyDtoHAsync_v2(void* target, uint64_t source, size_t size, void* strea
   REQUIRE(drain(stream_of(stream), true), "the host would wait for ever behind an exchange");
   record("cuMemcpyDtoHAsync bytes=%zu stream=%d", size, stream_of(stream).id);
   memcpy(target, (void*)source, size);
+  return 0;
+}
+
+int cuMemcpyDtoDAsync_v2(uint64_t target, uint64_t source, size_t size, void* stream) {
+  ENTER;
+  REQUIRE(on_gpu((void*)target, size) && on_gpu((void*)source, size), "not on this GPU");
+  CAPTURE(stream, [=](void* on) { return cuMemcpyDtoDAsync_v2(target, source, size, on); });
+  record("cuMemcpyDtoDAsync bytes=%zu stream=%d", size, stream_of(stream).id);
+  memcpy((void*)target, (void*)source, size);
   return 0;
 }
 

@@ -110,19 +110,18 @@ extern "C" int sim_run_graph(Graph* graph, void* stream, size_t* next, int* pyth
 }
 
 // The libraries' calls that launch work.
-#undef cublasSgemmEx
-#undef cublasSgemm_v2
+#undef cublasGemmEx
 #undef cudnnBackendExecute
 
-int cublasSgemmEx(void* handle, int op_a, int op_b, int m, int n, int k, const float* alpha,
-                  const void* a, int a_type, int lda, const void* b, int b_type, int ldb,
-                  const float* beta, void* c, int c_type, int ldc) {
+int cublasGemmEx(void* handle, int op_a, int op_b, int m, int n, int k, const void* alpha,
+                 const void* a, int a_type, int lda, const void* b, int b_type, int ldb,
+                 const void* beta, void* c, int c_type, int ldc, int compute_type, int algorithm) {
   ENTER;
   auto library = *static_cast<LibraryHandle*>(handle);
-  auto run = [=, alpha = *alpha, beta = *beta](void* on) mutable {
+  auto run = [=, alpha = *(const float*)alpha, beta = *(const float*)beta](void* on) mutable {
     library.stream = on;
-    return run_sgemm_ex(&library, op_a, op_b, m, n, k, &alpha, a, a_type, lda, b, b_type, ldb,
-                        &beta, c, c_type, ldc);
+    return run_gemm(&library, op_a, op_b, m, n, k, &alpha, a, a_type, lda, b, b_type, ldb, &beta, c,
+                    c_type, ldc, compute_type, algorithm);
   };
   CAPTURE(library.stream, run);
   return run(library.stream);
@@ -131,12 +130,13 @@ int cublasSgemmEx(void* handle, int op_a, int op_b, int m, int n, int k, const f
 int cublasSgemm_v2(void* handle, int op_a, int op_b, int m, int n, int k, const float* alpha,
                    const float* a, int lda, const float* b, int ldb, const float* beta, float* c,
                    int ldc) {
-  return cublasSgemmEx(handle, op_a, op_b, m, n, k, alpha, a, CUDA_R_32F, lda, b, CUDA_R_32F, ldb,
-                       beta, c, CUDA_R_32F, ldc);
+  return cublasGemmEx(handle, op_a, op_b, m, n, k, alpha, a, CUDA_R_32F, lda, b, CUDA_R_32F, ldb,
+                      beta, c, CUDA_R_32F, ldc, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT);
 }
 
 int cudnnBackendExecute(void* handle, void* plan, void* variants) {
   ENTER;
+  if (!runs(plan)) return NOT_SUPPORTED;
   auto library = *static_cast<LibraryHandle*>(handle);
   auto run = [=, pack = *static_cast<Descriptor*>(variants)](void* on) mutable {
     library.stream = on;

@@ -77,8 +77,7 @@ int invalidate(Graph* graph, const std::string& why, int status = 0);
   if (int status = capture(stream, __VA_ARGS__); status != NOT_CAPTURED) return status
 
 // These compute at once. graphs.cpp has the functions that programs call, which may be captured.
-#define cublasSgemmEx run_sgemm_ex
-#define cublasSgemm_v2 run_sgemm
+#define cublasGemmEx run_gemm
 #define cudnnBackendExecute run_convolution
 
 // With `check`, it only checks the pointers among the arguments.

@@ -1,0 +1,18 @@
+from singa._core.tensor cimport Tensor
+
+
+cdef class Norm:
+    cdef readonly Tensor mean, variance, scale
+    cdef readonly double epsilon
+
+
+cdef class Affine:
+    cdef readonly tuple dims
+    cdef readonly Tensor x, bias, residual
+    cdef readonly Norm norm
+    cdef readonly bint relu
+
+
+cdef class Flow:
+    cdef readonly tuple dims
+    cdef readonly Tensor first, second, gate

@@ -1,0 +1,110 @@
+"""The recipes of fusion, and the deferred tensors that stand for them.
+
+A deferred tensor is channels-last float32, and is `backend.follow(recipe)`, computed when needed.
+The functions here take tensors that the tuned kernels do; singa/backend/fusion.py sees to that.
+"""
+
+from singa._core.storage cimport Storage, unallocated
+from singa._core.tensor cimport FLOAT32, Tensor, channels_last, over
+
+
+cdef class Norm:
+    """(x - mean) * scale / sqrt(variance + epsilon), by channel."""
+
+    def __cinit__(
+        self, Tensor mean not None, Tensor variance not None, Tensor scale not None, double epsilon
+    ):
+        self.mean, self.variance, self.scale = mean.handle(), variance.handle(), scale.handle()
+        self.epsilon = epsilon
+
+
+cdef class Affine:
+    """The recipe relu(norm(x) + bias + residual). x and the residual are channels-last."""
+
+    def __cinit__(
+        self, Tensor x not None, Norm norm, Tensor bias not None, Tensor residual=None,
+        bint relu=False,
+    ):
+        self.dims, self.x, self.norm, self.bias = x.dims, x, norm, bias
+        self.residual, self.relu = residual, relu
+
+    def with_relu(self):
+        return Affine(self.x, self.norm, self.bias, self.residual, True)
+
+
+cdef class Flow:
+    """The recipe of a gradient: first + second where gate > 0, else 0. All are channels-last."""
+
+    def __cinit__(self, Tensor first not None, Tensor second, Tensor gate):
+        self.dims, self.first, self.second, self.gate = first.dims, first, second, gate
+
+
+def defer_affine(Tensor x not None, Norm norm, Tensor bias not None):
+    return deferred_affine(Affine(x.as_channels_last().handle(), norm, bias.handle()))
+
+
+def defer_residual(Tensor branch not None, Tensor residual not None):
+    """Their sum, if the branch is a recipe that can take it in; otherwise None."""
+    recipe = branch.own_recipe()
+    if type(recipe) is not Affine or not alike(branch, residual):
+        return None
+    cdef Affine affine = recipe
+    if affine.residual is not None or affine.relu:
+        return None
+    return deferred_affine(Affine(affine.x, affine.norm, affine.bias, residual.handle()))
+
+
+def defer_sum(Tensor first not None, Tensor second not None):
+    """The sum of two gradients, or None if their layouts do not suit."""
+    if not alike(first, second):
+        return None
+    return deferred_flow(Flow(first.handle(), second.handle(), None))
+
+
+def defer_gate(Tensor dy not None, Tensor y not None):
+    """ReLU's gradient, or None if the layouts do not suit."""
+    if not alike(y, dy):
+        return None
+    recipe = dy.own_recipe()
+    if type(recipe) is Flow and (<Flow>recipe).gate is None:
+        return deferred_flow(Flow((<Flow>recipe).first, (<Flow>recipe).second, y.handle()))
+    return deferred_flow(Flow(dy.handle(), None, y.handle()))
+
+
+cdef bint alike(Tensor first, Tensor second) except -1:
+    return (
+        first.dtype == second.dtype
+        and first.storage.backend is second.storage.backend
+        and first.dims == second.dims
+        and first.is_channels_last()
+        and second.is_channels_last()
+    )
+
+
+cdef Tensor deferred_affine(Affine recipe):
+    cdef Norm norm = recipe.norm
+    if norm is None:
+        return deferred(recipe, (recipe.x, recipe.bias, recipe.residual))
+    return deferred(
+        recipe, (recipe.x, recipe.bias, recipe.residual, norm.mean, norm.variance, norm.scale)
+    )
+
+
+cdef Tensor deferred_flow(Flow recipe):
+    return deferred(recipe, (recipe.first, recipe.second, recipe.gate))
+
+
+cdef Tensor deferred(recipe, tuple inputs):
+    """`inputs` are the tensors that it reads, or None. The first has the result's shape."""
+    cdef Tensor first = inputs[0], source
+    cdef Storage storage = unallocated(first.storage.backend, 4 * first.size)
+    cdef bint watched = True
+    storage.recipe = recipe
+    for source in inputs:
+        if source is not None:
+            source.storage.compute()  # So recipes never form a chain.
+            source.storage.add_reader(storage)
+            watched = watched and not source.storage.exported
+    if not watched:
+        storage.compute()
+    return over(storage, first.dims, FLOAT32, channels_last(first.dims))

@@ -1,0 +1,46 @@
+"""How a GPU's kernels hold their inputs and results.
+
+In mixed precision a tensor is float32 to everything outside the backend. A kernel takes its
+bfloat16 twin, and returns a tensor that has only a twin until something else reads it.
+"""
+
+from singa._core.tensor cimport BFLOAT16, FLOAT32, Tensor, result_for, widened
+
+cdef enum:
+    WIDE = 16
+
+WIDE_BYTES = WIDE  # Of a wide load.
+
+
+def is_only_narrow(Tensor x not None):
+    """Whether reading it in float32 would widen it."""
+    x.storage.compute()
+    return x.storage.owner is None
+
+
+cpdef bint is_aligned(Tensor x) except -1:
+    """For wide accesses. An allocation is, but a window on one may not be."""
+    return <size_t>x.read_pointer() % WIDE == 0
+
+
+cpdef Tensor operand(Tensor x, bint narrow):
+    """Aligned, in the type that a kernel reads; a copy if need be."""
+    cdef Tensor held = x.narrowed() if narrow else x
+    if is_aligned(held):
+        return held
+    return x.Clone().narrowed() if narrow else x.Clone()
+
+
+cpdef Tensor packed(Tensor x, bint narrow):
+    """The channels-last `operand`, or None for None."""
+    return None if x is None else operand(x.as_channels_last(), narrow)
+
+
+cpdef Tensor activation(backend, tuple dims, bint narrow):
+    """For a kernel to write, and then `published`."""
+    return result_for(backend, dims, BFLOAT16 if narrow else FLOAT32)
+
+
+cpdef Tensor published(Tensor result):
+    """A kernel's new result as the float32 tensor that operations see."""
+    return widened(result) if result.dtype == BFLOAT16 else result
