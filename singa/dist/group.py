@@ -83,6 +83,10 @@ class Deadline:
         self._limit = _settings.timeout()
         self._warned = self._named = False
 
+    @property
+    def expired(self) -> bool:
+        return self._waited >= self._limit
+
     def check(self, awaited: Iterable[int] = ()) -> None:
         # Checks are frequent, so in a long gap this process was suspended, and not waiting.
         before, self._checked = self._checked, time.monotonic()
@@ -92,7 +96,7 @@ class Deadline:
             return
         others = naming(awaited) if awaited else "the other ranks"
         report = f"rank {self._rank} has waited {waited:.1f} s for {others} in {self._topic}"
-        if waited >= self._limit:
+        if self.expired:
             raise DistributedError(f"{report}. If such waits are normal, raise SINGA_TIMEOUT.")
         self._warned, self._named = True, bool(awaited)
         warnings.warn(report, RuntimeWarning, stacklevel=1)
@@ -122,6 +126,8 @@ class Group:
         self._rounds = 0
         self._arrived: dict[int, dict[int, tuple[str, Any]]] = defaultdict(dict)
         self._departed: set[int] = set()
+        self._gone: set[int] = set()
+        """Those of the departed whose processes are known to have ended."""
         self._heard: set[int] = set()
         self._sending, self._receiving = threading.Lock(), threading.Lock()
 
@@ -156,7 +162,7 @@ class Group:
                 )
             if awaited := missing or self.channel.backlog():
                 deadline = deadline or Deadline(self.rank, topic)
-                self._hold_to(deadline, awaited)
+                self.hold_to(deadline, awaited)
         del self._arrived[number]
         self._require_one_topic({rank: said for rank, (said, _) in arrived.items()}, optional)
         return [arrived[rank] for rank in range(self.size)]
@@ -175,19 +181,22 @@ class Group:
 
     def check(self, deadline: Deadline) -> None:
         """For a transport to call while it waits: raises if the wait is in vain."""
+        self.require_no_failure()
+        self.hold_to(deadline, self.silent)
+
+    def require_no_failure(self) -> None:
         self._listen(0)
         if self.failure:
             self.fail(self.failure)
-        self._hold_to(deadline, self.silent)
 
     @contextmanager
     def blocking(self, topic: str) -> Iterator[None]:
         """Around a call that waits for other ranks and cannot be interrupted."""
-        self.blocked_until = Deadline(self.rank, topic)
+        outer, self.blocked_until = self.blocked_until, Deadline(self.rank, topic)
         try:
             yield
         finally:
-            self.blocked_until = None
+            self.blocked_until = outer
 
     def abandon(self, reason: str) -> None:
         if not threading.current_thread().name.startswith("singa-"):
@@ -203,16 +212,27 @@ class Group:
     def _fail_with_report(self, reason: str) -> NoReturn:
         self.fail(f"{reason}\n{self.history.report()}")
 
-    def _hold_to(self, deadline: Deadline, awaited: Iterable[int]) -> None:
+    def hold_to(self, deadline: Deadline, awaited: Iterable[int]) -> None:
         try:
             deadline.check(awaited)
         except DistributedError as error:
             self._fail_with_report(str(error))
 
-    def leave(self, linger: bool) -> None:
+    # Leaving.
+
+    def say_farewell(self) -> None:
         """Say that this rank has done its part in every round that it proposed."""
         self._tell(self.peers, "farewell")
-        while linger and self.present() and (self.channel.lingers or self.channel.backlog()):
+
+    def await_farewells(self) -> bool:
+        """Whether all the others leave in good order too. They may have long work of their own."""
+        while self.present() and not self.failure:
+            self._listen(POLL_SECONDS)
+        return not self.failure
+
+    def linger(self) -> None:
+        """Stay for as long as the channel needs this rank."""
+        while self.present() and (self.channel.lingers or self.channel.backlog()):
             self._listen(POLL_SECONDS)
 
     # For the watchdog.
@@ -229,7 +249,7 @@ class Group:
 
     def beat(self, peers: set[int]) -> None:
         """A rank that lingers after its farewell answers nothing, but listens."""
-        self._tell(peers | self._departed if self.channel.lingers else peers, "beat")
+        self._tell(peers | self._departed - self._gone, "beat")
 
     # Messages.
 
@@ -265,12 +285,16 @@ class Group:
                         self.take_events(events)
                     case ["farewell"]:
                         self._departed.add(peer)
-                    case None if peer not in self._departed:
-                        death = f"rank {peer} was killed or has crashed\n{self.history.report()}"
-                        self.failure = self.failure or death
-                        self._departed.add(peer)
+                    case None:
+                        self._note_end(peer)
         finally:
             self._receiving.release()
+
+    def _note_end(self, peer: int) -> None:
+        if peer not in self._departed and not self.failure:
+            self.failure = f"rank {peer} was killed or has crashed\n{self.history.report()}"
+        self._departed.add(peer)
+        self._gone.add(peer)
 
 
 class Round:

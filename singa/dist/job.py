@@ -33,8 +33,8 @@ class Job:
         self.group = Group(channel)
         self.uneven = False
         """Whether the program is within `join()`."""
-        self._watchdog = Watchdog(self.group) if channel.size > 1 else None
         self.transports: dict[Device, Transport] = {}
+        self._watchdog = Watchdog(self.group, self.transports.values) if channel.size > 1 else None
         self._pid: int | None = os.getpid()
         launcher.forget_earlier_exception()
         self._exit_status = supervisor.exit_status_reader()
@@ -101,7 +101,11 @@ class Job:
         tracing.close()
         if orderly:
             cancel_alarms()
-        self.group.leave(linger=orderly)
+        self.group.say_farewell()
+        for transport in self.transports.values():
+            transport.destroy()
+        if orderly:
+            self.group.linger()
         tracing.close()  # Other hosts' last events came with their farewells.
         if self._watchdog:
             self._watchdog.stop()

@@ -1,8 +1,11 @@
 """The transport for GPU tensors."""
 
 import os
+import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -44,6 +47,8 @@ class _StreamWork:
         self._compute = compute
         self._end: driver.Event | None = end
         self._memory = memory  # CuPy would hand freed memory to the compute stream at once.
+        self.deadline: Deadline | None = None
+        """It runs from when this is first seen to be the oldest unfinished exchange."""
 
     def done(self) -> bool:
         return self._end is None or self._end.query()
@@ -69,6 +74,8 @@ class NcclTransport(Transport):
         self._kernels = Kernels(backend.xp, self._context)
         self._running: deque[_StreamWork] = deque()
         self._agreement: Round | None = None
+        self._watched = True
+        self._inspecting = threading.Lock()  # Closing frees what the watchdog's call would read.
         self.captures = 0
         """How many steps the ranks have agreed to capture."""
         _arrange_sharing(group, hosts, backend.bus_id)
@@ -153,39 +160,72 @@ class NcclTransport(Transport):
         while self._running and self._running[0].done():
             self._running.popleft()
 
-    def close(self) -> None:
+    def _wait_for(self, finished: Callable[[], bool]) -> None:
+        """NCCL's kernels wait for a dead rank for ever, so the host must not block behind them."""
+        poll(finished, self._check)
+
+    def _check(self) -> None:
+        group = self._group
+        self._forget_finished()
+        if not self._running:
+            return
         try:
-            if self._running and not self._group.failure:
-                self._wait_for(self._running[-1].done)
+            self.inspect()
+            group.require_no_failure()
         except DistributedError:
-            pass  # The group has the reason.
-        self._close_communicator(abort=bool(self._group.failure))
+            self._close_communicator(abort=True)
+            raise
+
+    def inspect(self) -> None:
+        """The program may be computing, or be blocked in the driver behind a stuck exchange."""
+        group = self._group
+        with self._inspecting:
+            if not self._watched:
+                return
+            try:
+                problem = self._communicator.asynchronous_error()
+                oldest = next((each for each in self._running.copy() if not each.done()), None)
+            except DeviceError as error:
+                problem, oldest = str(error), None
+            if problem:
+                group.abandon(f"NCCL failed on rank {group.rank}: {problem}")
+            self.stuck = False
+            if oldest:
+                oldest.deadline = oldest.deadline or Deadline(group.rank, "an exchange over NCCL")
+                try:
+                    group.hold_to(oldest.deadline, group.silent)
+                finally:
+                    self.stuck = oldest.deadline.expired
+
+    def _stop_watching(self) -> None:
+        with self._inspecting:
+            self._watched = self.stuck = False
+
+    def close(self) -> None:
+        if self._running and not self._group.failure:
+            with suppress(DistributedError):  # The group has the reason.
+                self._wait_for(self._running[-1].done)
+        self._stop_watching()  # From now on, a connection that closes is no failure.
+        if self._group.failure:
+            self._close_communicator(abort=True)
+
+    def destroy(self) -> None:
+        """ncclCommDestroy waits for the other ranks, so it is called only once all have come."""
+        self._close_communicator(abort=not self._group.await_farewells())
 
     def _close_communicator(self, abort: bool) -> None:
         """NCCL waits, even to abort, until every graph that has captured it is destroyed.
 
         Their memory stays, since freeing it would wait for a GPU that may be stuck.
         """
-        for each in list(self._backend.executables):
-            each.destroy()
-        self._communicator.close(abort=abort)
-
-    def _wait_for(self, finished: Callable[[], bool]) -> None:
-        """NCCL's kernels wait for a dead rank for ever, so the host must not block behind them."""
-        poll(finished, partial(self._check, Deadline(self._group.rank, "an exchange over NCCL")))
-
-    def _check(self, deadline: Deadline) -> None:
-        group = self._group
-        self._forget_finished()
-        if not self._running:
-            return
-        try:
-            group.check(deadline)
-            if problem := self._communicator.asynchronous_error():
-                group.fail(f"NCCL failed on rank {group.rank}: {problem}")
-        except DistributedError:
-            self._close_communicator(abort=True)
-            raise
+        with self._group.blocking("closing NCCL"):
+            self._stop_watching()
+            for each in list(self._backend.executables):
+                each.destroy()
+            try:
+                self._communicator.close(abort=abort)
+            except DeviceError as error:  # It must not hide the cause, or cut the exit short.
+                print(f"singa: rank {self._group.rank}: {error}", file=sys.stderr)
 
 
 def _arrange_sharing(group: Group, hosts: list[str], bus_id: str) -> None:

@@ -68,6 +68,8 @@ class Work(Protocol):
 
 class Transport(ABC):
     name: str
+    stuck = False
+    """Whether the device has been held in one exchange for all of SINGA_TIMEOUT, and still is."""
 
     @abstractmethod
     def start(
@@ -82,6 +84,12 @@ class Transport(ABC):
     @abstractmethod
     def close(self) -> None:
         """Finish what was started, unless the group has failed."""
+
+    def destroy(self) -> None:  # noqa: B027
+        """After `close` and this rank's farewell, release what ranks can only release together."""
+
+    def inspect(self) -> None:  # noqa: B027
+        """For the watchdog: fail the group if an exchange that no thread watches has gone wrong."""
 
 
 class _Finished:

@@ -4,7 +4,9 @@ import multiprocessing
 import os
 import sys
 import threading
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -12,6 +14,7 @@ from singa import _settings
 from singa.dist import tracing
 from singa.dist.group import Group
 from singa.dist.history import naming
+from singa.dist.transport import Transport
 from singa.errors import DistributedError
 
 TICK_SECONDS = 0.25
@@ -25,8 +28,8 @@ _BEATS_UNTIL_SILENT = 4
 class Watchdog:
     """It counts ticks, not seconds, so that a job that was suspended as a whole can go on."""
 
-    def __init__(self, group: Group) -> None:
-        self._group = group
+    def __init__(self, group: Group, transports: Callable[[], Iterable[Transport]]) -> None:
+        self._group, self._transports = group, transports
         self._patience = _settings.timeout() / TICK_SECONDS
         self._period = max(1, int(min(self._patience / 20, _LONGEST_BEAT_SECONDS / TICK_SECONDS)))
         self._silence = dict.fromkeys(group.peers, 0)
@@ -58,15 +61,26 @@ class Watchdog:
                     f" stopped, or the network is down\n{group.history.report()}"
                 )
             if deadline := group.blocked_until:
-                with suppress(DistributedError):  # The group has the reason.
-                    group.check(deadline)
-            helpless = not group.noticed or group.blocked_until or (lost and group.has_left)
+                self._attempt(partial(group.check, deadline))
+            transports = list(self._transports())
+            for transport in transports:
+                self._attempt(transport.inspect)
+            stuck = group.blocked_until or any(each.stuck for each in transports)
+            helpless = not group.noticed or stuck or (lost and group.has_left)
             if (
                 group.failure
                 and helpless
                 and (ignored := ignored + 1) > GRACE_SECONDS / TICK_SECONDS
             ):
                 self._end(group.failure)
+
+    def _attempt(self, check: Callable[[], None]) -> None:
+        try:
+            check()
+        except DistributedError:
+            pass  # The group has the reason.
+        except Warning as warning:  # The program has made warnings errors.
+            self._group.abandon(str(warning))
 
     def _listen(self) -> list[int]:
         """Returns the ranks that have been silent for all of SINGA_TIMEOUT."""

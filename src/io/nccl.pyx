@@ -1,4 +1,7 @@
-"""The NCCL communicator. It queues its collectives on its context's stream."""
+"""The NCCL communicator. It queues its collectives on its context's stream.
+
+No call into NCCL holds the GIL, so the watchdog runs even if one never returns.
+"""
 
 import os
 
@@ -30,8 +33,12 @@ cdef int[3] DATA_TYPES = [ncclFloat32, ncclFloat16, ncclInt32]  # By a tensor's 
 
 
 cdef str describe(int status):
-    detail = ncclGetLastError(NULL).decode(errors="replace")
-    return f"{ncclGetErrorString(status).decode()} (status {status}) {detail}".strip()
+    cdef const char* name
+    cdef const char* detail
+    with nogil:
+        name = ncclGetErrorString(status)
+        detail = ncclGetLastError(NULL)
+    return f"{name.decode()} (status {status}) {detail.decode(errors='replace')}".strip()
 
 
 cdef int check(int status, str call) except -1:
@@ -42,18 +49,27 @@ cdef int check(int status, str call) except -1:
 
 def load(path):
     """Open the library, which must precede all else here, and return its version."""
-    cdef int version
-    cdef const char* problem = singa_load_nccl(os.fsencode(path))
+    cdef int status, version
+    cdef bytes encoded = os.fsencode(path)
+    cdef const char* name = encoded
+    cdef const char* problem
+    with nogil:
+        problem = singa_load_nccl(name)
     if problem:
         raise DeviceError(f"NCCL does not load: {problem.decode()}")
-    check(ncclGetVersion(&version), "ncclGetVersion")
+    with nogil:
+        status = ncclGetVersion(&version)
+    check(status, "ncclGetVersion")
     return version
 
 
 def unique_id():
     """This process must live until all ranks have used the id."""
     cdef singa_nccl_id result
-    check(ncclGetUniqueId(&result), "ncclGetUniqueId")
+    cdef int status
+    with nogil:
+        status = ncclGetUniqueId(&result)
+    check(status, "ncclGetUniqueId")
     return result.bytes[:sizeof(result)]
 
 
@@ -103,14 +119,16 @@ cdef class Communicator:
         check(status, "ncclAllGather")
 
     def asynchronous_error(self):
-        """What has gone wrong behind the host's back, if anything."""
-        cdef int status = 0
-        if self.handle:
-            check(ncclCommGetAsyncError(self.handle, &status), "ncclCommGetAsyncError")
-        return describe(status) if status else None
+        """What has gone wrong behind the host's back, if anything. It must not overlap `close`."""
+        cdef int status, error = 0
+        self.prepare()
+        with nogil:
+            status = ncclCommGetAsyncError(self.handle, &error)
+        check(status, "ncclCommGetAsyncError")
+        return describe(error) if error else None
 
     def close(self, bint abort):
-        """Aborting ends the work in flight; without it there must be none."""
+        """Aborting ends the work in flight. Otherwise there must be none, and all ranks call it."""
         cdef void* handle = self.handle
         cdef int status
         if handle:

@@ -232,6 +232,8 @@ def close_after_replays(first):
         asynchronous_error=communicator.asynchronous_error,
     )
     transport.close()
+    first.communicator.job.group.say_farewell()
+    transport.destroy()
     transport._communicator = communicator
     return alive
 

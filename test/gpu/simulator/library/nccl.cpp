@@ -1,4 +1,11 @@
 // NCCL between the processes of one host, through files. An id is the name of their folder.
+//
+// Tests cause trouble through variables, which they may set while a rank runs:
+//   SIMULATOR_FAILING_RANK  That rank's ncclCommInitRank returns a status that no NCCL has yet.
+//   SIMULATOR_LINK          No exchange ends. With "reset" NCCL reports it; with "silent" not.
+//   SIMULATOR_HANG_IN       The function of that name never returns.
+// How each rank ended its communicator shows as a file, RANK.aborted or RANK.destroyed.
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <sys/file.h>
 #include <unistd.h>
@@ -9,8 +16,23 @@
 
 #include "simulator.h"
 
-constexpr int INVALID_USAGE = 5, PATIENCE_MS = 60000;
+constexpr int INVALID_USAGE = 5, REMOTE_ERROR = 6, PATIENCE_MS = 60000;
 constexpr int QUERIES_IN_VAIN = 20;  // So that asking once does not pass for waiting.
+
+static bool is_set_to(const char* variable, const char* value) {
+  const char* found = getenv(variable);
+  return found && !strcmp(found, value);
+}
+
+// Any of the real functions may block, which must not stop Python's other threads.
+static void may_block(const char* function) {
+  static auto holds_gil = reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, "PyGILState_Check"));
+  if (holds_gil && holds_gil()) {
+    std::lock_guard lock(one_at_a_time);
+    fail(std::string(function) + " was called with the GIL");
+  }
+  while (is_set_to("SIMULATOR_HANG_IN", function)) pause();
+}
 
 struct Communicator {
   std::string folder;
@@ -24,6 +46,11 @@ struct Communicator {
   }
 
   std::string presence_path(int of) const { return folder + "/rank-" + std::to_string(of); }
+
+  void end(const char* how) const {
+    std::ofstream(folder + "/" + std::to_string(rank) + "." + how).close();
+    close(presence);
+  }
 
   bool has_left(int peer) const {
     int file = open(presence_path(peer).c_str(), O_RDONLY);
@@ -89,6 +116,7 @@ bool finish(Exchange& exchange, bool wait) {
   auto found = std::find_if(in_flight.begin(), in_flight.end(),
                             [&](auto& each) { return each.get() == &exchange; });
   if (found == in_flight.end()) return true;
+  if (getenv("SIMULATOR_LINK")) return false;
   if (!wait && exchange.queries++ < QUERIES_IN_VAIN) return false;
   auto parts = exchange.communicator->receive(exchange.round, wait);
   if (parts.empty()) return false;
@@ -108,14 +136,21 @@ bool finish(Exchange& exchange, bool wait) {
 }
 
 const char* ncclGetErrorString(int status) {
+  may_block(__func__);
+  if (status == REMOTE_ERROR) return "remote process exited or there was a network error";
   return status == INVALID_USAGE ? "invalid usage" : "internal error";
 }
 
-const char* ncclGetLastError(void*) { return fault.c_str(); }
-int ncclGetVersion(int* version) { return *version = 20000, 0; }
-int ncclCommGetAsyncError(void*, int* status) { return *status = 0, 0; }
+const char* ncclGetLastError(void*) { return may_block(__func__), fault.c_str(); }
+int ncclGetVersion(int* version) { return may_block(__func__), *version = 20000, 0; }
+
+int ncclCommGetAsyncError(void*, int* status) {
+  may_block(__func__);
+  return *status = is_set_to("SIMULATOR_LINK", "reset") ? REMOTE_ERROR : 0, 0;
+}
 
 int ncclGetUniqueId(singa_nccl_id* id) {
+  may_block(__func__);
   ENTER;
   std::string folder = getenv("SIMULATOR_SCRATCH") + std::string("/nccl-XXXXXX");
   REQUIRE(mkdtemp(folder.data()), "cannot make " + folder);
@@ -125,8 +160,8 @@ int ncclGetUniqueId(singa_nccl_id* id) {
 }
 
 int ncclCommInitRank(void** handle, int size, singa_nccl_id id, int rank) {
+  may_block(__func__);
   ENTER;
-  // A test's way to have one rank get a status that no NCCL has yet.
   if (const char* failing = getenv("SIMULATOR_FAILING_RANK"); failing && atoi(failing) == rank)
     return 99;
   std::string name = "/nccl-" + std::string(id.bytes + sizeof id.bytes - 6, 6);
@@ -145,6 +180,7 @@ int ncclCommInitRank(void** handle, int size, singa_nccl_id id, int rank) {
 
 int ncclAllReduce(const void* source, void* target, size_t count, int type, int op, void* handle,
                   void* stream_handle) {
+  if (!in_graph) may_block(__func__);
   ENTER;
   auto self = static_cast<Communicator*>(handle);
   Stream& stream = stream_of(stream_handle);
@@ -169,6 +205,7 @@ int ncclAllReduce(const void* source, void* target, size_t count, int type, int 
 // As the sum of vectors that are zero outside their rank's part.
 int ncclAllGather(const void* source, void* target, size_t count, int type, void* handle,
                   void* stream) {
+  if (!in_graph) may_block(__func__);
   ENTER;
   auto self = static_cast<Communicator*>(handle);
   size_t bytes = 4 * count;
@@ -182,19 +219,27 @@ int ncclAllGather(const void* source, void* target, size_t count, int type, void
 }
 
 int ncclCommAbort(void* handle) {
+  may_block(__func__);
   std::lock_guard lock(one_at_a_time);
   auto self = static_cast<Communicator*>(handle);
   record("ncclCommAbort");
   for (auto& each : std::set(in_flight))
     if (each->communicator == self) in_flight.erase(each);
-  close(self->presence);
+  self->end("aborted");
   return 0;
 }
 
+// It is collective: if a rank has aborted or died instead, it never returns.
 int ncclCommDestroy(void* handle) {
-  ENTER;
+  may_block(__func__);
+  std::unique_lock lock(one_at_a_time);
+  if (!fault.empty()) return FAULTED;
+  auto self = static_cast<Communicator*>(handle);
   record("ncclCommDestroy");
   for (auto& each : in_flight) REQUIRE(each->communicator != handle, "an exchange is in flight");
-  close(static_cast<Communicator*>(handle)->presence);
+  int round = self->send_to_all("");
+  lock.unlock();
+  while (self->receive(round, true).empty()) pause();
+  self->end("destroyed");
   return 0;
 }
