@@ -50,6 +50,9 @@ class Collectives:
         self._active = self.group.size
         Collectives.newest = self
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Collectives":
+        return self
+
     @property
     def contributors(self) -> int:
         """How many ranks added to the latest sums: all, except within `join()`."""

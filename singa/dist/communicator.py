@@ -38,6 +38,10 @@ class Communicator:
         self._staged: dict[Any, Raw] = {}
         self._running: deque[Work] = deque()
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Communicator":
+        """A process has one place in its job, so copies of a model share it."""
+        return self
+
     def transport_name(self, device: Device) -> str:
         """What carries this device's tensors. This opens it, so all ranks must ask."""
         return self.job.transport(device).name

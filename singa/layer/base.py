@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from importlib import import_module
 from typing import Any, ClassVar
-
-import numpy as np
+from weakref import WeakValueDictionary
 
 from singa import _births
 from singa._core.tensor import channels_last, empty
@@ -18,13 +19,15 @@ from singa.ops import checks
 from singa.tensor import Tensor, float32, from_raw_tensor, int32
 from singa.tensor.base import follow_first
 
-Copy = tuple[Tensor, Any]
+all_layers: WeakValueDictionary[int, Layer] = WeakValueDictionary()
+"""Every layer that exists, in the order of their creation."""
+_serials = itertools.count()
 
 
-def _freezing() -> Any:
-    from singa.layer import freezing  # It is built on this module.
-
-    return freezing
+@functools.cache
+def _part(name: str) -> Any:
+    """The other modules of this package are built on this one, so it imports them late."""
+    return import_module(f"singa.layer.{name}")
 
 
 def _initializing_first(forward: Callable[..., Any]) -> Callable[..., Any]:
@@ -35,7 +38,7 @@ def _initializing_first(forward: Callable[..., Any]) -> Callable[..., Any]:
             self._initialized = True
         results = forward(self, *inputs, **settings)
         if self._frozen_parameters is not None:
-            _freezing().drop_activations(results)
+            _part("freezing").drop_activations(results)
         return results
 
     return run
@@ -48,7 +51,7 @@ def _counting_as_initialized(initialize: Callable[..., Any]) -> Callable[..., An
         try:
             if self._frozen_parameters is None:
                 return initialize(self, *inputs, **settings)
-            with _freezing().freezing_what_appears(self):
+            with _part("freezing").freezing_what_appears(self):
                 return initialize(self, *inputs, **settings)
         except BaseException:
             self._initialized = before
@@ -57,13 +60,42 @@ def _counting_as_initialized(initialize: Callable[..., Any]) -> Callable[..., An
     return run
 
 
+def _noting_buffers(build: Callable[..., Any]) -> Callable[..., Any]:
+    """The tensors that `__init__` and `initialize` make are state. What a call leaves is not."""
+
+    @functools.wraps(build)
+    def run(self: Layer, /, *args: Any, **kwargs: Any) -> Any:
+        if self._building:
+            return build(self, *args, **kwargs)
+        tensors_of = _part("discovery").tensors_of
+        given = [*tensors_of(self).values(), *args, *kwargs.values()]
+        vars(self)["_building"] = True
+        try:
+            return build(self, *args, **kwargs)
+        finally:
+            vars(self).pop("_building", None)
+            old = set(map(id, given))
+            made = {path for path, tensor in tensors_of(self).items() if id(tensor) not in old}
+            if made:
+                vars(self)["_buffer_paths"] = self._buffer_paths | made
+
+    return run
+
+
+def _listing_each_once(get: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(get)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        listing = functools.partial(get, *args, **kwargs)
+        return _part("states").without_repeats(listing(), listing)
+
+    return run
+
+
 class Layer:
     """Calling a layer runs `forward`. The first `forward` runs `initialize` on its arguments.
 
-    A layer in an attribute is a sub-layer, named by its dotted path below the root. A tensor in an
-    attribute is named likewise, unless it has a name, and the `get_` and `set_` methods go by those
-    names. They reach a layer's own tensors if it lists them in `parameter_names` and
-    `statistic_names`, or overrides the methods.
+    It owns the layers and tensors in its attributes, lists, dicts and closures, and the `get_` and
+    `set_` methods name them by their dotted paths below the root.
     """
 
     sep = "."
@@ -74,26 +106,42 @@ class Layer:
     name: str | None = None
     _layer_path = ""
     _birth_number: int | None = None
+    _serial = 0
     _initialized = False
+    _building = False  # Whether a program's `__init__` or `initialize` is running.
+    _buffer_paths: frozenset[str] = frozenset()
+    _back_links: frozenset[str] = frozenset()  # The attributes that refer to a layer above.
     _nests = False  # Whether it is part of a classic network, whose `get_params` nests.
     _frozen_parameters: tuple[Tensor, ...] | None = None  # None unless the layer is frozen.
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        wrappers = {"forward": _initializing_first, "initialize": _counting_as_initialized}
-        for method, wrap in wrappers.items():
+        wrappers = [("forward", _initializing_first), ("initialize", _counting_as_initialized)]
+        if not cls.__module__.startswith("singa."):  # The built-in layers list all their tensors.
+            wrappers += [(method, _noting_buffers) for method in ("__init__", "initialize")]
+            wrappers += [(method, _listing_each_once) for method in ("get_params", "get_states")]
+        for method, wrap in wrappers:
             if method in vars(cls):
                 setattr(cls, method, wrap(vars(cls)[method]))
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         layer = super().__new__(cls)
+        vars(layer)["_serial"] = serial = next(_serials)
+        all_layers[serial] = layer
         if cls.parameter_names or cls.initialize is not Layer.initialize:
             # Lazy parameters are made in the order of their use, which may differ between ranks.
             layer._birth_number = _births.take_number()
         return layer
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_birth_number"}
+        own = "_birth_number", "_serial", "_building"
+        return {name: value for name, value in vars(self).items() if name not in own}
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> Any:
+        return _part("copying").deep_copy(self, memo)
+
+    def __repr__(self) -> str:
+        return str(_part("summary").summary(self))
 
     def __init__(self) -> None:
         """There is nothing to set up, so attributes may be assigned before this call."""
@@ -110,11 +158,11 @@ class Layer:
 
     def freeze(self) -> None:
         """Stop training this layer and all in it: no gradients, and batch norm as in evaluation."""
-        _freezing().freeze(self)
+        _part("freezing").freeze(self)
 
     def unfreeze(self) -> None:
         """Undo `freeze`, for this layer and all in it."""
-        _freezing().unfreeze(self)
+        _part("freezing").unfreeze(self)
 
     def device_check(self, *inputs: Tensor) -> None:
         """Move the others, in place, to the first one's device."""
@@ -132,6 +180,8 @@ class Layer:
         return layers
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._buffer_paths and not self._building and _is_activation(self, name, value):
+            vars(self)["_buffer_paths"] = self._buffer_paths - {name}
         super().__setattr__(name, value)
         if isinstance(value, Layer):
             self._register_child(name, value)
@@ -164,7 +214,12 @@ class Layer:
                 raise ArgumentError(f"register_layers takes layers, not {type(each).__name__}")
 
     def _register_child(self, name: str, child: Layer) -> None:
-        if all(each is not self for each in child._layer_tree()):  # Not a link back to an ancestor.
+        # A layer that is being built is above those that it hands itself to.
+        if child._building or (not self._building and _part("discovery").contains(child, self)):
+            vars(self)["_back_links"] = self._back_links | {name}
+        elif name in self._back_links:
+            vars(self)["_back_links"] = self._back_links - {name}
+        if all(each is not self for each in child._layer_tree()):  # The names form a tree.
             self._child_layers[name] = child
             child._move_layer(self._path_to(name), self._nests)
 
@@ -206,28 +261,28 @@ class Layer:
                 for tensor, path in namesakes.items():
                     tensor.name = path
 
-    # Parameters, and states: those and the running statistics.
+    # Parameters, and states: those, the running statistics and the buffers.
 
     def get_params(self) -> dict[str, Any]:
         """The live tensors."""
         if self._nests:
-            return _nested_parameters(self)
+            return dict(_part("states").nested_parameters(self))
         self._separate_namesakes()
-        return self._collect_tensors(statistics=False)
+        return dict(_part("states").named(self, statistics=False))
 
     def get_states(self) -> dict[str, Tensor]:
         self._separate_namesakes()
         own = self.get_params() if self._overrides("get_params") else {}
-        return own | self._collect_tensors(statistics=True)
+        return dict(_part("states").named(self, statistics=True, first=own))
 
     def set_params(self, parameters: Mapping[str, Any] | None = None, **nested: Any) -> None:
         """Copy tensors or arrays in. Keywords go by attribute, as in classic programs."""
-        _copy_all(list(_nested_copies(self, nested)))
+        _part("states").assign_nested(self, nested)
         if parameters is not None:
-            self._assign_tensors(parameters, statistics=False)
+            _part("states").assign(self, parameters, statistics=False)
 
     def set_states(self, states: Mapping[str, Any]) -> None:
-        self._assign_tensors(states, statistics=True)
+        _part("states").assign(self, states, statistics=True)
         if self._overrides("set_params"):
             self.set_params(states)
 
@@ -237,39 +292,6 @@ class Layer:
 
     def _awaits_initialize(self) -> bool:
         return not self._initialized and self._overrides("initialize")
-
-    def _collect_tensors(self, statistics: bool) -> dict[str, Tensor]:
-        found = {tensor.name: tensor for _, tensor in self._own_tensors(statistics)}
-        for child in self._child_layers.values():
-            if not child._overrides("get_params", "get_states"):
-                found |= child._collect_tensors(statistics)
-            elif not child._awaits_initialize():
-                found |= child.get_states() if statistics else child.get_params()
-        return found
-
-    def _assign_tensors(self, values: Mapping[str, Any], statistics: bool) -> None:
-        if not isinstance(values, Mapping):
-            raise ArgumentError(f"expected a dict of tensors by name, not {type(values).__name__}")
-        self._separate_namesakes()
-        by_attribute = {t.name: values[a] for a, t in self._own_tensors(statistics) if a in values}
-        values, delegates = {**by_attribute, **values}, list[Layer]()
-        _copy_all(list(self._tensor_copies(values, statistics, delegates)))
-        for each in delegates:
-            each.set_states(values) if statistics else each.set_params(values)
-
-    def _tensor_copies(
-        self, values: Mapping[str, Any], statistics: bool, delegates: list[Layer]
-    ) -> Iterator[Copy]:
-        own = [tensor for _, tensor in self._own_tensors(statistics)]
-        if any(tensor.name in values for tensor in own):
-            yield from ((tensor, values[tensor.name]) for tensor in own)
-        for child in self._child_layers.values():
-            if not child._overrides("set_params", "set_states"):
-                yield from child._tensor_copies(values, statistics, delegates)
-            elif not child._awaits_initialize():
-                names, prefix = child.get_states(), child._path_to("")
-                if any(name in names or name.startswith(prefix) for name in values):
-                    delegates.append(child)
 
     # For the built-in layers.
 
@@ -292,39 +314,12 @@ class Layer:
         return x.shape[1]
 
 
-def _nested_parameters(layer: Layer) -> dict[str, Any]:
-    inner = {name: child.get_params() for name, child in layer._child_layers.items()}
-    return {**dict(layer._own_tensors(statistics=False)), **inner}
-
-
-def _nested_copies(layer: Layer, nested: Mapping[str, Any]) -> Iterator[Copy]:
-    for attribute, value in nested.items():
-        target = getattr(layer, attribute, None)
-        if isinstance(target, Layer) and isinstance(value, Mapping):
-            yield from _nested_copies(target, value)
-        elif isinstance(target, Tensor):
-            yield target, value
-        else:
-            raise ArgumentError(f"{type(layer).__name__} has no parameter {attribute!r}")
-
-
-def _fits(tensor: Tensor, shape: Shape) -> bool:
-    """Whether values of this shape are the tensor's: alike but for unit axes, or flattened."""
-    return checks.alike(shape or (1,), tensor.shape) or shape == (tensor.size(),)
-
-
-def _copy_all(copies: list[Copy]) -> None:
-    """Copy nothing unless every value fits."""
-    for tensor, value in copies:
-        if not isinstance(value, Tensor) and not (
-            isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
-        ):
-            kind = type(value).__name__
-            raise ArgumentError(f"{tensor.name}: expected a Tensor or numeric array, not {kind}")
-        if not _fits(tensor, value.shape):
-            raise ArgumentError(f"{tensor.name} has shape {tensor.shape}, not {value.shape}")
-    for tensor, value in copies:
-        tensor.copy_from(value)
+def _is_activation(layer: Layer, name: str, value: Any) -> bool:
+    """Whether a value that takes a buffer's place shows that the attribute only caches results."""
+    old = vars(layer).get(name)
+    return isinstance(value, Tensor) and (
+        value.origin is not None or (isinstance(old, Tensor) and old.shape != value.shape)
+    )
 
 
 def new_parameter(name: str, dims: Shape, device: Device) -> Tensor:

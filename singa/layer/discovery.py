@@ -1,9 +1,15 @@
-"""Finding the layers and tensors that an object holds, registered or not."""
+"""The one walk that finds the layers and tensors which an object holds.
+
+It goes through attributes, lists, dicts and closures, but not into optimizers. The paths that it
+gives are the names in users' files, so its order must not change.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
-from functools import partial
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from enum import Enum
+from functools import cache, partial
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -13,71 +19,117 @@ from singa.layer.base import Layer
 from singa.tensor import Tensor
 
 _OPAQUE_PARTS = "singa.opt.", "singa.dist.", "singa.device", "singa.datasets."
-_BOOKKEEPING = "_sublayers", "_frozen_parameters"
+_BOOKKEEPING = frozenset(("_sublayers", "_frozen_parameters", "_buffer_paths", "_back_links"))
+_SCALARS = str, bytes, int, float, type(None)
+_CONTAINERS = Mapping, list, tuple, deque
+
+Follows = Callable[[Any, object, Any], bool]
+"""Whether the walk goes from a holder, by this name, to this value."""
+
+declared_only = ContextVar("declared_only", default=False)
+"""While set, `get_params` and `get_states` give only what the registered layers list by name."""
+
+
+class Link(NamedTuple):
+    """One step of the walk."""
+
+    path: str
+    value: Any
+    holder: Any
+    owner: Layer | None
+    """The last layer before the value on that path."""
+    local_path: str
+    """The part of the path after the owner."""
+    first_path: str
+    """The shortest path to the same value."""
+    by_unusual_key: bool
+    """Whether it passes a dict's key that is neither text nor an integer."""
 
 
 class Held(NamedTuple):
     path: str
     tensor: Tensor
     owner: Layer | None
-    """The last layer on that path."""
 
 
 class Holdings(NamedTuple):
+    """Each tensor is listed once, under the shortest path that leads to it."""
+
     states: list[Held]
+    """The parameters, frozen or not, and the running statistics."""
+    buffers: list[Held]
+    """The other tensors that a layer's `__init__` or `initialize` made."""
+    parameters: set[Tensor]
     layers: list[Layer]
+    links: list[Link]
+
+    def optional(self) -> set[Tensor]:
+        """What a file may lack, since the first release did not look for it."""
+        unusual = {link.path for link in self.links if link.by_unusual_key}
+        late = [held for held in self.states if held.path in unusual]
+        return {held.tensor for held in (*self.buffers, *late)}
 
 
-def held_states(root: object) -> dict[str, Tensor]:
-    """Parameters and running statistics, each under the shortest path that leads to it.
+def walk(root: object, follows: Follows | None = None) -> Iterator[Link]:
+    """Breadth first. Every link is given, but a value is entered only once."""
+    first: dict[int, tuple[str, object]] = {id(root): ("", root)}
+    unvisited = deque([Link("", root, None, None, "", "", False)])
+    postponed: deque[tuple[Link, object, Any]] = deque()  # So that they rename nothing.
+    taken: set[str] = set()
 
-    The search goes through attributes, lists, dicts and closures, but not into optimizers.
-    """
-    return {path: tensor for path, tensor, _ in holdings(root).states}
-
-
-def holdings(root: object, outside: Callable[[object], bool] = lambda _: False) -> Holdings:
-    """What that search finds, if it does not enter what is `outside`."""
-    tensors: list[tuple[Held, bool]] = []
-    layers: list[Layer] = []
-    seen: dict[int, object] = {id(root): root}
-    unvisited: deque[tuple[str, object, Layer | None]] = deque([("", root, None)])
-    while unvisited:
-        prefix, holder, owner = unvisited.popleft()
+    def link_from(start: Link, name: object, value: Any, unusual: bool) -> Link:
+        holder, stem = start.value, f"{start.path}." if start.holder is not None else ""
+        path = f"{stem}{name}"
+        while path in taken and id(value) not in first:  # As for the keys 1 and "1".
+            path += "_"
+        taken.add(path)
         if isinstance(holder, Layer):
-            layers.append(owner := holder)
-        listed = _listed_states(holder)
-        for name, value in _contents(holder):
-            if isinstance(value, Tensor):
-                is_state = value.stores_grad or value in listed
-                tensors.append((Held(f"{prefix}{name}", value, owner), is_state))
-            elif id(value) not in seen and not isinstance(value, str | bytes | int | float):
-                seen[id(value)] = value
-                if not outside(value):
-                    unvisited.append((f"{prefix}{name}.", value, owner))
-    frozen = {tensor for each in layers for tensor in each._frozen_parameters or ()}
-    states: dict[Tensor, Held] = {}
-    for held, is_state in tensors:
-        if is_state or held.tensor in frozen:
-            states.setdefault(held.tensor, held)
-    return Holdings(list(states.values()), layers)
+            owner, local = holder, str(name)
+        else:
+            owner, local = start.owner, f"{start.local_path}.{name}"
+        known = first.get(id(value))
+        link = Link(path, value, holder, owner, local, known[0] if known else path, unusual)
+        if not known:
+            first[id(value)] = path, value
+            if not isinstance(value, Tensor):
+                unvisited.append(link)
+        return link
+
+    while unvisited or postponed:
+        if not unvisited:
+            yield link_from(*postponed.popleft(), True)
+            continue
+        start = unvisited.popleft()
+        for place, (name, value) in enumerate(_contents(start.value)):
+            if isinstance(value, _SCALARS) or (follows and not follows(start.value, name, value)):
+                continue
+            if isinstance(name, str | int):
+                yield link_from(start, name, value, start.by_unusual_key)
+            else:
+                postponed.append((start, _spelled(name) or place, value))
 
 
-def _listed_states(holder: object) -> set[Tensor]:
-    if not isinstance(holder, Layer):
-        return set()
-    if holder._overrides("get_params", "get_states") and not holder._awaits_initialize():
-        return set(holder.get_states().values())
-    return {tensor for _, tensor in holder._own_tensors(statistics=True)}
+def _spelled(key: object) -> str:
+    """The key as every run of the program writes it, or nothing."""
+    if isinstance(key, tuple):
+        return "_".join(parts) if all(parts := [*map(_spelled, key)]) else ""
+    if isinstance(key, Enum):
+        return key.name
+    return str(key) if isinstance(key, _SCALARS) or hasattr(key, "__index__") else ""
 
 
 def _contents(holder: Any) -> Iterator[tuple[object, Any]]:
-    if isinstance(holder, WeakValueDictionary):  # It holds nothing.
-        return
-    if isinstance(holder, Mapping):
-        yield from ((key, value) for key, value in holder.items() if isinstance(key, str | int))
+    if isinstance(holder, Layer):
+        children = holder._child_layers
+        yield from children.items()
+        for name, value in vars(holder).items():
+            if name not in _BOOKKEEPING and children.get(name) is not value:
+                yield name, value
     elif isinstance(holder, list | tuple | deque):
         yield from enumerate(holder)
+    elif isinstance(holder, Mapping):
+        if not isinstance(holder, WeakValueDictionary):  # That holds nothing.
+            yield from holder.items()
     elif isinstance(holder, FunctionType):
         for name, cell in zip(holder.__code__.co_freevars, holder.__closure__ or (), strict=True):
             with suppress(ValueError):  # Never assigned.
@@ -87,9 +139,6 @@ def _contents(holder: Any) -> Iterator[tuple[object, Any]]:
         yield "self", holder.__self__
     elif isinstance(holder, partial):
         yield from [("func", holder.func), *enumerate(holder.args), *holder.keywords.items()]
-    elif isinstance(holder, Layer):
-        yield from holder._child_layers.items()
-        yield from (item for item in vars(holder).items() if item[0] not in _BOOKKEEPING)
     elif not _is_opaque(holder):
         yield from getattr(holder, "__dict__", {}).items()
 
@@ -98,3 +147,102 @@ def _is_opaque(value: object) -> bool:
     return isinstance(value, type | ModuleType | Operator) or any(
         base.__module__.startswith(_OPAQUE_PARTS) for base in type(value).__mro__
     )
+
+
+# What the tensors are.
+
+
+def held_states(root: object) -> dict[str, Tensor]:
+    """Parameters and running statistics, by their paths."""
+    return {path: tensor for path, tensor, _ in holdings(root).states}
+
+
+def holdings(root: object, follows: Follows | None = None, ask: bool = True) -> Holdings:
+    """With `ask`, what a layer's own `get_params` or `get_states` lists is a state too."""
+    links = list(walk(root, follows))
+    firsts = [link for link in links if link.path == link.first_path]
+    layers = [each for each in (root, *(link.value for link in firsts)) if isinstance(each, Layer)]
+    parameters = {tensor for each in layers for tensor in each._frozen_parameters or ()}
+    parameters |= {tensor for each in layers for _, tensor in each._own_tensors(statistics=False)}
+    listed = {id(each): _listed_states(each, ask) for each in layers}
+    frozen = {tensor for each in layers for tensor in each._frozen_parameters or ()}
+    states: dict[Tensor, Held] = {}
+    buffers: dict[Tensor, Held] = {}
+    for path, tensor, holder, owner, local_path, _, _ in links:
+        if not isinstance(tensor, Tensor):
+            continue
+        if tensor.stores_grad:
+            parameters.add(tensor)
+        if tensor.stores_grad or tensor in frozen or tensor in listed.get(id(holder), ()):
+            states.setdefault(tensor, Held(path, tensor, owner))
+        elif owner is not None and local_path in owner._buffer_paths and _is_leaf(tensor):
+            buffers.setdefault(tensor, Held(path, tensor, owner))
+    others = [held for tensor, held in buffers.items() if tensor not in states]
+    return Holdings(list(states.values()), others, parameters, layers, links)
+
+
+def _is_leaf(tensor: Tensor) -> bool:
+    return tensor.origin is None and not tensor.is_empty()
+
+
+def _listed_states(layer: Layer, ask: bool) -> set[Tensor]:
+    if ask and layer._overrides("get_params", "get_states") and not layer._awaits_initialize():
+        with only_declared():
+            return set(layer.get_states().values())
+    return {tensor for _, tensor in layer._own_tensors(statistics=True)}
+
+
+@contextmanager
+def only_declared() -> Iterator[None]:
+    before = declared_only.set(True)
+    try:
+        yield
+    finally:
+        declared_only.reset(before)
+
+
+def tensors_of(layer: Layer) -> dict[str, Tensor]:
+    """Those in its own attributes, lists and dicts, by their paths."""
+    links = walk(layer, lambda _, __, value: isinstance(value, (Tensor, *_CONTAINERS)))
+    return {link.local_path: link.value for link in links if isinstance(link.value, Tensor)}
+
+
+# Where a layer ends.
+
+
+def _goes_down(holder: Any, name: object, value: Any) -> bool:
+    return isinstance(value, (Layer, *_CONTAINERS)) and not _goes_back(holder, name)
+
+
+def _goes_back(holder: Any, name: object) -> bool:
+    return isinstance(holder, Layer) and name in holder._back_links
+
+
+def contains(holder: object, layer: Layer) -> bool:
+    """Whether attributes, lists and dicts lead down from the holder to the layer."""
+    return any(link.value is layer for link in walk(holder, _goes_down))
+
+
+def inside(root: Layer) -> Follows:
+    """Keeps a walk out of what holds the layer: its parent, or a trainer that it refers to."""
+
+    @cache
+    def contained() -> set[int]:
+        return {id(link.value) for link in walk(root, _goes_down)}
+
+    def follows(holder: Any, name: object, value: Any) -> bool:
+        if isinstance(holder, Layer) and isinstance(value, Layer):
+            return not _goes_back(holder, name)
+        if isinstance(value, (Tensor, *_CONTAINERS, FunctionType, MethodType, partial)):
+            return True
+        if value is root or not contains(value, root):
+            return True
+        # Each holds the other. A layer that is given its parent is the younger of the two.
+        return id(value) in contained() and value._serial > root._serial
+
+    return follows
+
+
+def within(root: object) -> Holdings:
+    """Its holdings, without those of the layers above it."""
+    return holdings(root, inside(root) if isinstance(root, Layer) else None)

@@ -9,19 +9,12 @@ from contextlib import contextmanager
 
 from singa.autograd.operator import Mode
 from singa.layer.base import Layer
-from singa.layer.discovery import Holdings, holdings
+from singa.layer.discovery import within
 from singa.tensor import Tensor
 
 
-def _within(root: Layer) -> Holdings:
-    def is_ancestor(value: object) -> bool:
-        return isinstance(value, Layer) and any(each is root for each in value._layer_tree())
-
-    return holdings(root, outside=is_ancestor)
-
-
 def freeze(root: Layer, spared: Container[int] = ()) -> None:
-    states, layers = _within(root)
+    states, _, _, layers, _ = within(root)
     for each in layers:
         if id(each) not in spared and each._frozen_parameters is None:
             each._frozen_parameters = ()
@@ -39,7 +32,7 @@ def freeze(root: Layer, spared: Container[int] = ()) -> None:
 
 
 def unfreeze(root: Layer) -> None:
-    for each in _within(root).layers:
+    for each in within(root).layers:
         for tensor in each._frozen_parameters or ():
             tensor.stores_grad = True
         each._frozen_parameters = None
@@ -48,7 +41,7 @@ def unfreeze(root: Layer) -> None:
 @contextmanager
 def freezing_what_appears(root: Layer) -> Iterator[None]:
     """Around a frozen layer's `initialize`. What the program has unfrozen stays so."""
-    states, layers = _within(root)
+    states, _, _, layers, _ = within(root)
     frozen = {tensor for each in layers for tensor in each._frozen_parameters or ()}
     known = [*layers, *(held.tensor for held in states if held.tensor in frozen)]
     yield

@@ -1,6 +1,7 @@
 """The model."""
 
 import os
+import sys
 import warnings
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -13,7 +14,8 @@ from singa import autograd
 from singa.device import create_cpu_device, get_default_device
 from singa.errors import ArgumentError, DataError
 from singa.layer.base import Layer
-from singa.layer.discovery import held_states
+from singa.layer.discovery import holdings, inside, only_declared, walk, within
+from singa.layer.states import copy_all
 from singa.model import states_file
 from singa.model.graphs import Graphs
 from singa.ops import checks
@@ -81,6 +83,8 @@ class Model(Layer):
     def __call__(self, *input: Any, **kwargs: Any) -> Any:
         if not self.training:
             return self.forward(*input, **kwargs)
+        if self._trained_parameters is None:
+            self._synchronise()
         tensors = (each for each in (*input, *kwargs.values()) if isinstance(each, Tensor))
         with next((each.device for each in tensors), get_default_device()).profiler.step():
             if self.graph_mode and self._chose_graph_mode():
@@ -95,6 +99,17 @@ class Model(Layer):
             )
         return results
 
+    def _synchronise(self) -> None:
+        """Before the first step, so that all ranks take their gradients at the same weights."""
+        distributed = sys.modules.get("singa.opt.distributed")  # It is slow to import.
+        if distributed is None:
+            return
+        for link in list(walk(self, inside(self))):
+            if isinstance(link.value, distributed.DistOpt) and link.path == link.first_path:
+                from singa.layer.replication import network_of
+
+                link.value.replicas.start(network_of(self))
+
     def save_states(
         self, fpath: str | os.PathLike[str], aux_states: Mapping[str, Any] | None = None
     ) -> None:
@@ -103,16 +118,18 @@ class Model(Layer):
             raise ArgumentError(f"save_states: {os.fspath(fpath)} already exists")
         states = self.get_states()
         auxiliary = {name: _as_array(name, value) for name, value in (aux_states or {}).items()}
-        if clash := sorted(states.keys() & auxiliary.keys()):
+        if clash := sorted(self._declared_names() & auxiliary.keys()):
             raise ArgumentError(f"save_states: {clash[0]!r} is both a state and an auxiliary one")
+        # Programs pass as auxiliary what they do not expect to be found.
+        states = {name: each for name, each in states.items() if name not in auxiliary}
         if not states and not self._has_run():
             raise ArgumentError("save_states: the model has no states yet; compile it first")
         states_file.write(fpath, {name: to_numpy(each) for name, each in states.items()}, auxiliary)
-        if lost := self._parameters_outside(states):
+        if lost := self._parameters_outside([*states.values(), *(aux_states or {}).values()]):
             warnings.warn(
                 f"{os.fspath(fpath)} lacks the parameters {_some(lost)}, which get_states() does"
-                " not reach. Pass their layers to register_layers, or list a layer's own tensors"
-                " in its parameter_names.",
+                " not reach. Keep them in the model's attributes, lists or dicts, and list them in"
+                " any get_states of your own.",
                 RuntimeWarning,
                 stacklevel=2,
             )
@@ -129,17 +146,28 @@ class Model(Layer):
         unused = [name for name in saved if name not in states]
         if unused and not self._has_run():
             raise DataError(f"{problem}: the model has no {unused[0]} yet; compile it first")
+        declared, buffers = self._declared_names(), {held.tensor for held in within(self).buffers}
         for name, state in states.items():
-            if name in saved and not checks.alike(saved[name].shape or (1,), state.shape):
-                shape = saved[name].shape
+            shape = saved[name].shape if name in saved else state.shape
+            if not checks.alike(shape or (1,), state.shape) and state not in buffers:
                 raise DataError(f"{problem}: its {name} is {shape}, the model's {state.shape}")
-            if name not in saved and strict:
-                raise DataError(f"{problem}: it has no {name}; strict=False loads the other layers")
+        missing = [name for name in states if name not in saved and states[name] not in buffers]
+        # SINGA and the first release stored only the declared names.
+        is_old = saved.keys().isdisjoint(states.keys() - declared)
+        due = [name for name in missing if name in declared or not (is_old or name in auxiliary)]
+        if due and strict:
+            raise DataError(f"{problem}: it has no {due[0]}; strict=False loads the other layers")
         try:
             with _undone_on_error(states.values()):  # A layer's own `set_params` may fail late.
                 self.set_states(saved)
-        except KeyError as missing:
-            raise DataError(f"{problem}: it has part of a layer, but not {missing}") from None
+                if self._overrides("set_states"):  # It may know of the declared ones alone.
+                    found = [name for name in saved if name in states and name not in declared]
+                    copy_all([(states[name], saved[name]) for name in found], self)
+        except KeyError as key:
+            raise DataError(f"{problem}: it has part of a layer, but not {key}") from None
+        if strict and (kept := [name for name in missing if name not in auxiliary]):
+            message = f"{os.fspath(fpath)} lacks {_some(kept)}, which keep their values"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
         if unused and strict:
             message = f"the model has no place for {_some(unused)} of {os.fspath(fpath)}"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
@@ -150,16 +178,20 @@ class Model(Layer):
         holders = self, *type(self).__mro__
         return next(each for each in holders if "graph_mode" in vars(each)) is not Model
 
-    def _has_run(self) -> bool:
-        return any(each._initialized for each in self._layer_tree())
+    def _declared_names(self) -> set[str]:
+        with only_declared():
+            return set(self.get_states())
 
-    def _parameters_outside(self, states: Mapping[str, Tensor]) -> list[str]:
+    def _has_run(self) -> bool:
+        return any(each._initialized for each in within(self).layers)
+
+    def _parameters_outside(self, saved: Iterable[object]) -> list[str]:
         names = {
             each: f"{each.name} {each.shape}" for each in (self._trained_parameters or {}).values()
         }
-        names |= {each: path for path, each in held_states(self).items()}
-        reached = set(states.values())
-        return [name for each, name in names.items() if each.stores_grad and each not in reached]
+        names |= {each: path for path, each, _ in holdings(self).states}
+        reached = set(map(id, saved))
+        return [name for t, name in names.items() if t.stores_grad and id(t) not in reached]
 
 
 def _train_one_batch(model: Model, /, *input: Any, **kwargs: Any) -> Any:

@@ -1,6 +1,7 @@
 """A model's weights under PyTorch's names and in its layouts, as arrays and as safetensors."""
 
 import os
+import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -10,7 +11,8 @@ from numpy.typing import NDArray
 from singa.backend.settings import Shape
 from singa.errors import ArgumentError, DataError
 from singa.layer import BatchNorm2d, Conv2d, Embedding, Linear
-from singa.layer.discovery import holdings
+from singa.layer.discovery import Held, holdings
+from singa.layer.states import warn_of_misfit
 from singa.model import safetensors_file
 from singa.tensor import Tensor, to_numpy
 
@@ -23,34 +25,70 @@ _NAMES_SHOWN = 10
 class _Place(NamedTuple):
     tensor: Tensor
     transposed: bool
+    optional: bool
+    is_buffer: bool
 
     @property
     def shape(self) -> Shape:
         return self.tensor.shape[::-1] if self.transposed else self.tensor.shape
 
+    def fits(self, shape: Shape) -> bool:
+        return (tuple(shape) or (1,)) == self.shape
+
     def turned(self, array: NDArray[Any]) -> NDArray[Any]:
         return np.ascontiguousarray(array.T if self.transposed else array)
 
 
-def _places(model: object) -> dict[str, _Place]:
-    places: dict[str, _Place] = {}
-    for name, tensor, owner in holdings(model).states:
+class _Places:
+    """Where the names in a file lead."""
+
+    def __init__(self, model: object) -> None:
+        found = holdings(model)
+        self._optional, self._buffers = found.optional(), {held.tensor for held in found.buffers}
+        self.first: dict[str, _Place] = {}
+        """Each tensor under its first name, which is the one that is written."""
+        for name, place in map(self._named, found.states + found.buffers):
+            if self.first.setdefault(name, place) is not place and not place.optional:
+                raise ArgumentError(f"two of the model's weights would both be named {name}")
+        if not found.states:
+            kind = type(model).__name__
+            raise ArgumentError(
+                f"the {kind} holds no weights; if its layers are lazy, run it first"
+            )
+        tensors = {place.tensor for place in self.first.values()}
+        self._any: dict[str, _Place] = {}
+        self._shortcuts: dict[str, str] = {}
+        for link in found.links:
+            if not isinstance(link.value, Tensor):
+                self._shortcuts[link.path] = link.first_path
+            elif link.value in tensors:
+                self._any.setdefault(*self._named(Held(link.path, link.value, link.owner)))
+
+    def _named(self, held: Held) -> tuple[str, _Place]:
+        name, tensor, owner = held
         attribute = name.rpartition(".")[2]
         known = isinstance(owner, BatchNorm2d | Conv2d | Embedding | Linear)
         if known and attribute in _RENAMED and getattr(owner, attribute, None) is tensor:
             name = name.removesuffix(attribute) + _RENAMED[attribute]
-        if name in places:
-            raise ArgumentError(f"two of the model's weights would both be named {name}")
-        places[name] = _Place(tensor, isinstance(owner, Linear) and tensor is vars(owner).get("W"))
-    if not places:
-        kind = type(model).__name__
-        raise ArgumentError(f"the {kind} holds no weights; if its layers are lazy, run it first")
-    return places
+        transposed = isinstance(owner, Linear) and tensor is vars(owner).get("W")
+        return name, _Place(tensor, transposed, tensor in self._optional, tensor in self._buffers)
+
+    def find(self, name: object) -> _Place | None:
+        """By any of its names: a tensor may be tied, and a layer shared."""
+        if not isinstance(name, str) or name in self.first:
+            return self.first.get(str(name))
+        *steps, last = name.split(".")
+        path = ""
+        for step in steps:
+            path = f"{path}.{step}" if path else step
+            path = self._shortcuts.get(path, path)
+        return self._any.get(f"{path}.{last}" if path else last)
 
 
 def get_weights(model: object) -> dict[str, NDArray[Any]]:
-    """Copies of the parameters and running statistics, as PyTorch's `state_dict` has them."""
-    return {name: place.turned(to_numpy(place.tensor)) for name, place in _places(model).items()}
+    """Copies of the parameters, statistics and buffers, as PyTorch's `state_dict` has them."""
+    places = _Places(model).first
+    return {name: place.turned(to_numpy(place.tensor)) for name, place in places.items()}
 
 
 def set_weights(model: object, weights: Mapping[str, Any], *, strict: bool = True) -> None:
@@ -60,32 +98,53 @@ def set_weights(model: object, weights: Mapping[str, Any], *, strict: bool = Tru
     """
     if not isinstance(weights, Mapping):
         raise ArgumentError(f"expected a dict of arrays by name, not {type(weights).__name__}")
-    places = _places(model)
+    places = _Places(model)
     if isinstance(weights, safetensors_file.Arrays):
         shapes, source = weights.shapes, f"the weights in {weights.path}"
     else:
         shapes, source = {name: np.shape(each) for name, each in weights.items()}, "the weights"
-    if problems := _misfits(places, shapes, strict):
-        raise DataError(f"{source} do not fit the {type(model).__name__}: {'; '.join(problems)}")
-    arrays = {name: np.asarray(weights[name]) for name in places if name in shapes}
-    for name, array in arrays.items():
+    names = [*(name for name in places.first if name in shapes), *shapes]
+    given = {name: place for name in names if (place := places.find(name))}
+    filled = {place.tensor for place in given.values()}
+    missing = {name: place for name, place in places.first.items() if place.tensor not in filled}
+    unfit = f"{source} do not fit the {type(model).__name__}"
+    if problems := _misfits(given, missing, shapes, strict):
+        raise DataError(f"{unfit}: {'; '.join(problems)}")
+    chosen: dict[Tensor, tuple[str, NDArray[Any]]] = {}
+    for name, place in given.items():
+        array = np.asarray(weights[name])
         if array.dtype.kind not in "biuf":
             raise DataError(f"{source} hold {array.dtype} in {name}, where numbers are due")
-    for name, array in arrays.items():
-        places[name].tensor.copy_from(places[name].turned(array))
+        if not place.fits(array.shape):
+            warn_of_misfit(name, place.tensor, array.shape)
+            continue
+        array = place.turned(array)
+        first, same = chosen.setdefault(place.tensor, (name, array))
+        if strict and first != name and not np.array_equal(array, same, equal_nan=True):
+            raise DataError(f"{unfit}: {first} and {name} differ, but are one tensor in the model")
+    if strict and (kept := [name for name, place in missing.items() if not place.is_buffer]):
+        message = f"{source} lack {', '.join(kept[:_NAMES_SHOWN])}, which keep their values"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    for tensor, (_, array) in chosen.items():
+        tensor.copy_from(array)
 
 
-def _misfits(places: Mapping[str, _Place], shapes: Mapping[str, Shape], strict: bool) -> list[str]:
+def _misfits(
+    given: Mapping[str, _Place],
+    missing: Mapping[str, _Place],
+    shapes: Mapping[str, Shape],
+    strict: bool,
+) -> list[str]:
     kinds = {
         "misshapen": [
             f"{name} is {shapes[name]} and not {place.shape}"
-            for name, place in places.items()
-            if name in shapes and (tuple(shapes[name]) or (1,)) != place.shape
+            for name, place in given.items()
+            if not (place.fits(shapes[name]) or place.is_buffer)
         ]
     }
-    if strict or not places.keys() & shapes.keys():
-        kinds["missing"] = [name for name in places if name not in shapes]
-        others = (str(name) for name in shapes if name not in places)
+    if strict or not given:
+        kinds["missing"] = [name for name, place in missing.items() if not place.optional]
+        others = (str(name) for name in shapes if name not in given)
         # PyTorch's batch norm counts its batches, and ours has no use for that.
         kinds["unexpected"] = [name for name in others if not name.endswith("num_batches_tracked")]
     return [

@@ -103,7 +103,7 @@ def test_registering_replacing_and_deleting():
     net.hidden[0].owner = net
     del net.gone
     net.replaced = None
-    assert list(net.get_params()) == ["Linear_1.W", "Linear_2.W", "last.W"]
+    assert list(net.get_params()) == ["Linear_1.W", "Linear_2.W", "last.W", "hidden.3.W"]
     assert (net.Linear_1, net.last) == (net.hidden[0], net.hidden[2])
     with pytest.raises(ArgumentError, match="takes layers, not list"):
         net.register_layers(net.hidden)

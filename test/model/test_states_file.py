@@ -146,23 +146,13 @@ def test_a_layer_that_fails_late_leaves_the_model_as_it_was(path):
 OUTSIDE = layer.Linear(2, 2)
 
 
-@pytest.mark.parametrize(
-    ("hide", "named"),
-    [
-        (lambda dense: [dense], "hidden.0.W"),
-        (lambda dense: [lambda x: dense(x)], "hidden.0.dense.W"),
-        (lambda dense: [lambda x: OUTSIDE(x)], "W (2, 2)"),
-    ],
-)
-def test_parameters_out_of_reach_are_named(tmp_path, hide, named):
+def test_parameters_out_of_reach_are_named(tmp_path):
     class Hiding(Net):
         def forward(self, x):
-            return self.hidden[0](super().forward(x))
+            return OUTSIDE(super().forward(x))
 
-    net = Hiding()
-    net.hidden = hide(layer.Linear(2))
-    compiled(net)(tensor.ones((1, 4)))
-    with pytest.warns(RuntimeWarning, match=f"{re.escape(named)}.*register_layers"):
+    (net := compiled(Hiding()))(tensor.ones((1, 4)))
+    with pytest.warns(RuntimeWarning, match=re.escape("W (2, 2), which get_states() does not")):
         net.save_states(tmp_path / "a")
 
 
