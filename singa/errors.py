@@ -25,6 +25,10 @@ class GraphError(SingaError, RuntimeError):
     """A recorded computation cannot be differentiated."""
 
 
+class DivergenceError(SingaError, FloatingPointError):
+    """An optimizer has skipped too many steps in a row, since their gradients were not finite."""
+
+
 class DistributedError(SingaError, RuntimeError):
     """The ranks of a job cannot meet, disagree, or lost one of their number."""
 

@@ -1,5 +1,6 @@
 """Buckets, in which gradients are computed and travel, and the plans that list them."""
 
+import weakref
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
@@ -46,18 +47,30 @@ def default_groups(sizes: Sequence[int]) -> list[list[int]]:
 
 
 class Bucket:
-    """One group's part on one device: a float32 vector with a slot in each parameter's layout."""
+    """One group's part on one device: a float32 vector with a slot in each parameter's layout.
+
+    It does not keep its parameters alive, so use it only while they are.
+    """
 
     def __init__(self, parameters: list[Tensor], group: int) -> None:
         values = [each.data for each in parameters]
-        self.parameters, self.group = parameters, group
+        self._parameters, self.group = list(map(weakref.ref, parameters)), group
         self.size = sum(value.size for value in values)
         self.narrow = [value.dtype == kFloat16 for value in values]
         self.buffer, starts = lay_out(values, kFloat32, BLOCK)
-        self.slots = [
-            (parameter, self.buffer.window(start, value.dims, value.strides))
-            for parameter, value, start in zip(parameters, values, starts, strict=True)
+        self.windows = [
+            self.buffer.window(start, value.dims, value.strides)
+            for value, start in zip(values, starts, strict=True)
         ]
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        parameters: list[Any] = [each() for each in self._parameters]
+        return parameters
+
+    @property
+    def slots(self) -> list[tuple[Tensor, Raw]]:
+        return list(zip(self.parameters, self.windows, strict=True))
 
 
 class Plan:
@@ -73,8 +86,11 @@ class Plan:
             for parameter in (parameters[position] for position in group):
                 places.setdefault(parameter.device, []).append(parameter)
             self.buckets += [Bucket(together, number) for together in places.values()]
-        self.filled_by = {bucket.parameters[-1]: bucket for bucket in self.buckets}
-        self.slots = dict(slot for bucket in self.buckets for slot in bucket.slots)
+        self.filled_by = {id(bucket.parameters[-1]): bucket for bucket in self.buckets}
+        windows = dict(slot for bucket in self.buckets for slot in bucket.slots)
+        self.windows = [windows[each] for each in parameters]
+        self.references: list[weakref.ref[Tensor]] = []
+        """To its parameters. Whoever keeps the plan learns of their end by these."""
         layouts = [_portable_layout(each.data) for each in parameters]
         self.description = (
             f"{len(parameters)} parameters, {sum(sizes)} elements, in {len(groups)} groups,"

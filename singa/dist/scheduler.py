@@ -1,13 +1,19 @@
 """The bucket scheduler: a bucket travels while backward fills the next. A strategy says how."""
 
+import math
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from singa import _profiling
+from singa._core.storage import recording
 from singa._core.tensor import Tensor as Raw
 from singa.dist.buckets import Bucket, Plan
 from singa.dist.collectives import Collectives
+from singa.dist.consistency import Consistency, Settings, norm_of
 from singa.dist.exchanges import Described
 from singa.dist.group import Group, Round
 from singa.dist.replicas import Replicas
@@ -17,12 +23,16 @@ from singa.tensor import Tensor
 Differentiate = Callable[[Mapping[Tensor, Raw]], Iterator[tuple[Tensor, Raw]]]
 
 _PLANS_KEPT = 4
+_LAYOUT = attrgetter("dims", "strides", "dtype", "backend")
 
 
 class Updater(NamedTuple):
     update_all: Callable[[Sequence[tuple[Tensor, Raw]], float], None]
     whole: bool
     """Whether it must get all of a step's gradients in one call, as for their global norm."""
+    settings: Settings
+    skip: Callable[[], None] | None
+    """How to say that a step is left out, if one whose gradient is not finite must be."""
 
 
 class Step(NamedTuple):
@@ -32,6 +42,7 @@ class Step(NamedTuple):
     replicas: Replicas
     agreement: Round
     updater: Updater
+    consistency: Consistency
 
     @property
     def ranks(self) -> int:
@@ -44,7 +55,7 @@ class Step(NamedTuple):
     def prepare(self, parameters: Sequence[Tensor]) -> None:
         """Call this before changing these parameters: it raises unless the ranks agree."""
         with self.collectives.stats.waiting():
-            self.agreement.values()
+            self.consistency.check(self.agreement)
         self.replicas.adopt(parameters)
 
     def update(self, buckets: Sequence[Bucket], scale: float) -> None:
@@ -67,6 +78,9 @@ class Step(NamedTuple):
 class Strategy(ABC):
     repeatable = True
     """Whether all its steps launch the same work, with no look at the data from the host."""
+    spreads_nonfinite = True
+    """Whether one rank's infinity or NaN reaches every rank's updater, and stays nowhere."""
+    keeps_ranks_alike = True
 
     @abstractmethod
     def describe(self, plan: Plan) -> str:
@@ -87,6 +101,8 @@ class Taken(NamedTuple):
     topic: str
     exchanges: int
     bytes_sent: int
+    settings: Settings
+    parameters: list["weakref.ref[Tensor]"]
 
 
 class Scheduler:
@@ -95,6 +111,10 @@ class Scheduler:
         self._plans: dict[Any, Plan] = {}
         self.last: Taken | None = None
         """The last step, or None if `repeat` cannot stand for it."""
+        self.consistency = Consistency(collectives.group)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_plans": {}, "last": None}
 
     def step(
         self,
@@ -110,15 +130,41 @@ class Scheduler:
         buffers = [bucket.buffer for bucket in plan.buckets]
         stats, self.last = self._collectives.stats, None
         exchanges, bytes_sent = stats.exchanges, stats.bytes_sent
-        with self._collectives.all_or_nothing(topic, buffers) as agreement:
-            step = Step(self._collectives, self._replicas, agreement, updater)
-            for parameter, _ in differentiate(plan.slots):
-                if bucket := plan.filled_by.get(parameter):
+        if not strategy.keeps_ranks_alike:
+            self.consistency.watches_parameters = False
+        # A replay makes its own report, and a capture can read nothing on the host.
+        silent = not strategy.keeps_ranks_alike or recording()
+        report = None if silent else self.consistency.report(updater.settings, parameters)
+        with self._collectives.all_or_nothing(topic, buffers, report) as agreement:
+            step = Step(self._collectives, self._replicas, agreement, updater, self.consistency)
+            filled = differentiate(dict(zip(parameters, plan.windows, strict=True)))
+            if updater.skip and not strategy.spreads_nonfinite:
+                filled = iter(list(filled))
+                step.prepare(parameters)
+                if not self._all_are_finite(plan):
+                    updater.skip()
+                    return
+            for parameter, _ in filled:
+                if bucket := plan.filled_by.get(id(parameter)):
                     strategy.filled(bucket, step)
             step.prepare(parameters)
             strategy.finish(plan, step)
         if strategy.repeatable and not self._collectives.job.uneven:
-            self.last = Taken(topic, stats.exchanges - exchanges, stats.bytes_sent - bytes_sent)
+            sent = stats.exchanges - exchanges, stats.bytes_sent - bytes_sent
+            self.last = Taken(topic, *sent, updater.settings, plan.references)
+
+    def _all_are_finite(self, plan: Plan) -> bool:
+        """Every rank's own gradients, before any has gone into a residual or a parameter."""
+        if recorded := recording():
+            recorded.obstruct("its optimizer has skip_nonfinite, which the host decides")
+        own = math.isfinite(norm_of(plan.windows))
+        vote = self._collectives.group.propose("a check for NaN", own, optional=True)
+        with self._collectives.stats.waiting():
+            return False not in vote.values()
+
+    def discard_buckets(self) -> None:
+        """After a NaN, which the float16 exchange spreads to the gaps between the slots."""
+        self._plans.clear()
 
     def repeat(self, taken: Taken | None = None) -> None:
         """Agree on an earlier step again, by default the last, and count it. Launch nothing.
@@ -132,19 +178,31 @@ class Scheduler:
             raise ArgumentError(
                 "only a dense, half or top-K step can be repeated, and not within join()"
             )
-        agreement = self._collectives.group.propose(taken.topic, optional=True)
+        parameters = [parameter for each in taken.parameters if (parameter := each()) is not None]
+        report = self.consistency.report(taken.settings, parameters)
+        agreement = self._collectives.group.propose(taken.topic, report, optional=True)
         Group.step += 1
         with stats.waiting():
-            agreement.values()
+            self.consistency.check(agreement)
         stats.exchanges += taken.exchanges
         stats.bytes_sent += taken.bytes_sent
 
     def _plan(self, parameters: Sequence[Tensor], threshold: float | None) -> Plan:
-        numbers = [self._replicas.number(each) for each in parameters]
+        """A plan goes when one of its parameters does, so their ids are safe in its key."""
         values = [each.data for each in parameters]
-        key = threshold, *numbers, *[(v.dims, v.strides, v.dtype, v.backend) for v in values]
-        known = self._plans.pop(key, None)
-        plan = self._plans[key] = known or Plan(parameters, numbers, threshold)
-        if len(self._plans) > _PLANS_KEPT:
-            del self._plans[next(iter(self._plans))]
+        key = threshold, *map(id, parameters), *map(_LAYOUT, values)
+        plan = self._plans.pop(key, None)
+        if plan is None:
+            plan = Plan(parameters, list(map(self._replicas.number, parameters)), threshold)
+            forget = partial(_forget_plan, weakref.ref(self), key)
+            plan.references = [weakref.ref(each, forget) for each in parameters]
+            self.consistency.postpone()  # The ranks may not have adopted rank 0's values yet.
+            for oldest in list(self._plans)[: 1 - _PLANS_KEPT]:
+                self._plans.pop(oldest, None)
+        self._plans[key] = plan
         return plan
+
+
+def _forget_plan(owner: "weakref.ref[Scheduler]", key: object, _: object) -> None:
+    if scheduler := owner():
+        scheduler._plans.pop(key, None)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from singa._core.tensor import Tensor as Raw
+from singa._weak import WeakIdDict
 from singa.dist import exchanges
 from singa.dist.accumulation import Accumulation
 from singa.dist.buckets import Bucket, Plan
@@ -35,7 +36,12 @@ class Residuals:
 
     def __init__(self, accumulation: Accumulation) -> None:
         self._accumulation = accumulation
-        self._homes: dict[Tensor, tuple[Bucket | None, Raw]] = {}
+        self._homes: WeakIdDict[Tensor, tuple[Bucket | None, Raw]] = WeakIdDict()
+
+    def __getstate__(self) -> dict[str, object]:
+        """A copy of a bucket would not share its memory with the copies of its windows."""
+        homes = WeakIdDict((owner, (None, raw)) for owner, (_, raw) in self._homes.items())
+        return vars(self) | {"_homes": homes}
 
     def by_parameter(self) -> dict[Tensor, Tensor]:
         """For a checkpoint, as all that is unsent. It has no room for accumulated batches."""
@@ -45,11 +51,11 @@ class Residuals:
     def replace(self, residuals: Mapping[Tensor, Tensor]) -> None:
         """From a checkpoint: nothing else is unsent then."""
         self._accumulation.clear()
-        self._homes = {owner: (None, each.data) for owner, each in residuals.items()}
+        self._homes = WeakIdDict((owner, (None, each.data)) for owner, each in residuals.items())
 
     def beside(self, bucket: Bucket) -> Raw:
         """The residuals of a bucket's parameters, laid out as that bucket is."""
-        homes = [self._homes.get(parameter) for parameter in bucket.parameters]
+        homes = [self._homes.by_id.get(id(parameter)) for parameter in bucket.parameters]
         twin = homes[0][0] if homes[0] else None
         if (
             twin
@@ -70,6 +76,8 @@ def _layout(bucket: Bucket) -> list[object]:
 
 
 class Sparse(Strategy):
+    spreads_nonfinite = False
+
     def __init__(self, selection: Selection, residuals: Residuals | None) -> None:
         self._selection, self._residuals = selection, residuals
         self.repeatable = selection.top  # With a threshold, the host reads each message's size.
@@ -88,6 +96,7 @@ class Partial(Strategy):
     """Each rank updates from its own gradients, and one group's parameters are then averaged."""
 
     repeatable = False  # The group changes from step to step.
+    spreads_nonfinite = keeps_ranks_alike = False
 
     def __init__(self) -> None:
         self.calls = 0

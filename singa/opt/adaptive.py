@@ -1,16 +1,15 @@
 """Optimizers that scale each element's step by the sizes of its past gradients."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from singa._core.storage import recording
 from singa._core.tensor import Tensor as Raw
-from singa.backend.array import ArrayBackend
 from singa.backend.updates import Rule
 from singa.errors import ArgumentError
-from singa.opt.base import check_float
+from singa.opt.base import Norms, Pairs, check_float
 from singa.opt.fused import FusedOptimizer, Moments, _like, _state
 from singa.opt.schedules import Scheduled, Setting
 from singa.tensor import Tensor, float32
@@ -21,9 +20,9 @@ class _Adaptive(FusedOptimizer):
     weight_decay = Scheduled(least=0)
 
     def __init__(
-        self, lr: Setting, epsilon: Setting, weight_decay: Setting, clip_norm: float | None = None
+        self, lr: Setting, epsilon: Setting, weight_decay: Setting, **options: Any
     ) -> None:
-        super().__init__(lr, clip_norm=clip_norm)
+        super().__init__(lr, **options)
         self.epsilon, self.weight_decay = epsilon, weight_decay
 
     def _rule(self, parameter: Tensor) -> Rule:
@@ -44,12 +43,7 @@ class _Adaptive(FusedOptimizer):
         direction, setting = (getattr(m, "__func__", m) for m in (self.direction, self.setting))
         return direction not in _FUSED_DIRECTIONS or setting is not FusedOptimizer.setting
 
-    def _descend(
-        self,
-        pairs: Sequence[tuple[Tensor, Raw]],
-        grad_scale: float,
-        norms: Mapping[ArrayBackend, Raw],
-    ) -> None:
+    def _descend(self, pairs: Pairs, grad_scale: float, norms: Norms) -> None:
         if not self._is_customised():
             super()._descend(pairs, grad_scale, norms)
             return
@@ -93,8 +87,17 @@ class RMSProp(_Adaptive):
         weight_decay: Setting = 0,
         *,
         clip_norm: float | None = None,
+        params: object = None,
+        skip_nonfinite: bool = False,
     ) -> None:
-        super().__init__(lr, epsilon, weight_decay, clip_norm)
+        super().__init__(
+            lr,
+            epsilon,
+            weight_decay,
+            clip_norm=clip_norm,
+            params=params,
+            skip_nonfinite=skip_nonfinite,
+        )
         self.rho = rho
         self.running_average: dict[str, Tensor] = {}
 
@@ -123,8 +126,17 @@ class AdaGrad(_Adaptive):
         weight_decay: Setting = 0,
         *,
         clip_norm: float | None = None,
+        params: object = None,
+        skip_nonfinite: bool = False,
     ) -> None:
-        super().__init__(lr, epsilon, weight_decay, clip_norm)
+        super().__init__(
+            lr,
+            epsilon,
+            weight_decay,
+            clip_norm=clip_norm,
+            params=params,
+            skip_nonfinite=skip_nonfinite,
+        )
         self.history: dict[str, Tensor] = {}
 
     def _moments(self, rule: Rule) -> Moments:
@@ -152,8 +164,17 @@ class Adam(_Adaptive):
         weight_decay: Setting = 0,
         *,
         clip_norm: float | None = None,
+        params: object = None,
+        skip_nonfinite: bool = False,
     ) -> None:
-        super().__init__(lr, epsilon, weight_decay, clip_norm)
+        super().__init__(
+            lr,
+            epsilon,
+            weight_decay,
+            clip_norm=clip_norm,
+            params=params,
+            skip_nonfinite=skip_nonfinite,
+        )
         self.beta_1, self.beta_2 = beta_1, beta_2
         self.m: dict[str, Tensor] = {}
         self.v: dict[str, Tensor] = {}
@@ -177,6 +198,9 @@ class Adam(_Adaptive):
     def _moments(self, rule: Rule) -> Moments:
         return self.m, self.v
 
+    def shared_settings(self, parameters: Sequence[Tensor]) -> dict[str, float | str]:
+        return super().shared_settings(parameters) | {"iter": self.iter}  # It corrects the bias.
+
     def direction(self, parameter: Tensor, gradient: Any, *states: Any) -> Any:
         (mean, square), sqrt, steps = states, parameter.data.backend.xp.sqrt, self.iter + 1
         beta_1, beta_2 = self.setting("beta_1", parameter), self.setting("beta_2", parameter)
@@ -198,8 +222,19 @@ class AdamW(Adam):
         weight_decay: Setting = 1e-2,
         *,
         clip_norm: float | None = None,
+        params: object = None,
+        skip_nonfinite: bool = False,
     ) -> None:
-        super().__init__(lr, beta_1, beta_2, epsilon, weight_decay, clip_norm=clip_norm)
+        super().__init__(
+            lr,
+            beta_1,
+            beta_2,
+            epsilon,
+            weight_decay,
+            clip_norm=clip_norm,
+            params=params,
+            skip_nonfinite=skip_nonfinite,
+        )
 
     def _rule(self, parameter: Tensor) -> Rule:
         rule = super()._rule(parameter)

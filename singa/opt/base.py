@@ -1,9 +1,10 @@
 """What all optimizers share."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -11,24 +12,54 @@ from singa import _profiling
 from singa._core.storage import recording
 from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import combine, from_array
+from singa._weak import WeakIdDict
 from singa.autograd.engine import BackwardPass
 from singa.backend.array import ArrayBackend
 from singa.device import create_cpu_device
-from singa.errors import ArgumentError
-from singa.opt.schedules import Scheduled, Setting, value_at
+from singa.errors import ArgumentError, DivergenceError
+from singa.layer.base import Layer
+from singa.opt.attributes import Checked, is_built_in, programs_names
+from singa.opt.parameters import Parameters, flattened
+from singa.opt.schedules import DecayScheduler, Scheduled, Setting, value_at
 from singa.tensor import Tensor, float32, from_numpy, from_raw_tensor, int32, to_numpy
 from singa.tensor.base import follow_first
 
+Pairs = Sequence[tuple[Tensor, Raw]]
+"""Parameters, each with its gradient."""
+Norms = Mapping[ArrayBackend, Raw]
+
+MOST_SKIPS_IN_A_ROW = 100
 _NUMBERS = float, int, bool
+_BUILT_IN_STATES = "moments", "running_average", "history", "m", "v"
+_BY_PARAMETER = "names", "last_updated", "_configs"
 
 
-class Optimizer:
-    """Subclasses override `apply`. `default_config` is read at every update."""
+class Optimizer(Checked):
+    """Subclasses override `apply`. `default_config` is read at every update.
+
+    It keeps no parameter alive, and a parameter's entries in the `state_names` go with it.
+    """
 
     lr = Scheduled()
     state_names: ClassVar[tuple[str, ...]] = ()
     """The attributes that hold a tensor for each parameter, by its name."""
-    _has_clipped = _clips = False
+    default_config: dict[str, Any]
+    dtype: int
+    iter: int
+    names: WeakIdDict[Tensor, str]
+    last_updated: WeakIdDict[Tensor, int]
+
+    # Class-level defaults, since subclasses may call `__init__` late or never.
+    skip_nonfinite = False
+    """Whether a step is left out if its gradient has an infinity or a NaN."""
+    skipped_steps = 0
+    half_applied = False
+    """Whether an exception ended the last step after it had begun to change the parameters."""
+    _chosen: Parameters | None = None
+    _updating = _clips = _skipping = _states_are_lent = False
+    _skips_in_a_row = _skips_reported = 0
+    _orphans: tuple[str, ...] = ()
+    """The names of parameters that have died, until their states are dropped."""
 
     def __init__(
         self,
@@ -37,13 +68,15 @@ class Optimizer:
         *,
         config: Mapping[str, Any] | None = None,
         clip_norm: float | None = None,
+        params: object = None,
+        skip_nonfinite: bool = False,
     ) -> None:
-        self.default_config: dict[str, Any] = {}
+        self.default_config = {}
         self.dtype = dtype
         self.iter = 0
-        self._configs: dict[Tensor, dict[str, Any]] = {}
-        self.names: dict[Tensor, str] = {}
-        self.last_updated: dict[Tensor, int] = {}
+        self._configs: WeakIdDict[Tensor, dict[str, Any]] = WeakIdDict()
+        self.names = WeakIdDict(on_drop=self._drop_state)
+        self.last_updated = WeakIdDict()
         self._taken_names: set[str] = set()
         self._copies: dict[str, int] = {}
         self._shown: dict[str, tuple[float, Tensor]] = {}
@@ -51,11 +84,48 @@ class Optimizer:
         settings = lr if config is None else config
         if isinstance(settings, Mapping):  # Classic subclasses pass all their settings.
             self.default_config.update(settings)
-        else:
-            self.lr = settings
+        if not isinstance(settings, Mapping) or (lr is not None and config is not None):
+            self.lr = settings if lr is None else lr
         self._clips = False
         if clip_norm is not None:
             Optimizer.set_clip_norm(self, clip_norm)
+        if params is not None:
+            self._choose(params)
+        if skip_nonfinite:
+            self.skip_nonfinite = True
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = vars(self) | {k: dict(v) for k in _BY_PARAMETER if (v := vars(self).get(k))}
+        state.pop("_restored", None)
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "names" in state:
+            # Copied without its model, it is still good for `get_states`.
+            self._restored = list(state["names"])
+            self.names = WeakIdDict(state["names"], self._drop_state)
+            self.last_updated = WeakIdDict(state.get("last_updated", ()))
+            self._configs = WeakIdDict(state["_configs"])
+
+    def _set_elsewhere(self, name: str, value: Any) -> bool:
+        """These are no properties, since subclasses have attributes of their own by these names."""
+        if name == "clip_norm":
+            self.set_clip_norm(value)
+        elif name == "params":
+            self._choose(value)
+        return name in ("clip_norm", "params")
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if name in ("clip_norm", "params") and name not in programs_names(type(self)):
+                return self._chosen if name == "params" else self._norm_limit
+            return object.__getattribute__(self, name)  # For its error.
+
+    def _choose(self, params: object) -> None:
+        what = f"{type(self).__name__}: params"
+        self._chosen = None if params is None else Parameters(params, what)
 
     @property
     def _norm_limit(self) -> float | None:
@@ -114,8 +184,9 @@ class Optimizer:
 
     def setting(self, name: str, parameter: Tensor | None = None) -> float:
         """Its value at this step. Schedules run on the host, so a GPU is not waited for."""
-        self._take_writes()
-        if parameter is not None and name in self._configs.get(parameter, ()):
+        if self._shown:
+            self._take_writes()
+        if parameter is not None and name in self._configs.by_id.get(id(parameter), ()):
             return value_at(self.iter, name, self._configs[parameter][name])
         return self._common_setting(name)
 
@@ -125,10 +196,45 @@ class Optimizer:
         setting = self.default_config[name]
         return float(setting) if type(setting) in _NUMBERS else value_at(self.iter, name, setting)
 
-    def register(self, param_group: Iterable[Tensor], config: Mapping[str, Any]) -> None:
-        """Give these parameters settings of their own."""
+    def shared_settings(self, parameters: Sequence[Tensor]) -> dict[str, float | str]:
+        """What ranks must have in common, for a step to leave their parameters alike."""
+        shared: dict[str, float | str] = {"the optimizer": type(self).__name__}
+        shared["skip_nonfinite"] = bool(self.skip_nonfinite)
+        shared |= self._evaluated(self.default_config)
+        if self._shown:
+            self._take_writes()
+        if self._lr_until_next_step is not None:
+            shared["lr"] = self._lr_until_next_step
+        if configs := self._configs.by_id:
+            groups: dict[int, list[int]] = {}
+            for position, parameter in enumerate(parameters):
+                if id(parameter) in configs:
+                    groups.setdefault(id(configs[id(parameter)]), []).append(position)
+            for positions in groups.values():
+                own = self._evaluated(configs[id(parameters[positions[0]])])
+                shared |= {f"{name} of parameters {positions}": own[name] for name in own}
+        return shared
+
+    def _evaluated(self, config: Mapping[str, Any]) -> dict[str, float]:
+        return {
+            name: float(each) if type(each) in _NUMBERS else value_at(self.iter, name, each)
+            for name, each in config.items()
+            if isinstance(each, (*_NUMBERS, np.number, DecayScheduler))
+        }
+
+    def register(self, param_group: object, config: Mapping[str, Any]) -> None:
+        """Give these tensors, or those that these layers hold by now, settings of their own."""
+        parameters: list[Tensor] = []
+        for each in flattened(param_group, "register"):
+            held = [each] if isinstance(each, Tensor) else list(Parameters(each, "register"))
+            if isinstance(each, Layer) and any(x._awaits_initialize() for x in each._layer_tree()):
+                raise ArgumentError("register: a layer has not run yet; compile the model first")
+            parameters += held
+        for name, value in config.items():
+            if isinstance(scheduled := getattr(type(self), name, None), Scheduled):
+                scheduled.check(self, value)
         shared = dict(config)  # By its identity the group is updated in one pass.
-        self._configs.update(dict.fromkeys(param_group, shared))
+        self._configs.update(dict.fromkeys(parameters, shared))
 
     def device_check(self, *inputs: Tensor) -> None:
         """Move the others, in place, to the first one's device."""
@@ -137,21 +243,42 @@ class Optimizer:
     # Training.
 
     def __call__(self, loss: Tensor, retain_graph: bool = False) -> None:
-        """Differentiate the loss, update every parameter, and count the step."""
+        """Differentiate the loss, update the parameters, and count the step."""
         self.call(loss, retain_graph=True) if retain_graph else self.call(loss)
-        self.step()
+        self._end_step(self.step)
 
     def backward_and_update(self, loss: Tensor, retain_graph: bool = False) -> None:
         self(loss, retain_graph=True) if retain_graph else self(loss)
 
     def call(self, loss: Tensor, retain_graph: bool = False) -> None:
         with _profiling.phase("backward"):
-            pairs = list(BackwardPass(loss).run(retain_graph=retain_graph))
+            pairs = list(self._backward_pass(loss).run(retain_graph=retain_graph))
             with _profiling.operation("update"):
                 self.update_all(pairs)
+        if self._skipping:
+            self._report_skip()
+
+    def _backward_pass(self, loss: Tensor) -> BackwardPass:
+        if self._chosen is None:
+            return BackwardPass(loss)
+        backward = _Filtered(loss, self._chosen)
+        if not backward.parameters:
+            raise ArgumentError(
+                f"the loss depends on none of the params of this {type(self).__name__}."
+                " Are they frozen, detached, or those of another model?"
+            )
+        return backward
+
+    def _end_step(self, step: Callable[[], None]) -> None:
+        """A subclass's own `step` must not count one that was skipped either."""
+        Optimizer.step(self) if self._skipping else step()
 
     def step(self) -> None:
-        if recorded := recording():
+        """Count the step, unless it was skipped."""
+        if self._skipping:
+            self._skipping = False
+            self._report_skip()
+        elif recorded := recording():
             before = self.iter, self._lr_until_next_step
             recorded.on_host(self._count_step, undo=lambda: self._go_to(*before))
         else:
@@ -162,64 +289,113 @@ class Optimizer:
         self._go_to(self.iter + 1)
 
     def _go_to(self, step: int, lr_until_next_step: float | None = None) -> None:
-        self.iter, self._lr_until_next_step = step, lr_until_next_step
+        own = vars(self)
+        own.update(iter=step, _lr_until_next_step=lr_until_next_step)
+        own.pop("half_applied", None)
+        own.pop("_restored", None)
+        if self._chosen is not None:
+            self._chosen.end_step()
         for name in self._shown:  # The program may have kept the tensor.
             getattr(self, name)
 
     def update(self, param: Tensor, grad: Tensor) -> None:
         check_pair(param, grad)
-        if self._norm_limit is not None and not self._has_clipped:
+        if self._takes_alone(param, "update"):
+            self.apply(self.name_of(param), param, grad)
+
+    def _takes_alone(self, parameter: Tensor, what: str) -> bool:
+        """Whether to update a parameter that comes by itself."""
+        if self._updating:  # `update_all` has seen the whole step.
+            return True
+        if setting := self._whole_step_setting():
             raise ArgumentError(
-                "update sees one gradient at a time, so it cannot serve clip_norm;"
+                f"{what} sees one gradient at a time, so it cannot serve {setting};"
                 " use backward_and_update"
             )
-        self.apply(self.name_of(param), param, grad)
+        return self._chosen is None or parameter in self._chosen
+
+    def _whole_step_setting(self) -> str | None:
+        """The setting, if any, that needs all of a step's gradients at once."""
+        if self._clips and self._norm_limit is not None:
+            return "clip_norm"
+        return "skip_nonfinite" if self.skip_nonfinite else None
 
     def apply(self, param_name: str, param_value: Tensor, param_grad: Tensor) -> None:
         raise NotImplementedError(f"{type(self).__name__} has no apply")
 
-    def update_all(self, pairs: Sequence[tuple[Tensor, Raw]], grad_scale: float = 1.0) -> None:
+    def update_all(self, pairs: Pairs, grad_scale: float = 1.0) -> None:
         """Update each parameter with its gradient times `grad_scale`; the gradients stay.
 
-        `clip_norm` limits the norm of these scaled gradients, so give it all of a step's.
+        `clip_norm` and `skip_nonfinite` look at the norm of these, so give it all of a step's.
         """
-        scales = self._clipping_scales(self._norms(pairs), grad_scale)
-        self._has_clipped = True
-        try:
-            for parameter, gradient in pairs:
-                if scales and gradient.size:
-                    gradient = combine("multiply", gradient, scales[gradient.backend])
-                elif grad_scale != 1:
-                    gradient = combine("multiply", gradient, grad_scale)
-                if gradient.dtype != parameter.dtype:
-                    gradient = gradient.AsType(parameter.dtype)
-                self.update(parameter, from_raw_tensor(gradient))
-        finally:
-            vars(self).pop("_has_clipped", None)
+        if self._chosen is not None:
+            pairs = [pair for pair in pairs if pair[0] in self._chosen]
+        norms = _norms(pairs) if self._whole_step_setting() else {}
+        if self.skip_nonfinite:
+            if recorded := recording():
+                recorded.obstruct("its optimizer has skip_nonfinite, which the host decides")
+            if not all(math.isfinite(each.to_array().item()) for each in norms.values()):
+                self._skip()
+                return
+            self._skipping, self._skips_in_a_row = False, 0
+            norms = {} if self._norm_limit is None else norms
+        self._changing(self._apply_all, pairs, grad_scale, norms)
 
-    def _clipping_scales(
-        self, norms: Mapping[ArrayBackend, Raw], grad_scale: float
-    ) -> dict[ArrayBackend, Raw]:
+    def _changing(self, change: Callable[..., None], *arguments: Any) -> None:
+        own, outer = vars(self), self._updating
+        own["_updating"] = True
+        try:
+            change(*arguments)
+        except BaseException:
+            self.half_applied = True
+            raise
+        finally:
+            own["_updating"] = outer
+            if self._orphans:
+                self._drop_state()
+
+    def _apply_all(self, pairs: Pairs, grad_scale: float, norms: Norms) -> None:
+        scales = self._clipping_scales(norms, grad_scale)
+        for parameter, gradient in pairs:
+            if scales and gradient.size:
+                gradient = combine("multiply", gradient, scales[gradient.backend])
+            elif grad_scale != 1:
+                gradient = combine("multiply", gradient, grad_scale)
+            if gradient.dtype != parameter.dtype:
+                gradient = gradient.AsType(parameter.dtype)
+            self.update(parameter, from_raw_tensor(gradient))
+
+    def _skip(self) -> None:
+        self._skipping = True
+        self.skipped_steps += 1
+        self._skips_in_a_row += 1
+
+    def _report_skip(self) -> None:
+        """Apart from `_skip`, so that raising does not break off an exchange."""
+        count, kind = self.skipped_steps, type(self).__name__
+        if count == self._skips_reported:
+            return
+        self._skips_reported = count
+        if self._skips_in_a_row >= MOST_SKIPS_IN_A_ROW:
+            raise DivergenceError(
+                f"{kind} has skipped {self._skips_in_a_row} steps in a row, since their gradients"
+                " were not finite. Check the data and the parameters for NaN, or lower the rate."
+            )
+        if str(count).rstrip("0") == "1":  # The first, the tenth, the hundredth.
+            warnings.warn(
+                f"{kind} skipped a step at iter {self.iter}, since its gradient was not finite;"
+                f" skipped_steps is now {count}",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+
+    def _clipping_scales(self, norms: Norms, grad_scale: float) -> dict[ArrayBackend, Raw]:
         limit = self._norm_limit
         return {
             backend: backend.updates.clipping_scale(norm, grad_scale, limit)
             for backend, norm in norms.items()
             if limit is not None
         }
-
-    def _norms(self, pairs: Sequence[tuple[Tensor, Raw]]) -> dict[ArrayBackend, Raw]:
-        """The norm of all the gradients, on each device that has a part; nothing if unclipped."""
-        if self._norm_limit is None:
-            return {}
-        held: dict[ArrayBackend, list[Raw]] = {}
-        for parameter, gradient in pairs:
-            held.setdefault(parameter.data.backend, [])
-            held.setdefault(gradient.backend, []).append(gradient)
-        norms = {backend: backend.updates.norm(each) for backend, each in held.items()}
-        if len(norms) < 2:
-            return norms
-        total = math.hypot(*(each.to_array().item() for each in norms.values()))
-        return {backend: from_array([total], backend.device, float32) for backend in norms}
 
     # State.
 
@@ -237,15 +413,47 @@ class Optimizer:
             self._taken_names.add(name)
         return name
 
+    def names_of(self, parameters: Sequence[Tensor]) -> list[str]:
+        """The same for many, with no call for those that have one."""
+        if type(self).name_of is not Optimizer.name_of or self.names.missing(parameters):
+            return [self.name_of(each) for each in parameters]
+        identities = list(map(id, parameters))
+        self.last_updated.by_id.update(dict.fromkeys(identities, self.iter))
+        return list(map(self.names.by_id.__getitem__, identities))
+
     def rename(self, names: Mapping[Tensor, str]) -> None:
         """Give the parameters the names under which an earlier run kept their states."""
-        self.names, self._taken_names, self._copies = dict(names), set(names.values()), {}
+        self.names = WeakIdDict(names, self._drop_state)
+        self._taken_names, self._copies = set(names.values()), {}
+        self.last_updated.update(dict.fromkeys(self.last_updated.missing(names), -2))  # Never.
+
+    def _drop_state(self, *names: str) -> None:
+        """The names stay taken: ranks collect garbage at different moments, and must name alike."""
+        self._orphans += names
+        if self._updating:
+            return
+        orphans, self._orphans = self._orphans, ()
+        for kind in self.state_names:
+            states = vars(self).get(kind, {})
+            if self._states_are_lent:  # What `get_states` gave must stay whole.
+                states = vars(self)[kind] = dict(states)
+            for name in orphans:
+                states.pop(name, None)
+        self._states_are_lent = False
 
     def get_states(self) -> dict[str, Any]:
         self._take_writes()
-        return {"step_counter": self.iter} | {
-            name: getattr(self, name) for name in self.state_names
-        }
+        if self.state_names and self._taken_names and not self.names:
+            warnings.warn(
+                f"{type(self).__name__} has dropped its state along with the parameters that it"
+                " trained; call get_states while their model exists",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        self._states_are_lent = True
+        states = {name: getattr(self, name) for name in self.state_names}
+        skipped = {"skipped_steps": self.skipped_steps} if self.skipped_steps else {}
+        return {"step_counter": self.iter} | states | skipped
 
     def set_states(self, states: Mapping[str, Any]) -> None:
         """Take copies of what `get_states` gave. Only the counter is required."""
@@ -259,9 +467,41 @@ class Optimizer:
             for kind in self.state_names
             if kind in states
         }
+        skipped = int(states.get("skipped_steps", 0))
+        unused = (states.keys() & _BUILT_IN_STATES) - {*self.state_names}
+        if unused and self.state_names and is_built_in(type(self)):
+            message = f"set_states: {min(unused)} is another optimizer's state, and is not used"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
         self._take_writes()
         self._go_to(step)
+        self.skipped_steps = self._skips_reported = skipped
+        self._skipping, self._skips_in_a_row = False, 0
         vars(self).update(copies)
+
+
+def _norms(pairs: Pairs) -> Norms:
+    """The norm of all the gradients, on each device that has a part."""
+    held: dict[ArrayBackend, list[Raw]] = {}
+    for parameter, gradient in pairs:
+        held.setdefault(parameter.data.backend, [])
+        held.setdefault(gradient.backend, []).append(gradient)
+    norms = {backend: backend.updates.norm(each) for backend, each in held.items()}
+    if len(norms) < 2:
+        return norms
+    total = math.hypot(*(each.to_array().item() for each in norms.values()))
+    return {backend: from_array([total], backend.device, float32) for backend in norms}
+
+
+class _Filtered(BackwardPass):
+    def __init__(self, y: Tensor, only: Parameters) -> None:
+        super().__init__(y)
+        self.parameters = [each for each in self.parameters if each in only]
+
+    def run(self, dy: Any = None, slots: Any = None, retain_graph: bool = True) -> Any:
+        wanted = set(self.parameters)
+        others = {p: p.data.empty_like() for _, ps in self._steps for p in ps if p not in wanted}
+        pairs = super().run(dy, slots and {**slots, **others}, retain_graph)
+        return (pair for pair in pairs if pair[0] in wanted)
 
 
 def check_pair(parameter: Tensor, gradient: Tensor) -> None:

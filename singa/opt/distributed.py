@@ -1,14 +1,16 @@
 """Data-parallel training, as a wrapper around any optimizer."""
 
 import math
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from singa import _profiling
+from singa._core.storage import recording
 from singa.autograd import engine
 from singa.dist import launcher, strategies, uneven
 from singa.dist.accumulation import Accumulation
@@ -23,7 +25,9 @@ from singa.dist.replicas import Replicas
 from singa.dist.scheduler import Differentiate, Scheduler, Strategy, Updater
 from singa.errors import ArgumentError
 from singa.layer.discovery import held_states
-from singa.opt.base import Optimizer, check_pair
+from singa.opt.attributes import Checked, programs_names
+from singa.opt.base import Optimizer, Pairs, check_pair
+from singa.opt.schedules import DecayScheduler
 from singa.opt.sgd import SGD
 from singa.tensor import Tensor, float16, float32, int32
 
@@ -61,13 +65,27 @@ def _begin_pass(parameters: Sequence[Tensor]) -> None:
 engine.pass_listeners.append(_begin_pass)
 
 
-class DistOpt:
+class DistOpt(Checked):
     """Every rank applies the mean of all ranks' gradients.
 
     The ranks are those of the MPI launcher, or with `nccl_id` the `world_size` processes that
     were given it. `gpu_num` and `gpu_per_node` are the classic names of `local_rank` and
     `world_size`. With `sync_params`, all adopt rank 0's value of a parameter at its first update.
+
+    The wrapped optimizer's settings and counters, such as `lr`, can be read and assigned here.
     """
+
+    opt: Optimizer
+    communicator: Communicator
+    world_size: int
+    global_rank: int
+    rank_in_global: int
+    local_rank: int
+    rank_in_local: int
+    replicas: Replicas
+    scheduler: Scheduler
+    residuals: strategies.Residuals
+    partial: strategies.Partial
 
     def __init__(
         self,
@@ -84,8 +102,8 @@ class DistOpt:
         self.opt = SGD() if opt is None else opt
         if not isinstance(self.opt, Optimizer):
             raise ArgumentError(f"DistOpt wraps an opt.Optimizer, not {type(opt).__name__}")
-        rank = gpu_num if local_rank is None else local_rank
-        size = gpu_per_node if world_size is None else world_size
+        rank = _either(local_rank=local_rank, gpu_num=gpu_num)
+        size = _either(world_size=world_size, gpu_per_node=gpu_per_node)
         if nccl_id is not None:
             self.communicator = Communicator(rank, size, nccl_id, buffSize)
         elif size in (None, 1) or launcher.started_several():
@@ -95,12 +113,43 @@ class DistOpt:
         self.world_size = self.communicator.world_size
         self.global_rank = self.rank_in_global = self.communicator.global_rank
         self.local_rank = self.rank_in_local = self.communicator.local_rank
+        if world_size not in (None, self.world_size):
+            warnings.warn(
+                f"DistOpt: world_size={world_size} has no effect without an nccl_id;"
+                f" the launcher started {self.world_size} ranks",
+                RuntimeWarning,
+                stacklevel=2,
+            )
         self._collectives = self.communicator.collectives
         self.replicas = Replicas(self._collectives, sync_params)
         self.scheduler = Scheduler(self._collectives, self.replicas)
+        self.scheduler.consistency.watches_parameters = sync_params
         self._accumulation = Accumulation()
         self.residuals = strategies.Residuals(self._accumulation)
         self.partial = strategies.Partial()
+
+    def _is_forwarded(self, name: str) -> bool:
+        """Not the optimizer's methods, which would update without an exchange."""
+        inner = vars(self).get("opt")
+        if inner is None or name[0] == "_" or not hasattr(inner, name):
+            return False
+        value = getattr(inner, name)
+        return isinstance(value, DecayScheduler) or not callable(value)
+
+    def _set_elsewhere(self, name: str, value: Any) -> bool:
+        if forwarded := self._is_forwarded(name):
+            setattr(self.opt, name, value)
+        return forwarded
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if name not in programs_names(type(self)) and self._is_forwarded(name):
+                return getattr(self.opt, name)
+            return object.__getattribute__(self, name)  # For its error.
+
+    def register(self, param_group: object, config: Mapping[str, Any]) -> None:
+        self.opt.register(param_group, config)
 
     def set_clip_norm(self, limit: float | None) -> None:
         """The wrapped optimizer's. It clips the ranks' mean gradient."""
@@ -117,7 +166,7 @@ class DistOpt:
     ) -> None:
         """Apply the mean gradient. The threshold affects only the speed."""
         with self._collectives.checking("backward_and_update"):
-            backward = _checked_pass(loss, threshold)
+            backward = self._checked_pass(loss, threshold)
         self._train(strategies.Dense(), backward, threshold, retain_graph)
 
     def backward_and_update_half(
@@ -129,7 +178,7 @@ class DistOpt:
     ) -> None:
         """The same over float16, with each rank's gradients clipped to `clip_Value` if asked."""
         with self._collectives.checking("backward_and_update_half"):
-            backward = _checked_pass(loss, threshold)
+            backward = self._checked_pass(loss, threshold)
             if clipping and not (isinstance(clip_Value, Real) and clip_Value > 0):
                 raise ArgumentError(f"clip_Value must be a positive number, not {clip_Value!r}")
         self._train(strategies.Half(clip_Value if clipping else math.inf), backward, threshold)
@@ -139,7 +188,7 @@ class DistOpt:
     ) -> None:
         """Apply this rank's own gradients, then average one group of parameters, each in turn."""
         with self._collectives.checking("backward_and_partial_update"):
-            backward = _checked_pass(loss, threshold)
+            backward = self._checked_pass(loss, threshold)
         self._train(self.partial, backward, threshold)
 
     def backward_and_sparse_update(
@@ -155,11 +204,20 @@ class DistOpt:
         With `corr`, what is not sent is added to the next step's gradient.
         """
         with self._collectives.checking("backward_and_sparse_update"):
-            backward, selection = _checked_pass(loss, threshold), Selection.checked(spars, topK)
+            backward, selection = (
+                self._checked_pass(loss, threshold),
+                Selection.checked(spars, topK),
+            )
         residuals = self.residuals if corr else None
         self._train(strategies.Sparse(selection, residuals), backward, threshold)
 
     backward_and_spars_update = backward_and_sparse_update
+
+    def _checked_pass(self, loss: Tensor, threshold: float | None) -> engine.BackwardPass:
+        if threshold is not None and not (isinstance(threshold, Real) and threshold >= 0):
+            raise ArgumentError(f"threshold must be a number of elements, not {threshold!r}")
+        self._accumulation.weight_with_next()
+        return self.opt._backward_pass(loss)
 
     def _train(
         self,
@@ -174,23 +232,56 @@ class DistOpt:
             with _profiling.phase("backward"):
                 self._accumulation.add(parameters, differentiate)
             return
-        if self._accumulation.batches:
-            parameters, differentiate = self._accumulation.ending_with(parameters, differentiate)
-        updater = Updater(self.opt.update_all, whole=self.opt._norm_limit is not None)
-        for parameter in parameters:  # So that names do not depend on the groups.
-            self.opt.name_of(parameter)
-        with _profiling.phase("backward"):
-            self.scheduler.step(strategy, parameters, differentiate, updater, threshold)
-        self.step()
+        if self.accumulating:
+            share = self._share_of_a_batch()
+            parameters, differentiate = self._accumulation.ending_with(
+                parameters, differentiate, share
+            )
+        opt, updated = self.opt, False
+
+        def update_all(pairs: Pairs, scale: float) -> None:
+            nonlocal updated
+            opt.update_all(pairs, scale)
+            updated = True
+
+        skip = opt._skip if opt.skip_nonfinite else None
+        updater = Updater(update_all, bool(opt._whole_step_setting()), opt.shared_settings, skip)
+        opt.names_of(parameters)  # So that names do not depend on the groups.
+        try:
+            with _profiling.phase("backward"):
+                self.scheduler.step(strategy, parameters, differentiate, updater, threshold)
+        except BaseException:
+            opt.half_applied |= updated
+            raise
+        if opt._skipping:
+            self.scheduler.discard_buckets()
+        opt._end_step(self.step)
+
+    def _share_of_a_batch(self) -> float:
+        """The factor on this rank's sum that makes the ranks' mean that of all their batches."""
+        own = self._accumulation.weight_with_next()
+        if own is None:
+            return 1 / (self._accumulation.batches + 1)
+        if recorded := recording():
+            recorded.obstruct("its batches have weights")
+        asked = self._collectives.group.propose("a step of batches with weights", own, True)
+        with self._collectives.stats.waiting():
+            weights = [each for each in asked.values() if each is not None]
+        if not any(weights):
+            self._accumulation.clear()
+            raise ArgumentError("accumulate: all the batches of this step have a weight of 0")
+        return len(weights) / math.fsum(weights)
 
     def update(self, param: Tensor, grad: Tensor) -> None:
         """Update with the mean gradient, summing `grad` first unless the program has."""
         check_pair(param, grad)
-        if self.accumulating or self.opt._norm_limit is not None:
+        if self.accumulating:
             raise ArgumentError(
-                "update sees one gradient at a time, so it cannot serve"
-                f" {'accumulate()' if self.accumulating else 'clip_norm'}; use backward_and_update"
+                "update sees one gradient at a time, so it cannot serve accumulate();"
+                " use backward_and_update"
             )
+        if not self.opt._takes_alone(param, "update"):
+            return
         gradient, summing = grad.data, _who_sums.update_sums()
         if summing:
             gradient, narrow = gradient.AsType(float32), grad.dtype == float16
@@ -213,22 +304,29 @@ class DistOpt:
         self.opt.step()
 
     @contextmanager
-    def accumulate(self, enabled: bool = True) -> Iterator[None]:
+    def accumulate(self, enabled: bool = True, weight: float | None = None) -> Iterator[None]:
         """Within it, the `backward_and_*` methods only keep this rank's gradients.
 
         The next call outside takes one step, in its own mode, with the mean of those and its own.
+        With a `weight` for every batch, such as its size, that is the weighted mean over all ranks.
         """
+        with self._collectives.checking("accumulate"):
+            if weight is not None and not (isinstance(weight, Real) and 0 <= weight < math.inf):
+                raise ArgumentError(f"weight must be a number, 0 or more, not {weight!r}")
         accumulation = self._accumulation
-        before, accumulation.deferring = accumulation.deferring, bool(enabled)
+        before = accumulation.deferring, accumulation.weight
+        accumulation.deferring = bool(enabled)
+        accumulation.weight = None if weight is None else float(weight)
         try:
             yield
         finally:
-            accumulation.deferring = before
+            accumulation.deferring, accumulation.weight = before
 
     @property
     def accumulating(self) -> bool:
-        """Whether the next batch is one of several in its step."""
-        return self._accumulation.deferring or self._accumulation.batches > 0
+        """Whether the next batch is one of several in its step, or has a weight."""
+        kept = self._accumulation
+        return kept.deferring or kept.batches > 0 or kept.weight is not None
 
     @contextmanager
     def join(self) -> Iterator[None]:
@@ -324,7 +422,9 @@ class DistOpt:
         self.communicator.wait()
 
 
-def _checked_pass(loss: Tensor, threshold: float | None) -> engine.BackwardPass:
-    if threshold is not None and not (isinstance(threshold, Real) and threshold >= 0):
-        raise ArgumentError(f"threshold must be a number of elements, not {threshold!r}")
-    return engine.BackwardPass(loss)
+def _either(**names: int | None) -> int | None:
+    """The value of an argument that has two names."""
+    values = {value for value in names.values() if value is not None}
+    if len(values) > 1:
+        raise ArgumentError(f"DistOpt: {' and '.join(names)} name one argument, but they differ")
+    return values.pop() if values else None

@@ -1,7 +1,8 @@
 """What the built-in optimizers share: one pass, in place, over all the parameters of a step."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
 from singa._core.storage import recording
 from singa._core.tensor import Tensor as Raw
@@ -9,7 +10,8 @@ from singa._core.tensor import empty
 from singa.backend.array import ArrayBackend
 from singa.backend.updates import Rule, Update
 from singa.errors import ArgumentError
-from singa.opt.base import Optimizer, check_float, check_pair
+from singa.opt.attributes import is_built_in, known_names, setting_meant_by, unused_keys
+from singa.opt.base import Norms, Optimizer, Pairs, check_float, check_pair
 from singa.tensor import Tensor, float32, from_raw_tensor
 
 Moments = tuple[dict[str, Tensor] | None, dict[str, Tensor] | None]
@@ -26,24 +28,32 @@ class FusedOptimizer(Optimizer):
 
     def apply(self, param_name: str, param_value: Tensor, param_grad: Tensor) -> None:
         check_pair(param_value, param_grad)
-        self.name_of(param_value, param_name)
-        self._descend([(param_value, param_grad.data)], 1.0, {})
+        if self._takes_alone(param_value, "apply"):
+            self.name_of(param_value, param_name)
+            self._changing(self._descend, [(param_value, param_grad.data)], 1.0, {})
 
-    def update_all(self, pairs: Sequence[tuple[Tensor, Raw]], grad_scale: float = 1.0) -> None:
+    def _apply_all(self, pairs: Pairs, grad_scale: float, norms: Norms) -> None:
         if type(self).apply is FusedOptimizer.apply and type(self).update is Optimizer.update:
-            self._descend(pairs, grad_scale, self._norms(pairs))
+            self._descend(pairs, grad_scale, norms)
         else:  # A subclass expects to see each parameter.
-            super().update_all(pairs, grad_scale)
+            super()._apply_all(pairs, grad_scale, norms)
 
-    def _descend(
-        self,
-        pairs: Sequence[tuple[Tensor, Raw]],
-        grad_scale: float,
-        norms: Mapping[ArrayBackend, Raw],
-    ) -> None:
+    def register(self, param_group: object, config: Mapping[str, Any]) -> None:
+        kind = type(self)
+        known = [name for name in self.default_config if name != "clip_norm" or not self._clips]
+        for name in unused_keys(kind, config, known):
+            if is_built_in(kind) or setting_meant_by(name):
+                raise ArgumentError(
+                    f"register: {kind.__name__} has no setting {name} for a group of parameters;"
+                    f" it has {', '.join(known)}"
+                )
+        super().register(param_group, config)
+
+    def _descend(self, pairs: Pairs, grad_scale: float, norms: Norms) -> None:
         groups: dict[tuple[ArrayBackend, int], list[tuple[Tensor, Raw]]] = {}
+        configs = self._configs.by_id
         for pair in pairs:
-            key = pair[0].data.backend, id(self._configs.get(pair[0]))
+            key = pair[0].data.backend, id(configs.get(id(pair[0])))
             groups.setdefault(key, []).append(pair)
         passes = []  # All are checked before any is changed.
         for (backend, _), group in groups.items():
@@ -52,9 +62,7 @@ class FusedOptimizer(Optimizer):
         for backend, updates, rule, live in passes:
             backend.updates.step(updates, rule, norms.get(backend), live)
 
-    def _rule_now(
-        self, group: Sequence[tuple[Tensor, Raw]], grad_scale: float
-    ) -> tuple[Rule, Raw | None]:
+    def _rule_now(self, group: Pairs, grad_scale: float) -> tuple[Rule, Raw | None]:
         """Also where a CUDA graph finds the rule of each replay."""
         make = partial(self._whole_rule, group[0][0], grad_scale)
         recorded = recording()
@@ -67,28 +75,41 @@ class FusedOptimizer(Optimizer):
         return recorded.live(make, Rule.packed, purpose)
 
     def _whole_rule(self, parameter: Tensor, grad_scale: float) -> Rule:
+        # `default_config` is a plain dict, so a wrong key shows only when a step reads it.
+        for name in self.default_config.keys() - known_names(type(self)):
+            if name == "clip_norm" and not self._clips:
+                raise ArgumentError("default_config: call set_clip_norm to begin clipping")
+            if name != "clip_norm" and setting_meant_by(name):
+                raise ArgumentError(f"default_config: {type(self).__name__} has no setting {name}")
         limit = self._norm_limit or 0
         return self._rule(parameter)._replace(grad_scale=grad_scale, clip_norm=limit)
 
     def shape_of_step(self) -> tuple[bool, ...]:
         """What decides the kernels and tensors of a step, rather than their numbers."""
-        return (self._norm_limit is None,)
+        return self._norm_limit is None, bool(self.skip_nonfinite)
 
-    def _updates(self, pairs: Sequence[tuple[Tensor, Raw]], rule: Rule) -> list[Update]:
+    def _updates(self, pairs: Pairs, rule: Rule) -> list[Update]:
         """With second moments all is float32: float16 would lose squares and epsilon."""
         firsts, seconds = self._moments(rule)
         updates: list[Update] = []
-        for parameter, gradient in pairs:
+        names = self.names_of([parameter for parameter, _ in pairs])
+        for (parameter, gradient), name in zip(pairs, names, strict=True):
             value = parameter.data
             dtype = value.dtype
             if dtype != float32:
                 check_float(parameter)
                 dtype = dtype if seconds is None else float32
-            name = self.name_of(parameter)
             if not gradient.is_like(value, dtype):
                 gradient = _like(value, gradient, dtype)
-            first = None if firsts is None else _state(firsts, name, value, dtype)
-            second = None if seconds is None else _state(seconds, name, value, dtype)
+            first = second = None  # A state that fits, as all do in a steady step, costs no call.
+            if firsts is not None and (
+                name not in firsts or not (first := firsts[name].data).is_like(value, dtype)
+            ):
+                first = _state(firsts, name, value, dtype)
+            if seconds is not None and (
+                name not in seconds or not (second := seconds[name].data).is_like(value, dtype)
+            ):
+                second = _state(seconds, name, value, dtype)
             updates.append((value, gradient, first, second))
         return updates
 

@@ -11,11 +11,14 @@ from singa.device import create_cpu_device
 from singa.errors import ArgumentError
 from singa.layer.arguments import at_least
 from singa.ops import checks
+from singa.opt.attributes import Checked
 from singa.tensor import Tensor, to_numpy
 
 
-class DecayScheduler:
+class DecayScheduler(Checked):
     """Subclasses override `call`, which maps a (1,) step tensor to a (1,) value."""
+
+    init_value: float
 
     def __init__(self, init_value: float) -> None:
         self.init_value = init_value
@@ -34,6 +37,10 @@ class Constant(DecayScheduler):
 
 class ExponentialDecay(DecayScheduler):
     """init_value * decay_rate ** (step / decay_steps), the exponent floored if `staircase`."""
+
+    decay_steps: float
+    decay_rate: float
+    staircase: bool
 
     def __init__(
         self, init_value: float, decay_steps: float, decay_rate: float, staircase: bool = False
@@ -59,6 +66,9 @@ class ExponentialDecay(DecayScheduler):
 class StepDecay(DecayScheduler):
     """init_value, multiplied by `decay_rate` at each of the `milestones`, which are steps."""
 
+    milestones: list[int]
+    decay_rate: float
+
     def __init__(
         self, init_value: float, milestones: Iterable[int], decay_rate: float = 0.1
     ) -> None:
@@ -82,6 +92,9 @@ class StepDecay(DecayScheduler):
 class CosineDecay(DecayScheduler):
     """Half a cosine from init_value to `final_value` in `decay_steps`, and constant after that."""
 
+    decay_steps: int
+    final_value: float
+
     def __init__(self, init_value: float, decay_steps: int, final_value: float = 0.0) -> None:
         super().__init__(checks.number("CosineDecay", "init_value", init_value))
         self.decay_steps = at_least(1, "CosineDecay: decay_steps", decay_steps)
@@ -102,16 +115,20 @@ class WarmUp(DecayScheduler):
     Step s of the rise has (s + 1) / (steps + 1) of the schedule's first value.
     """
 
+    schedule: Setting
+    steps: int
+
     def __init__(self, schedule: Setting, steps: int) -> None:
         self.schedule = as_schedule("WarmUp: schedule", schedule)
         self.steps = at_least(0, "WarmUp: steps", steps)
 
     @property
     def init_value(self) -> float:
-        return self.schedule.init_value
+        return as_schedule("schedule", self.schedule).init_value
 
     @init_value.setter
     def init_value(self, value: float) -> None:
+        self.schedule = as_schedule("schedule", self.schedule)
         self.schedule.init_value = value
 
     def call(self, step: Tensor) -> Tensor:
@@ -170,11 +187,14 @@ class Scheduled:
         return _Configured(optimizer.default_config, self._name)
 
     def __set__(self, optimizer: Any, setting: Any) -> None:
+        self.check(optimizer, setting)
+        # A subclass may assign it before it calls the base's `__init__`.
+        vars(optimizer).setdefault("default_config", {})[self._name] = setting
+
+    def check(self, optimizer: Any, setting: Any) -> None:
         first = getattr(as_schedule(self._name, setting), "init_value", None)
         if isinstance(first, Real) and not self._least <= float(first) < self._below:
             rule = f"be below {self._below}" if float(first) >= self._below else "not be negative"
             raise ArgumentError(
                 f"{type(optimizer).__name__}: {self._name} must {rule}, not {first}"
             )
-        # A subclass may assign it before it calls the base's `__init__`.
-        vars(optimizer).setdefault("default_config", {})[self._name] = setting

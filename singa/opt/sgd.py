@@ -29,8 +29,12 @@ class SGD(FusedOptimizer):
         dtype: int = float32,
         *,
         clip_norm: float | None = None,
+        params: object = None,
+        skip_nonfinite: bool = False,
     ) -> None:
-        super().__init__(lr, dtype, clip_norm=clip_norm)
+        super().__init__(
+            lr, dtype, clip_norm=clip_norm, params=params, skip_nonfinite=skip_nonfinite
+        )
         self.momentum, self.dampening, self.weight_decay = momentum, dampening, weight_decay
         if nesterov and (self.momentum.init_value == 0 or self.dampening.init_value != 0):
             raise ArgumentError("SGD: nesterov needs a momentum and no dampening")

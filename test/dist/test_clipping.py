@@ -71,7 +71,6 @@ def test_a_subclass_keeps_a_clip_norm_of_its_own():
         def __init__(self):
             self.clip_norm = 1
             super().__init__(opt.SGD(1))
-            self.opt.clip_norm = 1
 
     sgd, p = Own(), tensor.zeros((1,))
     sgd.update(p, tensor.ones((1,)) * 5)
