@@ -495,11 +495,12 @@ def _norms(pairs: Pairs) -> Norms:
 class _Filtered(BackwardPass):
     def __init__(self, y: Tensor, only: Parameters) -> None:
         super().__init__(y)
+        self._all = self.parameters
         self.parameters = [each for each in self.parameters if each in only]
 
     def run(self, dy: Any = None, slots: Any = None, retain_graph: bool = True) -> Any:
         wanted = set(self.parameters)
-        others = {p: p.data.empty_like() for _, ps in self._steps for p in ps if p not in wanted}
+        others = {p: p.data.empty_like() for p in self._all if p not in wanted}
         pairs = super().run(dy, slots and {**slots, **others}, retain_graph)
         return (pair for pair in pairs if pair[0] in wanted)
 

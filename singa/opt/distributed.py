@@ -24,6 +24,7 @@ from singa.dist.rendezvous import NcclIdHolder
 from singa.dist.replicas import Replicas
 from singa.dist.scheduler import Differentiate, Scheduler, Strategy, Updater
 from singa.errors import ArgumentError
+from singa.layer import replication
 from singa.layer.discovery import held_states
 from singa.opt.attributes import Checked, programs_names
 from singa.opt.base import Optimizer, Pairs, check_pair
@@ -121,7 +122,7 @@ class DistOpt(Checked):
                 stacklevel=2,
             )
         self._collectives = self.communicator.collectives
-        self.replicas = Replicas(self._collectives, sync_params)
+        self.replicas = Replicas(self._collectives, sync_params, replication)
         self.scheduler = Scheduler(self._collectives, self.replicas)
         self.scheduler.consistency.watches_parameters = sync_params
         self._accumulation = Accumulation()
@@ -357,7 +358,7 @@ class DistOpt(Checked):
     def _follow(self, leader: int) -> None:
         group, states = self._collectives.group, self.opt.get_states()
         held = [each for each in states.values() if isinstance(each, Mapping)]
-        tensors = self.replicas.trained() + [
+        tensors = self.replicas.shared() + [
             entries[name]
             for entries in held
             for name in sorted(entries)

@@ -1,14 +1,13 @@
 """An optimizer's `params`: the parameters that it updates, of which some may not exist yet."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
 from typing import Any
 
 from singa import _births
 from singa._weak import WeakIdDict
 from singa.errors import ArgumentError
 from singa.layer.base import Layer
-from singa.layer.discovery import holdings
+from singa.layer.discovery import within
 from singa.tensor import Tensor
 
 
@@ -60,16 +59,11 @@ class Parameters:
         searched: set[int] = set()
         for holder in self._holders:
             if id(holder) not in searched:
-                found = holdings(holder, outside=partial(_is_above, holder))
+                found = within(holder)
                 searched.update(map(id, found.layers))
                 self._holders.update((each, None) for each in found.layers)
                 self._is_member.update((held.tensor, True) for held in found.states)
         self._searched_at = _births.count
-
-
-def _is_above(holder: object, value: object) -> bool:
-    """A generator may have a link back to its GAN, and does not own the discriminator by that."""
-    return isinstance(value, Layer) and any(each is holder for each in value._layer_tree())
 
 
 def flattened(params: object, what: str) -> Iterator[object]:
@@ -81,7 +75,7 @@ def flattened(params: object, what: str) -> Iterator[object]:
             yield from flattened(each, what)
     elif callable(params) and hasattr(params, "__self__"):
         raise ArgumentError(f"{what} got the method {params.__name__}; call it")
-    elif (found := holdings(params)).states or found.layers:
+    elif (found := within(params)).states or found.layers:
         if hasattr(params, "__weakref__"):
             yield params
         else:

@@ -23,7 +23,7 @@ class Plain(opt.Optimizer):
 class Pair(model.Model):
     def __init__(self):
         self.first, self.second = layer.Linear(3), layer.Linear(2)
-        vars(self.first)["whole"] = self
+        self.first.whole = self
 
     def forward(self, x):
         return self.second(self.first(x))
