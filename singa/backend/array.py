@@ -76,9 +76,7 @@ class ArrayBackend(ABC):
     def synchronize(self) -> None:
         """Wait for the work that has been queued."""
 
-    def result(self, dims: Shape, dtype: int = kFloat32, out: Raw | None = None) -> Raw:
-        """Uninitialised, in the layout that kernels produce."""
-        return result_for(self, dims, dtype, out)
+    result = result_for
 
     def follow(self, recipe: Affine | Flow) -> Raw:
         """The values of a deferred tensor, in new memory."""

@@ -6,8 +6,8 @@ from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
 from singa._core import channels, cublas, cudnn
+from singa._core.convolution import Passes
 from singa._core.driver import BLOCK_THREADS
-from singa._core.operands import activation, is_aligned, packed, published
 from singa._core.recipes import Affine, Flow, Norm
 from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import kFloat16, kFloat32, kInt, tunable
@@ -25,8 +25,6 @@ if TYPE_CHECKING:
     from singa.device import Device
 
 _EXTRA = "install singa's `cuda12` or `cuda13` extra"
-
-_convolution = lru_cache(maxsize=1024)(cudnn.Convolution)
 
 
 def _cupy() -> Any:
@@ -68,69 +66,39 @@ class UnfusedCudaBackend(CudaChannels, CudaPooling, CudaOrdered):
         return cublas.Handle(self.context, self.allocate)
 
     @cached_property
-    def _cudnn(self) -> cudnn.Handle:
+    def cudnn(self) -> cudnn.Handle:
         cudnn.load(library_path("cudnn"))
         return cudnn.Handle(self.context, self.scratch)
 
     def matmul(self, a: Raw, b: Raw, out: Raw | None = None) -> Raw:
         if not (len(a.dims) == len(b.dims) == 2 and tunable(a, b)):
             return super().matmul(a, b, out)
-        out = self.result((a.dims[0], b.dims[1]), out=out)
+        out = self.result((a.dims[0], b.dims[1]), kFloat32, out)
         if self.mixed:
             a, b = a.narrowed(), b.narrowed()
         self._cublas.matmul(a, b, out)
         return out
 
     def conv2d(self, x: Raw, w: Raw, bias: Raw | None, window: Window) -> Raw:
-        if not (tunable(x, w, bias) and _symmetric(window)):
+        passes = tunable(x, w, bias) and _passes(self, x.dims, w.dims, window, self.precision)
+        if not passes:
             return super().conv2d(x, w, bias, window)
-        narrow = self.mixed
-        y = activation(self, window.output_shape(x.dims, w.dims[0]), narrow)
-        if self._is_stem(x.dims, w.dims, window):
-            x, w = stem.images(self, x, window), stem.weights(self, w)
-            window = stem.window_over_blocks(window)
-        else:
-            x, w = packed(x, narrow), packed(w, narrow)
-        self._convolve(cudnn.FORWARD, x, w, y, window)
-        return published(y) if bias is None else self.add_bias(published(y), bias)
+        y = passes.forward(x, w)
+        return y if bias is None else self.add_bias(y, bias)
 
     def conv2d_input_grad(self, dy: Raw, w: Raw, x_dims: Shape, window: Window) -> Raw:
-        if not (tunable(dy, w) and _symmetric(window)):
+        passes = tunable(dy, w) and _passes(self, x_dims, w.dims, window, self.precision)
+        if not passes:
             return super().conv2d_input_grad(dy, w, x_dims, window)
-        narrow = self.mixed
-        dx = activation(self, x_dims, narrow)
-        self._convolve(cudnn.INPUT_GRAD, dx, packed(w, narrow), packed(dy, narrow), window)
-        return published(dx)
+        return passes.input_grad(dy, w)
 
     def conv2d_weight_grad(
         self, dy: Raw, x: Raw, w_dims: Shape, window: Window, out: Raw | None = None
     ) -> Raw:
-        if not (tunable(dy, x) and _symmetric(window)):
+        passes = tunable(dy, x) and _passes(self, x.dims, w_dims, window, self.precision)
+        if not passes:
             return super().conv2d_weight_grad(dy, x, w_dims, window, out)
-        narrow = self.mixed
-        dy, dw = packed(dy, narrow), self.result(w_dims, out=out)
-        if self._is_stem(x.dims, w_dims, window):
-            over_blocks = stem.window_over_blocks(window)
-            blocks = activation(self, (w_dims[0], stem.CHANNELS, *over_blocks.kernel), narrow)
-            self._convolve(cudnn.WEIGHT_GRAD, stem.images(self, x, window), blocks, dy, over_blocks)
-            stem.restore_weights(self, dw, blocks)
-            return dw
-        # Asking cuDNN for float32 from bfloat16 inputs takes nearly twice as long.
-        result = activation(self, w_dims, narrow) if narrow or not is_aligned(dw) else dw
-        self._convolve(cudnn.WEIGHT_GRAD, packed(x, narrow), result, dy, window)
-        if not narrow:
-            return result
-        self.convert(dw, result)
-        return dw
-
-    def _is_stem(self, x_dims: Shape, w_dims: Shape, window: Window) -> bool:
-        """The form has more products, so it pays only on tensor cores."""
-        suits = stem.suits(x_dims, w_dims, window)
-        return suits and self.precision != "fp32" and self.capability >= AMPERE
-
-    def _convolve(self, direction: int, x: Raw, w: Raw, y: Raw, window: Window) -> None:
-        plan = _convolution(self._cudnn, direction, x.dims, w.dims, y.dims, window, self.precision)
-        plan(x, w, y)
+        return passes.weight_grad(dy, x, out)
 
     def softmax_cross_entropy(self, x: Raw, target: Raw) -> tuple[Raw, Raw]:
         if not x.size:
@@ -172,6 +140,14 @@ class CudaBackend(Fusion, UnfusedCudaBackend):
         return channels.bias_grad(dy, out)
 
 
-def _symmetric(window: Window) -> bool:
-    """Not all of cuDNN's engines take other padding."""
-    return window.padding[0::2] == window.padding[1::2]
+@lru_cache(maxsize=1024)
+def _passes(
+    backend: UnfusedCudaBackend, x_dims: Shape, w_dims: Shape, window: Window, precision: str
+) -> Passes | None:
+    """None if the padding is not symmetric, which not all of cuDNN's engines take."""
+    if window.padding[0::2] != window.padding[1::2]:
+        return None
+    # The stem's form has more products, so it pays only on tensor cores.
+    if stem.suits(x_dims, w_dims, window) and precision != "fp32" and backend.capability >= AMPERE:
+        return stem.StemPasses(backend, x_dims, w_dims, window)
+    return Passes(backend, x_dims, w_dims, window)

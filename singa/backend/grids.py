@@ -1,12 +1,11 @@
 """How the GPU's kernels divide their work, and the structs that tell them the shapes."""
 
-import math
 import struct
 from functools import lru_cache
 
 from singa._core.operands import WIDE_BYTES
 from singa._core.tensor import Tensor as Raw
-from singa.backend.settings import Shape, Window
+from singa.backend.settings import Shape
 
 WARP = 32
 
@@ -22,15 +21,3 @@ def walk(dims: Shape, target_strides: Shape, source_strides: Shape) -> bytes:
     axes = sorted(zip(target_strides, dims, source_strides, strict=True), reverse=True)
     _, lengths, strides = zip(*[(0, 1, 0)] * (4 - len(axes)), *axes, strict=True)
     return struct.pack("8q", *lengths, *strides)
-
-
-@lru_cache(maxsize=1024)
-def pooling(dims: Shape, window: Window) -> bytes:
-    """The Pooling of pooling.cu."""
-    sizes = *dims[1:], *window.output_shape(dims, dims[1])[2:]
-    return struct.pack("11i", *sizes, *window.kernel, *window.stride, *window.padding[0::2])
-
-
-def winner_bytes(window: Window) -> int:
-    """The size of the number by which max pooling remembers a cell of its window."""
-    return 1 if math.prod(window.kernel) <= 256 else 4

@@ -21,7 +21,7 @@ class Window(NamedTuple):
         return (self.kernel[axis] - 1) * self.dilation[axis] + 1
 
     def output_shape(self, image: Shape, channels: int) -> Shape:
-        top, bottom, left, right = self.padding
-        height = (image[2] + top + bottom - self.extent(0)) // self.stride[0] + 1
-        width = (image[3] + left + right - self.extent(1)) // self.stride[1] + 1
+        kernel, stride, (top, bottom, left, right), dilation = self
+        height = (image[2] + top + bottom - (kernel[0] - 1) * dilation[0] - 1) // stride[0] + 1
+        width = (image[3] + left + right - (kernel[1] - 1) * dilation[1] - 1) // stride[1] + 1
         return image[0], channels, height, width

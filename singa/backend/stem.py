@@ -4,13 +4,19 @@ Tensor cores are slow on 3 channels. With each block's pixels as 16 channels, a 
 stride 2 becomes a 4 x 4 one of stride 1.
 """
 
-import struct
-from functools import lru_cache
+from __future__ import annotations
 
-from singa._core.operands import activation
+import struct
+from typing import TYPE_CHECKING
+
+from singa._core import cudnn
+from singa._core.convolution import Passes
+from singa._core.operands import activation, packed, published
 from singa._core.tensor import Tensor as Raw
-from singa.backend.cuda_elements import CudaElements
 from singa.backend.settings import Shape, Window
+
+if TYPE_CHECKING:
+    from singa.backend.cuda import UnfusedCudaBackend
 
 CHANNELS = 16
 
@@ -22,42 +28,44 @@ def suits(x_dims: Shape, w_dims: Shape, window: Window) -> bool:
     return colours and plain and min(window.kernel) >= 5
 
 
-def window_over_blocks(window: Window) -> Window:
-    return Window(_halved(*window.kernel))
+class StemPasses(Passes):
+    """The input's gradient, which a stem seldom needs, is an ordinary convolution's."""
+
+    def __init__(
+        self, backend: UnfusedCudaBackend, x_dims: Shape, w_dims: Shape, window: Window
+    ) -> None:
+        super().__init__(backend, x_dims, w_dims, window)
+        height, width = ((length + 1) // 2 for length in window.kernel)
+        # The blocks that the window visits, its padding among them.
+        images = x_dims[0], CHANNELS, self.y_dims[2] + height - 1, self.y_dims[3] + width - 1
+        weights = w_dims[0], CHANNELS, height, width
+        self._over_blocks = Passes(backend, images, weights, Window((height, width)))
+        self._variant = backend.variant_for(images)
+        self._kernels = backend.kernels_for[self._variant]
+
+    def forward(self, x: Raw, w: Raw) -> Raw:
+        y = activation(self.backend, self.y_dims, self.narrow)
+        images, weights = self._images(x), self._blocks(w, (0, 0), self._over_blocks.w_dims)
+        self._over_blocks.run(cudnn.FORWARD, images, weights, y)
+        return published(y)
+
+    def weight_grad(self, dy: Raw, x: Raw, out: Raw | None) -> Raw:
+        dy, dw = packed(dy, self.narrow), self.backend.result(self.w_dims, out=out)
+        blocks = activation(self.backend, self._over_blocks.w_dims, self.narrow)
+        self._over_blocks.run(cudnn.WEIGHT_GRAD, self._images(x), blocks, dy)
+        self._kernels.depth_to_space(dw.size, blocks, dw, dw.size, _shapes(dw, (0, 0), blocks))
+        return dw
+
+    def _images(self, x: Raw) -> Raw:
+        return self._blocks(x, self.window.padding[0::2], self._over_blocks.x_dims)
+
+    def _blocks(self, pixels: Raw, corner: Shape, dims: Shape) -> Raw:
+        blocks = activation(self.backend, dims, self.narrow)
+        count = blocks.size // self._variant.width
+        self._kernels.space_to_depth(count, pixels, blocks, count, _shapes(pixels, corner, blocks))
+        return blocks
 
 
-def images(backend: CudaElements, x: Raw, window: Window) -> Raw:
-    """The blocks that the window visits, its padding among them."""
-    rows, columns = window.output_shape(x.dims, 1)[2:]
-    height, width = _halved(*window.kernel)
-    return _blocks(backend, x, window.padding[0::2], (rows + height - 1, columns + width - 1))
-
-
-def weights(backend: CudaElements, w: Raw) -> Raw:
-    return _blocks(backend, w, (0, 0), _halved(*w.dims[2:]))
-
-
-def restore_weights(backend: CudaElements, w: Raw, blocks: Raw) -> None:
-    """The inverse of `weights`, into a channels-last w."""
-    shapes = _shapes(w.dims, w.strides, (0, 0), blocks.dims[2:])
-    kernels = backend.kernels_for[backend.variant_for(blocks.dims)]
-    kernels.depth_to_space(w.size, blocks, w, w.size, shapes)
-
-
-def _halved(height: int, width: int) -> tuple[int, int]:
-    return (height + 1) // 2, (width + 1) // 2
-
-
-def _blocks(backend: CudaElements, pixels: Raw, corner: Shape, size: Shape) -> Raw:
-    dims = pixels.dims[0], CHANNELS, *size
-    variant = backend.variant_for(dims)
-    blocks = activation(backend, dims, variant.narrow)
-    count, shapes = blocks.size // variant.width, _shapes(pixels.dims, pixels.strides, corner, size)
-    backend.kernels_for[variant].space_to_depth(count, pixels, blocks, count, shapes)
-    return blocks
-
-
-@lru_cache(maxsize=64)
-def _shapes(dims: Shape, strides: Shape, corner: Shape, size: Shape) -> bytes:
+def _shapes(pixels: Raw, corner: Shape, blocks: Raw) -> bytes:
     """The Blocks of stem.cu."""
-    return struct.pack("4q7i", *strides, *dims[1:], *corner, *size)
+    return struct.pack("4q7i", *pixels.strides, *pixels.dims[1:], *corner, *blocks.dims[2:])

@@ -349,13 +349,17 @@ cdef class Tensor:
 
     def permuted(self, axes=None):
         """A view with the axes in this order, or reversed."""
-        rank = len(self.dims)
-        order = range(rank)[::-1] if axes is None else [a + rank if a < 0 else a for a in axes]
-        if sorted(order) != list(range(rank)):
-            raise ArgumentError(f"transpose: {axes} is not an order of the axes of {self.dims}")
-        result = self.alias(
-            tuple([self.dims[a] for a in order]), tuple([self.strides[a] for a in order]), 0
-        )
+        cdef Tensor result
+        if axes is None:
+            result = self.alias(self.dims[::-1], self.strides[::-1], 0)
+        else:
+            rank = len(self.dims)
+            order = [a + rank if a < 0 else a for a in axes]
+            if sorted(order) != list(range(rank)):
+                raise ArgumentError(f"transpose: {axes} is not an order of the axes of {self.dims}")
+            result = self.alias(
+                tuple([self.dims[a] for a in order]), tuple([self.strides[a] for a in order]), 0
+            )
         result.transposed = True
         return result
 

@@ -291,7 +291,8 @@ def test_a_graph_keeps_its_convolutions_plans(gpu, replays, monkeypatch):
             plans.add(self)
 
     plans, net = weakref.WeakSet(), Net(sgd())
-    monkeypatch.setattr(cuda, "_convolution", Plan)  # As if the cache dropped each at once.
+    monkeypatch.setattr(cuda.cudnn, "Convolution", Plan)
+    monkeypatch.setattr(cuda, "_passes", cuda._passes.__wrapped__)  # As if the cache kept none.
     for step in range(4):
         net(*batch(gpu, step))
     assert replays
