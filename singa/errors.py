@@ -29,6 +29,10 @@ class DivergenceError(SingaError, FloatingPointError):
     """An optimizer has skipped too many steps in a row, since their gradients were not finite."""
 
 
+class GradientWarning(RuntimeWarning):
+    """A gradient is being lost or is wrong, as it would be in SINGA."""
+
+
 class DistributedError(SingaError, RuntimeError):
     """The ranks of a job cannot meet, disagree, or lost one of their number."""
 

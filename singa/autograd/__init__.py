@@ -1,11 +1,13 @@
-"""Differentiable operations. Set `autograd.training = True` before those to be differentiated."""
+"""Differentiable operations. Write a step in `with autograd.record():` to differentiate it."""
 
 import sys
 from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from singa._core import mode as _mode
 from singa._core.tensor import Tensor as CTensor
+from singa.autograd import twins as _twins  # noqa: F401  It registers them.
 from singa.autograd.activation import (
     Elu,
     HardSigmoid,
@@ -102,7 +104,6 @@ from singa.autograd.loss import (
     softmax_cross_entropy,
 )
 from singa.autograd.operator import Dummy, Operator
-from singa.autograd.operator import Mode as _Mode
 from singa.autograd.pointwise import (
     Abs,
     Acos,
@@ -155,6 +156,7 @@ from singa.autograd.pointwise import (
     tan,
     tanh,
 )
+from singa.autograd.recording import no_grad, record
 from singa.autograd.recurrent import _RNN
 from singa.autograd.reduction import ReduceMean, ReduceSum, reduce_mean, reduce_sum
 from singa.autograd.regularization import Dropout, dropout
@@ -211,7 +213,8 @@ __all__ = [
     "embedding", "equal", "erf", "exp", "expand", "flatten", "floor", "gather", "gemm",
     "globalaveragepool", "gradients", "greater", "hardsigmoid", "identity", "infer_dependency",
     "leakyrelu", "less", "log", "matmul", "max", "mean", "min", "mse_loss", "mul", "negative",
-    "nonzero", "onehot", "pad", "pooling_2d", "pow", "prelu", "ranking_loss", "reciprocal",
+    "no_grad", "nonzero", "onehot", "pad", "pooling_2d", "pow", "prelu", "ranking_loss",
+    "reciprocal", "record",
     "reduce_mean", "reduce_sum", "relu", "reshape", "round", "rounde", "scatter_elements", "selu",
     "shape", "sigmoid", "sign", "sin", "sinh", "slice", "softmax", "softmax_cross_entropy",
     "softplus", "softsign", "space_to_depth", "split", "sqrt", "squeeze", "sub", "sum", "tan",
@@ -252,11 +255,11 @@ else:
 class _Autograd(ModuleType):
     @property
     def training(self) -> bool:
-        return _Mode.training
+        return _mode.get_flag()
 
     @training.setter
     def training(self, training: bool) -> None:
-        _Mode.training = bool(training)
+        _mode.assign_flag(bool(training))
 
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *_LAYERS, "Layer", "training"]

@@ -2,6 +2,7 @@
 
 from singa._core.tensor import Tensor as Raw
 from singa.autograd.arithmetic import Binary
+from singa.autograd.lost_gradients import setting
 from singa.autograd.operator import Builtin
 from singa.autograd.pointwise import Pointwise
 from singa.ops import checks, reduction
@@ -57,7 +58,7 @@ class LeakyRelu(Pointwise):
 
     def __init__(self, a: float) -> None:
         super().__init__()
-        self.a = checks.number(self.what, "slope", a)
+        self.a = setting(self.what, "slope", a)
 
     def settings(self) -> tuple[float, ...]:
         return (self.a,)
@@ -68,7 +69,7 @@ class Elu(Pointwise):
 
     def __init__(self, alpha: float = 1.0) -> None:
         super().__init__()
-        self.alpha = checks.number(self.what, "alpha", alpha)
+        self.alpha = setting(self.what, "alpha", alpha)
 
     def settings(self) -> tuple[float, ...]:
         return (self.alpha,)
@@ -77,8 +78,8 @@ class Elu(Pointwise):
 class _AlphaGamma(Pointwise):
     def __init__(self, alpha: float, gamma: float) -> None:
         super().__init__()
-        self.alpha = checks.number(self.what, "alpha", alpha)
-        self.gamma = checks.number(self.what, "gamma", gamma)
+        self.alpha = setting(self.what, "alpha", alpha)
+        self.gamma = setting(self.what, "gamma", gamma)
 
     def settings(self) -> tuple[float, ...]:
         return self.alpha, self.gamma

@@ -56,7 +56,7 @@ class Sub(Binary):
 
 
 class Mul(Binary):
-    what, ufunc = "mul", "multiply"
+    what, ufunc, is_product = "mul", "multiply", True
 
     def partial(self, index: int, dy: Raw) -> Raw:
         return combine("multiply", dy, self.saved[1 - index])

@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 
 from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import checked_dtype, from_array, kFloat32, kInt
+from singa.autograd.lost_gradients import check_constant, setting
 from singa.autograd.operator import Builtin, Constant
 from singa.errors import ArgumentError
 from singa.ops import checks
@@ -14,7 +15,7 @@ from singa.tensor import Tensor
 
 
 class Identity(Builtin):
-    what = "identity"
+    what, gives_view = "identity", True
 
     def forward(self, x: Raw) -> Raw:
         return x
@@ -60,7 +61,7 @@ class ConstantOfShape(Constant):
 
     def __init__(self, value: float = 0.0) -> None:
         super().__init__()
-        self.value = checks.number(self.what, "value", value)
+        self.value = setting(self.what, "value", value)
 
     def forward(self, x: Raw) -> Raw:
         y = Raw(checks.counts(self.what, "lengths", x.to_array()) or (1,), x.device())
@@ -88,6 +89,7 @@ class OneHot(Constant):
         (self.depth,) = checks.counts(
             self.what, "depth", checks.number(self.what, "depth", depth), 1
         )
+        check_constant(self.what, "values", values)
         self.values = [float(each) for each in checks.numbers(self.what, "values", values).flat]
         if len(self.values) != 2:
             raise ArgumentError(f"{self.what}: the values must be (off, on), not {self.values}")

@@ -1,9 +1,12 @@
 """Products of matrices, and the bias that follows one."""
 
+import string
+from collections.abc import Sequence
 from typing import Any
 
 from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import combine
+from singa.autograd.lost_gradients import setting
 from singa.autograd.operator import Builtin
 from singa.errors import ArgumentError
 from singa.ops import checks, linalg, reduction
@@ -11,15 +14,18 @@ from singa.tensor import Tensor
 
 
 class Matmul(Builtin):
-    what = "matmul"
+    what, is_product = "matmul", True
 
-    def forward(self, x: Raw, w: Raw) -> Raw:
+    def product(self, x: Raw, w: Raw) -> Raw:
         checks.rank("matmul", "left factor", x, 2, 3, 4)
         checks.rank("matmul", "right factor", w, 2, 3, 4)
         checks.same_floats("matmul", x, w)
         linalg.check_factors("matmul", x, w)
+        return x.backend.matmul(x, w)
+
+    def forward(self, x: Raw, w: Raw) -> Raw:
+        y = self.product(x, w)
         self.save(x, w)
-        y = x.backend.matmul(x, w)
         self.output_shape = y.dims
         return y
 
@@ -36,6 +42,62 @@ class Matmul(Builtin):
 
 def _transposed(matrices: Raw) -> Raw:
     return matrices.permuted((*range(len(matrices.dims) - 2), -1, -2))
+
+
+class Product(Matmul):
+    """With the bits of `a @ b`, and any number of leading axes."""
+
+    def product(self, x: Raw, w: Raw) -> Raw:
+        return linalg.matmul(self.what, x, w)
+
+
+class Einsum(Builtin):
+    what, is_product = "einsum", True
+
+    def __init__(self, subscripts: str) -> None:
+        super().__init__()
+        self.subscripts = subscripts
+
+    def forward(self, *operands: Raw) -> Raw:
+        y = linalg.einsum(self.subscripts, *operands)
+        self.save(*operands)
+        return y
+
+    def backward(self, dy: Raw) -> tuple[Raw | None, ...]:
+        dy = self.checked(dy)
+        return tuple(self._gradient(dy, index) if self.wants(index) else None for index in (0, 1))
+
+    def _gradient(self, dy: Raw, index: int) -> Raw:
+        """Another einsum, in which ones stand for a summed axis and an identity for a diagonal."""
+        x, other = self.saved[index], self.saved[1 - index]
+        unused = [letter for letter in string.ascii_letters if letter not in self.subscripts]
+        *inputs, output = _spelled_out(self.subscripts, self.saved, unused)
+        terms, shapes, result = [output, inputs[1 - index]], [], ""
+        for letter, length in zip(inputs[index], x.dims, strict=True):
+            is_diagonal = length > 1 and letter in result
+            result += unused.pop() if is_diagonal or length == 1 else letter
+            terms.append(letter * is_diagonal + result[-1])
+            shapes.append((length, is_diagonal))
+
+        def gradient(xp: Any, dy: Any, other: Any) -> Any:
+            fillers = ((xp.eye if square else xp.ones)(n, dtype=dy.dtype) for n, square in shapes)
+            dy = dy if output else dy.reshape(())
+            return xp.einsum(f"{','.join(terms)}->{result}", dy, other, *fillers, optimize=True)
+
+        return dy.backend.evaluate(gradient, dy, other)
+
+
+def _spelled_out(subscripts: str, operands: Sequence[Raw], unused: list[str]) -> list[str]:
+    """The operands' terms and then the result's, with letters from `unused` for the dots."""
+    terms = subscripts.replace(" ", "").replace("->", ",").split(",")
+    spans = [
+        len(x.dims) - len(term.replace("...", "")) for x, term in zip(operands, terms, strict=False)
+    ]
+    letters = "".join(unused.pop() for _ in range(max(spans)))
+    return [
+        term.replace("...", letters[len(letters) - span :])
+        for term, span in zip(terms, [*spans, len(letters)], strict=True)
+    ]
 
 
 class AddBias(Builtin):
@@ -75,8 +137,8 @@ class Gemm(Builtin):
         self, alpha: float = 1.0, beta: float = 1.0, transA: int = 0, transB: int = 0
     ) -> None:
         super().__init__()
-        self.alpha = checks.number(self.what, "alpha", alpha)
-        self.beta = checks.number(self.what, "beta", beta)
+        self.alpha = setting(self.what, "alpha", alpha)
+        self.beta = setting(self.what, "beta", beta)
         self.transA = transA
         self.transB = transB
 

@@ -1,13 +1,20 @@
-"""Losses. Each is a mean, of shape (1,). Targets get no gradient."""
+"""Losses. Each is a mean, of shape (1,). A target gets a gradient only in `record()`."""
 
 from typing import Any
 
+from singa._core import mode
 from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import combine
+from singa.autograd.lost_gradients import check_constant, setting
 from singa.autograd.operator import Builtin, bring_together, either_keyword
+from singa.device import create_cpu_device
 from singa.errors import ArgumentError
 from singa.ops import checks, sampling
+from singa.tensor import history
 from singa.tensor.base import Tensor, raw_of, unwrap
+
+_MARGIN = 1e-4  # What SINGA adds to a probability before it takes the logarithm.
+_SPENT = Raw((), create_cpu_device())
 
 
 class _Loss(Builtin):
@@ -24,27 +31,59 @@ class _Loss(Builtin):
 class _Supervised(_Loss):
     """Called as `Loss(t)(x)`, or by classic programs as `Loss()(x, t)`."""
 
+    _target: Tensor | None = None
+    _target_learns = False
+
     def __init__(self, t: Tensor | Raw | None = None) -> None:
         super().__init__()
         self.t: Raw | None = unwrap(t)
         if not isinstance(self.t, Raw | None):
             raise ArgumentError(f"{self.what}: the target must be a Tensor, not {type(t).__name__}")
+        if isinstance(t, Tensor) and (t.origin or t._cut or t._stores_grad):
+            self._target = t
+
+    def __call__(self, *xs: Tensor) -> tuple[Tensor, ...]:
+        target = xs[1] if len(xs) == 2 else self._target
+        if target is None or not history.has_history(target):
+            self._target_learns = False
+        elif mode.records():
+            self._target_learns = True
+            xs = xs[0], target
+        else:
+            self._target_learns = False
+            check_constant(self.what, "target", target)
+            xs = xs if len(xs) == 1 else (xs[0], target.detach())
+        return super().__call__(*xs)
+
+    def once(self, x: Tensor) -> Tensor:
+        """A loss that is kept for a log must not keep its target."""
+        (loss,) = self(x)
+        self._target, self.t = None, _SPENT
+        return loss
 
     def loss_and_gradient(self, x: Raw, t: Raw) -> tuple[Raw, Raw]:
         raise NotImplementedError
 
+    def target_gradient(self, x: Raw, t: Raw, dx: Raw) -> Raw:
+        raise NotImplementedError
+
     def forward(self, x: Raw, t: Raw | None = None) -> Raw:
         target = self.t or t
-        if target is None or (self.t and t):
+        if target is None or (self.t and t and t is not self.t):
             raise ArgumentError(f"{self.what}: give the target once, to the class or to the call")
         checks.rank(self.what, "input", x)
         checks.same_floats(self.what, x)
         bring_together(self.what, x, target)
         loss, dx = self.loss_and_gradient(x, target)
-        self.save(dx)
+        if self._target_learns:
+            self.save(dx, self.target_gradient(x, target, dx))
+        else:
+            self.save(dx)
         return loss
 
-    def backward(self, dy: Raw | float = 1.0) -> Raw | tuple[Raw, None]:
+    def backward(self, dy: Raw | float = 1.0) -> Raw | tuple[Raw | None, ...]:
+        if self._target_learns:
+            return tuple(self.scaled(each, dy) for each in self.saved)
         dx = self.scaled(self.saved[0], dy)
         return (dx, None) if self.t is None else dx
 
@@ -80,6 +119,18 @@ class SoftMaxCrossEntropy(_Supervised):
         even_loss, even_dx = backend.softmax_cross_entropy(x, _even_weights(x, t))
         return blend(loss, even_loss), blend(dx, even_dx)
 
+    def target_gradient(self, x: Raw, t: Raw, dx: Raw) -> Raw:
+        def gradient(xp: Any, x: Any, t: Any) -> Any:
+            mass = t.sum(1, keepdims=True)
+            # What softmax subtracts from a whole row cancels.
+            mean = xp.where(t != 0, t * x, 0).sum(1, keepdims=True) / mass
+            return xp.where(mass != 0, (mean - x) / mass, 0) * factor
+
+        if t.size == x.dims[0]:  # Classes.
+            return Raw(t.dims, t.device(), t.dtype)
+        factor = (1 - self.label_smoothing) / x.dims[0]
+        return x.backend.evaluate(gradient, x, t)
+
 
 def _even_weights(x: Raw, t: Raw) -> Raw:
     """Ones, but for the rows whose weights are all zero, which do not count."""
@@ -110,6 +161,9 @@ class CrossEntropy(_Supervised):
     def loss_and_gradient(self, x: Raw, t: Raw) -> tuple[Raw, Raw]:
         return x.backend.cross_entropy(x, _one_each(self.what, x, t))
 
+    def target_gradient(self, x: Raw, t: Raw, dx: Raw) -> Raw:
+        return x.backend.evaluate(lambda xp, p: -xp.log(p) / x.dims[0], x)
+
 
 def _one_each(what: str, x: Raw, t: Raw) -> Raw:
     """The target in x's shape; a vector serves for a column."""
@@ -130,9 +184,14 @@ class BinaryCrossEntropy(_Supervised):
         def gradient(xp: Any, p: Any, t: Any) -> Any:
             return ((1 - t) / (1 - p + margin) - t / (p + margin)) / rows
 
-        margin, rows, t = 1e-4, x.dims[0], _one_each(self.what, x, t)
+        margin, rows, t = _MARGIN, x.dims[0], _one_each(self.what, x, t)
         evaluate = x.backend.evaluate
         return evaluate(loss, x, t, dtype=x.dtype), evaluate(gradient, x, t, dtype=x.dtype)
+
+    def target_gradient(self, x: Raw, t: Raw, dx: Raw) -> Raw:
+        return x.backend.evaluate(
+            lambda xp, p: (xp.log(1 - p + _MARGIN) - xp.log(p + _MARGIN)) / x.dims[0], x
+        )
 
 
 class MeanSquareError(_Supervised):
@@ -148,6 +207,9 @@ class MeanSquareError(_Supervised):
             evaluate(lambda xp, x, t: (x - t) * (2 / count), x, t, dtype=x.dtype),
         )
 
+    def target_gradient(self, x: Raw, t: Raw, dx: Raw) -> Raw:
+        return dx.backend.sum_to(combine("multiply", dx, -1), t.dims)
+
 
 class RankingLoss(_Loss):
     """By how much `pos` fails to lead `neg` by the margin M. The mean is over the rows."""
@@ -156,7 +218,7 @@ class RankingLoss(_Loss):
 
     def __init__(self, M: float = 0.2) -> None:
         super().__init__()
-        self.M = checks.number(self.what, "margin", M)
+        self.M = setting(self.what, "margin", M)
 
     def forward(self, pos: Raw, neg: Raw) -> Raw:
         checks.rank(self.what, "input", pos)
@@ -172,23 +234,23 @@ class RankingLoss(_Loss):
 
 
 def softmax_cross_entropy(x: Tensor, t: Tensor, *, label_smoothing: float = 0.0) -> Tensor:
-    return SoftMaxCrossEntropy(t, label_smoothing=label_smoothing)(x)[0]
+    return SoftMaxCrossEntropy(t, label_smoothing=label_smoothing).once(x)
 
 
 def cross_entropy(
     x: Tensor | None = None, t: Tensor | None = None, *, y: Tensor | None = None
 ) -> Tensor:
-    return CrossEntropy(t)(either_keyword("cross_entropy", x, y))[0]
+    return CrossEntropy(t).once(either_keyword("cross_entropy", x, y))
 
 
 def binary_cross_entropy(x: Tensor, t: Tensor) -> Tensor:
-    return BinaryCrossEntropy(t)(x)[0]
+    return BinaryCrossEntropy(t).once(x)
 
 
 def mse_loss(x: Tensor, t: Tensor) -> Tensor:
     """Unlike the class, it refuses to broadcast, which is rarely meant."""
     checks.same_shape("mse_loss", raw_of("mse_loss", x), raw_of("mse_loss", t))
-    return MeanSquareError(t)(x)[0]
+    return MeanSquareError(t).once(x)
 
 
 def ranking_loss(pos: Tensor, neg: Tensor, M: float = 0.2) -> Tensor:

@@ -1,7 +1,8 @@
 """Batch normalization."""
 
+from singa._core import mode
 from singa._core.tensor import Tensor as Raw
-from singa.autograd.operator import Builtin, Mode, bring_together
+from singa.autograd.operator import Builtin, bring_together
 from singa.backend.settings import OutPair
 from singa.ops import checks
 
@@ -12,6 +13,8 @@ class BatchNorm(Builtin):
     """In training it moves the running statistics towards the batch's, by `momentum`."""
 
     what = "batch norm"
+    epsilon = EPSILON
+    is_frozen = False
 
     def __init__(self, running_mean: Raw, running_var: Raw, momentum: float) -> None:
         super().__init__()
@@ -21,7 +24,10 @@ class BatchNorm(Builtin):
 
     def forward(self, x: Raw, scale: Raw, bias: Raw) -> Raw:
         bring_together(self.what, x, scale, bias, self.running_mean, self.running_var)
-        y, mean, variance = self.normalise(x, scale, bias, Mode.training)
+        self.trained = not self.is_frozen and mode.trains()
+        y, mean, variance = self.normalise(x, scale, bias, self.trained)
+        if not (self.trained or self.is_frozen) and mode.keeps():  # A later call may move them.
+            mean, variance = mean.Clone(), variance.Clone()
         self.save(x, mean, variance, scale)
         return y
 
@@ -31,12 +37,32 @@ class BatchNorm(Builtin):
         check_channels(x, scale, bias, mean, variance)
         if training:
             mean, variance = x.backend.tracked_moments(x, mean, variance, self.momentum)
-        return x.backend.batch_norm(x, mean, variance, scale, bias, EPSILON), mean, variance
+        return x.backend.batch_norm(x, mean, variance, scale, bias, self.epsilon), mean, variance
 
-    def backward(self, dy: Raw) -> tuple[Raw, Raw, Raw]:
+    def backward(self, dy: Raw) -> tuple[Raw | None, ...]:
         x, mean, variance, scale = self.saved
-        out = self.destination(1), self.destination(2)
-        return gradients(dy, x, mean, variance, scale, EPSILON, out)
+        if self.trained:
+            out = self.destination(1), self.destination(2)
+            return gradients(dy, x, mean, variance, scale, self.epsilon, out)
+        # The statistics are constants.
+        checks.gradient_of(self.what, dy, x.dims, x)
+        dscale = dbias = None
+        if self.wants(1) or self.wants(2):
+            _, dscale, dbias = gradients(dy, x, mean, variance, scale, self.epsilon)
+        no_mean, no_bias = mean.empty_like(), scale.empty_like()
+        no_mean.SetFloatValue(0)
+        no_bias.SetFloatValue(0)
+        dx = dy.backend.batch_norm(dy, no_mean, variance, scale, no_bias, self.epsilon)
+        return dx, dscale, dbias
+
+
+class HeldBatchNorm(BatchNorm):
+    """Of a frozen layer. It uses the running statistics in training too, and leaves them."""
+
+    is_frozen = True
+
+    def __init__(self, running_mean: Raw, running_var: Raw) -> None:
+        super().__init__(running_mean, running_var, momentum=0.0)
 
 
 def check_channels(x: Raw, scale: Raw, bias: Raw, mean: Raw, variance: Raw) -> None:

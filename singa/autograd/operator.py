@@ -1,62 +1,34 @@
-"""Operators, and the graph that calling them records."""
+"""Operators. Calling one, which records a node of the graph, is in `src/core/graph.pyx`."""
 
 from __future__ import annotations
 
-import copy
 import weakref
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple, cast
+from typing import Any, ClassVar, cast
 
-from singa import _profiling
+from singa._core import graph, mode
+from singa._core.graph import Edge, Node, Origin, bring_together
 from singa._core.tensor import Tensor as Raw
+from singa.autograd import lost_gradients
 from singa.backend.array import ArrayBackend
 from singa.backend.settings import Shape
-from singa.errors import ArgumentError, GraphError
+from singa.errors import GraphError
 from singa.ops import checks
 from singa.tensor import Tensor
 
-_new = tuple.__new__  # A NamedTuple's own constructor is Python, and takes three times as long.
+__all__ = [
+    "Builtin", "Constant", "Dummy", "Edge", "NoGradientError", "Node", "Operator", "Origin",
+    "bring_together", "either_keyword", "one_or_tuple",
+]  # fmt: skip
 
 
-class Mode:
-    training = False
-    """Behind `autograd.training`: whether operators keep what their backward needs."""
+class _Mode:
+    @property
+    def training(self) -> bool:
+        return mode.keeps()
 
 
-class Origin(NamedTuple):
-    """Which output of which node a tensor is."""
-
-    node: Node
-    index: int  # type: ignore[assignment]
-
-
-class Edge(NamedTuple):
-    """Where the gradient of one input goes: to the node that made it, to a parameter, or both."""
-
-    origin: Origin | None
-    parameter: Tensor | None
-    dims: Shape
-    source: Tensor | int
-    """The input if it is a leaf; otherwise only its `id`, so that its memory can be freed."""
-
-
-class Node:
-    """One call of an operator."""
-
-    __slots__ = "__weakref__", "edges", "learns", "obstacle", "operator", "outputs"
-
-    def __init__(
-        self, operator: Operator, edges: list[Edge], outputs: Sequence[Raw], learns: bool
-    ) -> None:
-        self.operator = operator
-        self.edges = edges
-        self.outputs: list[tuple[Shape, ArrayBackend, int]] = []
-        for y in outputs:  # Before Python 3.12 a comprehension costs a call.
-            self.outputs.append((y.dims, y.backend, y.dtype))
-        self.learns = learns
-        """Whether a gradient flows through here to some parameter."""
-        self.obstacle = None if Mode.training else "it ran while autograd.training was False"
-        """Why it cannot be differentiated."""
+Mode = _Mode()
 
 
 class Operator:
@@ -71,6 +43,11 @@ class Operator:
     """If so `backward` gets copies, since one gradient may flow to several operators."""
     differentiable = True
     """If not, the results are constants, and the engine never calls `backward`."""
+    is_product = False
+    """If so it saves its first two inputs, and needs each only for the other's gradient."""
+    gives_view = False
+    """Whether its result may share its input's memory."""
+    _is_builtin = False
 
     # Class-level defaults, since programs' subclasses may skip `__init__`.
     requires_grad = False
@@ -120,13 +97,8 @@ class Operator:
     def src(self) -> list[tuple[Operator, int, Tensor | None, bool]]:
         """For each input: its creator, its `id`, itself if it has `stores_grad`, and that flag."""
         return [
-            (
-                cast(Tensor, source).creator if origin is None else origin.node.operator,
-                source if isinstance(source, int) else id(source),
-                parameter,
-                parameter is not None,
-            )
-            for origin, parameter, _, source in self._edges
+            (_creator_of(edge), edge.identity, edge.parameter, edge.parameter is not None)
+            for edge in self._edges
         ]
 
     def forward(self, *xs: Any) -> Any:
@@ -135,63 +107,14 @@ class Operator:
     def backward(self, *dys: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} has no backward")
 
-    def __call__(self, *xs: Tensor) -> tuple[Tensor, ...]:
-        if self._last_node is not None and (earlier := self._last_node()) is not None:
-            # The earlier call may yet be differentiated, so it keeps the state that it left here.
-            earlier.operator = copy.copy(self)
-            self._last_node = None
-        raws, edges, requires_grad, learns = [], [], False, False
-        backend, apart = None, False
-        for x in xs:
-            if not isinstance(x, Tensor):
-                raise ArgumentError(f"{type(self).__name__} takes Tensors, not {type(x).__name__}")
-            raw, origin, parameter = x.data, x.origin, x if x._stores_grad else None
-            raws.append(raw)
-            edges.append(_new(Edge, (origin, parameter, raw.dims, x if origin is None else id(x))))
-            requires_grad = requires_grad or x.requires_grad
-            learns = learns or parameter is not None or (origin is not None and origin[0].learns)
-            if raw.backend is not backend:
-                backend, apart = raw.backend, backend is not None
-        if apart:
-            bring_together(type(self).__name__, *raws)
-        self.requires_grad = requires_grad
-        self._saved, self._edges = None, ()
-        if _profiling.active:
-            with _profiling.operation(type(self).__name__, evaluating=not Mode.training):
-                results = self.forward(*raws)
-        else:
-            results = self.forward(*raws)
-        results = (results,) if isinstance(results, Raw) else self._several(results)
-        node = Node(self, edges, results, learns and requires_grad and self.differentiable)
-        self._last_node, self._edges, self._outputs = weakref.ref(node), edges, node.outputs
-        ys: list[Tensor] = []
-        for result in results:
-            # A result gets a handle of its own, so that moving it does not move an input.
-            y = Tensor.__new__(Tensor)
-            y.data = Raw(result) if result in raws else result
-            y.requires_grad = requires_grad
-            y.origin = _new(Origin, (node, len(ys)))
-            ys.append(y)
-        return tuple(ys)
-
-    def _several(self, results: Any) -> Sequence[Raw]:
-        if isinstance(results, tuple | list) and all(isinstance(y, Raw) for y in results):
-            return results
-        raise ArgumentError(
-            f"{type(self).__name__}.forward returned {type(results).__name__}, not raw tensors"
-        )
-
-    def save(self, *values: Any) -> None:
-        """Keep these for `backward`, if training, until an optimizer's pass has used them."""
-        if Mode.training:
-            # Handles of our own, since `to_device` and `to_type` change a tensor in place.
-            self._saved = tuple([Raw(each) if type(each) is Raw else each for each in values])
+    __call__ = graph.call
+    save = graph.save
 
     @property
     def saved(self) -> tuple[Any, ...]:
         if self._saved is None:
             raise GraphError(
-                f"{self.name} has kept nothing for its backward: autograd.training was False,"
+                f"{self.name} has kept nothing for its backward: it was not recorded,"
                 " or an optimizer has passed over it without retain_graph=True"
             )
         return self._saved
@@ -217,6 +140,7 @@ class Builtin(Operator):
 
     takes_number_at_root = False
     may_overwrite_gradients = False
+    _is_builtin = True
 
     def unshared(self, dx: Raw) -> Raw:
         """The engine writes to no gradient that it is handed, but a program that asks may."""
@@ -275,22 +199,13 @@ class Dummy(Operator):
 
 
 Tensor.leaf_creator = Dummy
+graph.connect(Tensor, lost_gradients.check_input)
 
 
-def bring_together(what: str, *tensors: Raw) -> None:
-    """Move host tensors to the GPU that the others are on, as classic programs expect."""
-    backend = tensors[0].storage.backend
-    for each in tensors:
-        if each.storage.backend is not backend:
-            break
-    else:
-        return
-    gpus = {each.device() for each in tensors if each.device().id() >= 0}
-    if len(gpus) > 1:
-        raise ArgumentError(f"{what}: the inputs are on {' and '.join(sorted(map(str, gpus)))}")
-    for gpu in gpus:
-        for each in tensors:
-            each.ToDevice(gpu)
+def _creator_of(edge: Edge) -> Operator:
+    if edge.origin is not None:
+        return edge.origin.node.operator
+    return cast(Operator, (edge.leaf or Tensor()).creator)  # An empty one stands for one now freed.
 
 
 def one_or_tuple(gradients: Sequence[Raw]) -> Raw | tuple[Raw, ...]:

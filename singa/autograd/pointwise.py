@@ -3,9 +3,10 @@
 import math
 
 from singa._core.tensor import Tensor as Raw
+from singa.autograd.lost_gradients import setting
 from singa.autograd.operator import Builtin
 from singa.backend.formulas import FORMULAS
-from singa.ops import checks, elementwise
+from singa.ops import elementwise
 from singa.tensor import Tensor
 
 
@@ -38,8 +39,8 @@ class Clip(Pointwise):
 
     def __init__(self, min: float | None, max: float | None) -> None:
         super().__init__()
-        self.min = None if min is None else checks.number(self.what, "min", min)
-        self.max = None if max is None else checks.number(self.what, "max", max)
+        self.min = None if min is None else setting(self.what, "min", min)
+        self.max = None if max is None else setting(self.what, "max", max)
 
     def settings(self) -> tuple[float, ...]:
         return (
@@ -58,6 +59,10 @@ class Negative(Pointwise):
 
 class Reciprocal(Pointwise):
     what = "reciprocal"
+
+
+class Square(Pointwise):
+    what = "square"
 
 
 class Sqrt(Pointwise):

@@ -1,7 +1,8 @@
 """The operator behind `layer.CudnnRNN`. Despite that name, it runs on every device."""
 
+from singa._core import mode
 from singa._core.tensor import Tensor as Raw
-from singa.autograd.operator import Builtin, Mode
+from singa.autograd.operator import Builtin
 from singa.autograd.recurrent_stack import RnnSettings, Unrolling
 from singa.errors import ArgumentError
 from singa.ops import checks
@@ -38,14 +39,15 @@ class _RNN(Builtin):
     def forward(self, x: Raw, hx: Raw, cx: Raw, w: Raw) -> Raw:
         checks.rank("rnn", "input", x, 3)
         lengths = unwrap(self.seq_lengths) if self.use_mask else None
-        run = Unrolling(self.handle, self._swapped(x), hx, cx, w, lengths, Mode.training)
-        self.save(run)
+        drops = bool(self.handle.dropout) and mode.trains()
+        run = Unrolling(self.handle, self._swapped(x), hx, cx, w, lengths, drops, mode.keeps())
+        self.save(run, w)  # The run reads w again, so a write to it must be noticed.
         y = self._swapped(run.y) if self.return_sequences else _last_step(run.y).Clone()
         self.output_shape = y.dims
         return y
 
     def backward(self, dy: Raw) -> tuple[Raw, Raw, Raw, Raw]:
-        (run,) = self.saved
+        run, _ = self.saved
         checks.gradient_of("rnn", dy, self.output_shape, run.y)
         if self.return_sequences:
             every_step = self._swapped(dy)

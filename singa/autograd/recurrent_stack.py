@@ -111,7 +111,7 @@ class Unrolling:
     """One run of a stack over time-major `x`, whose results are `y`, `hy` and `cy`.
 
     Past its length a sequence gives zeros and keeps its state. Only a run made for `training`
-    drops anything out or can be differentiated.
+    drops anything out, and only one that `keeps` its steps can be differentiated.
     """
 
     def __init__(
@@ -123,9 +123,10 @@ class Unrolling:
         w: Raw,
         lengths: Raw | None,
         training: bool,
+        keeps: bool,
     ) -> None:
         _check(settings, x, hx, cx, w)
-        self._settings, self._training = settings, training
+        self._settings, self._training, self._keeps = settings, training, keeps
         self._backend, self._dtype, self._w_dims = x.backend, x.dtype, w.dims
         self._time = _Timeline(x, lengths)
         flat = (w if w.dtype == kFloat32 else w.AsType(kFloat32)).reshaped((w.size,))
@@ -147,7 +148,7 @@ class Unrolling:
             rows, outputs = _as_rows(self._backend, flowing), []
             for i in self._sweeps_of(layer):
                 y, hy.write()[i], cy.write()[i] = self._sweeps[i].forward(
-                    rows, h[i], c[i], keep=self._training
+                    rows, h[i], c[i], keep=self._keeps
                 )
                 outputs.append(y)
             flowing = self._time.masked(self._backend.xp.concatenate(outputs, 2))

@@ -1,12 +1,21 @@
 """Dropout."""
 
+import functools
+import warnings
+from collections.abc import Callable
+from numbers import Integral
+from typing import Any, TypeVar, cast
+
+from singa._core import mode
 from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import combine
-from singa.autograd.operator import Builtin, Mode
+from singa.autograd.operator import Builtin
 from singa.backend import cuda_random
 from singa.backend.gpu import CupyBackend
 from singa.ops import checks, sampling
 from singa.tensor import Tensor
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class _Default(float):
@@ -24,6 +33,24 @@ def _seed_and_ratio(seed: float, ratio: float) -> tuple[int, float]:
     return checks.integer("dropout", "seed", seed), sampling.probability("dropout", "ratio", ratio)
 
 
+def _questioning_a_bare_zero(function: _Function) -> _Function:
+    """Only the caller's way of writing tells `dropout(x, 0)` from `dropout(x, seed=0)`."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        is_zero = len(args) == 2 and isinstance(args[1], Integral) and args[1] == 0
+        if is_zero and "ratio" not in kwargs:
+            warnings.warn(
+                "dropout takes this 0 for a seed, as SINGA does from 3.1 on, and drops half."
+                " Write ratio=0 to drop nothing, or seed=0.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return function(*args, **kwargs)
+
+    return cast(_Function, call)
+
+
 class Dropout(Builtin):
     """In training, zeroes each element with probability `ratio` and scales the rest to make up.
 
@@ -33,34 +60,36 @@ class Dropout(Builtin):
 
     what = "dropout"
 
+    @_questioning_a_bare_zero
     def __init__(self, seed: float = 0, ratio: float = _HALF) -> None:
         super().__init__()
         self.seed, self.ratio = _seed_and_ratio(seed, ratio)
 
     def forward(self, x: Raw) -> Raw:
         checks.same_floats(self.what, x)
-        self.dropped = Mode.training and self.ratio > 0
+        self.dropped = self.ratio > 0 and mode.trains()
         if not self.dropped:
             return x
         if isinstance(x.backend, CupyBackend):
-            self.save(x.device().random_key(), self.ratio)
-            return self._masked(x)
+            key = x.device().random_key()
+            self.save(key, self.ratio)
+            return cuda_random.dropout(x, key, self.ratio)
         mask = x.empty_like()
         sampling.bernoulli(1 - self.ratio, mask)
         if self.ratio < 1:
             mask /= 1 - self.ratio
         self.save(mask)
-        return self._masked(x)
+        return combine("multiply", x, mask)
 
     def backward(self, dy: Raw) -> Raw:
         dy = self.checked(dy)
-        return self._masked(dy) if self.dropped else dy
-
-    def _masked(self, values: Raw) -> Raw:
+        if not self.dropped:
+            return dy
         if isinstance(self.saved[0], Raw):
-            return combine("multiply", values, self.saved[0])
-        return cuda_random.dropout(values, *self.saved)
+            return combine("multiply", dy, self.saved[0])
+        return cuda_random.dropout(dy, *self.saved)
 
 
+@_questioning_a_bare_zero
 def dropout(x: Tensor, seed: float = 0, ratio: float = _HALF) -> Tensor:
     return Dropout(seed, ratio)(x)[0]

@@ -51,7 +51,7 @@ class Expand(_Repeating):
 
 
 class Tile(_Repeating):
-    """As `numpy.tile`."""
+    """As `numpy.tile`, except that too few repeats apply from axis 0."""
 
     what = "tile"
 
@@ -61,7 +61,7 @@ class Tile(_Repeating):
 
     def shapes_for(self, x: Raw) -> tuple[Shape, Shape, Shape]:
         ones = (1,) * max(len(x.dims), len(self.repeats))
-        dims, repeats = (ones[len(each) :] + each for each in (x.dims, self.repeats))
+        dims, repeats = ones[len(x.dims) :] + x.dims, self.repeats + ones[len(self.repeats) :]
         return _interleaved(ones, dims), _interleaved(repeats, dims), _multiplied(repeats, dims)
 
 

@@ -5,6 +5,7 @@ from numpy.typing import ArrayLike
 
 from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import from_array, kInt
+from singa.autograd.lost_gradients import check_constant
 from singa.autograd.operator import Builtin
 from singa.errors import ArgumentError
 from singa.ops import checks, indexing
@@ -66,6 +67,7 @@ class ScatterElements(Builtin):
     def __init__(self, indices: ArrayLike, updates: ArrayLike, axis: int = 0) -> None:
         super().__init__()
         self.indices = checks.whole_numbers(self.what, "indices", indices)
+        check_constant(self.what, "updates", updates)
         self.updates = checks.numbers(self.what, "updates", updates)
         self.axis = checks.integer(self.what, "axis", axis)
 

@@ -12,6 +12,8 @@ from singa.tensor import Tensor
 
 
 class _Reshaping(Builtin):
+    gives_view = True
+
     def new_shape(self, x: Raw) -> Shape:
         raise NotImplementedError
 
@@ -95,7 +97,7 @@ class Unsqueeze(_Reshaping):
 class Transpose(Builtin):
     """Axis i of the result is axis `perm[i]` of the input. None reverses them."""
 
-    what = "transpose"
+    what, gives_view = "transpose", True
 
     def __init__(self, perm: Sequence[int] | None) -> None:
         super().__init__()

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from singa._core.tensor import Tensor as Raw
+from singa.autograd.lost_gradients import setting
 from singa.autograd.operator import Builtin, one_or_tuple
 from singa.backend.settings import Shape
 from singa.errors import ArgumentError
@@ -114,7 +115,7 @@ class Pad(Builtin):
         super().__init__()
         self.mode = checks.choice(self.what, "mode", mode, "constant", "reflect", "edge")
         self.pads = checks.counts(self.what, "pads", pads)
-        self.constant = checks.number(self.what, "constant", constant)
+        self.constant = setting(self.what, "constant", constant)
 
     def forward(self, x: Raw) -> Raw:
         checks.rank(self.what, "input", x)

@@ -115,7 +115,7 @@ def _unroll(
     x: Raw, hx: Raw, cx: Raw, w: Raw, lengths: Raw | None, h: CudnnRNNHandle, training: bool
 ) -> Unrolling:
     _require_raw("rnn", x, hx, cx, w, *([] if lengths is None else [lengths]))
-    return Unrolling(h, x, _used(hx, h), _used(cx, h), w, lengths, training)
+    return Unrolling(h, x, _used(hx, h), _used(cx, h), w, lengths, training, training)
 
 
 def _used(state: Raw, h: CudnnRNNHandle) -> Raw:

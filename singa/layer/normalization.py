@@ -1,9 +1,8 @@
 """The batch normalization layers."""
 
+from singa._core import mode
 from singa._core.tensor import Tensor as Raw
-from singa.autograd.held import HeldBatchNorm
-from singa.autograd.normalization import BatchNorm
-from singa.autograd.operator import Mode
+from singa.autograd.normalization import BatchNorm, HeldBatchNorm
 from singa.autograd.synchronized import SyncBatchNorm
 from singa.device import Device, get_default_device
 from singa.layer.arguments import at_least
@@ -39,7 +38,7 @@ class BatchNorm2d(Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         self._follow(x, self.scale, self.bias, self.running_mean, self.running_var)
-        held = Mode.training and self._frozen_parameters is not None
+        held = self._frozen_parameters is not None and mode.trains()
         operator = HeldBatchNorm if held else self._operator
         return operator(self.running_mean.data, self.running_var.data)(x, self.scale, self.bias)[0]
 
@@ -54,6 +53,6 @@ class SyncBatchNorm2d(BatchNorm2d):
         from singa.dist.collectives import Collectives  # Slow to import.
 
         collectives = Collectives.newest
-        if Mode.training and collectives and collectives.group.size > 1:
+        if collectives and collectives.group.size > 1 and mode.trains():
             return SyncBatchNorm(mean, variance, self.momentum, collectives)
         return super()._operator(mean, variance)

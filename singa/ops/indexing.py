@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import from_array, kInt
+from singa.backend.settings import Shape
 from singa.errors import ArgumentError
 from singa.ops import checks
 
@@ -23,22 +24,52 @@ def index_vector(positions: ArrayLike, x: Raw) -> Raw:
     return from_array(np.ravel(positions), x.device(), kInt)
 
 
-def subscript(x: Raw, keys: Any) -> Raw:
-    """By SINGA's rules: an integer keeps its axis, a stop of 0 is the end, steps are ignored."""
+def subscript(dims: Shape, keys: Any) -> tuple[Region, Shape]:
+    """The region that the keys pick, and the shape of the result.
+
+    By SINGA's rules an integer keeps its axis, and going forwards a stop of 0 is the end.
+    """
     keys = keys if isinstance(keys, tuple) else (keys,)
-    if len(keys) > len(x.dims):
-        raise ArgumentError(f"indexing: shape {x.dims} does not have {len(keys)} axes")
-    region = []
-    for key, length in zip(keys, x.dims, strict=False):
-        ends = [key.start or 0, key.stop or length] if isinstance(key, slice) else [key]
-        if not all(isinstance(end, int | np.integer) for end in ends):
-            raise ArgumentError(f"indexing: a key is an integer or a slice of them, not {key!r}")
-        ends = [int(end) + length * (int(end) < 0) for end in ends]
-        start, stop = ends if isinstance(key, slice) else (ends[0], ends[0] + 1)
-        if not 0 <= start < stop <= length:
-            raise ArgumentError(f"indexing: {key} is empty or outside an axis of {x.dims}")
-        region.append(slice(start, stop))
-    return x.backend.cut(x, tuple(region))
+    dots = [position for position, key in enumerate(keys) if key is ...]
+    spare = len(dims) - sum(key is not None and key is not ... for key in keys)
+    if spare < 0:
+        raise ArgumentError(f"indexing: shape {dims} does not have {len(dims) - spare} axes")
+    rest = dots[0] if dots else len(keys)
+    region, shape = list[slice](), list[int]()
+    for key in *keys[:rest], *[slice(None)] * spare, *keys[rest + 1 :]:
+        if key is None:
+            shape.append(1)
+        else:
+            picked = _picked(key, dims, len(region))
+            region.append(
+                slice(picked.start, None if picked.stop < 0 else picked.stop, picked.step)
+            )
+            shape.append(len(picked))
+    return tuple(region), tuple(shape)
+
+
+def _picked(key: Any, dims: Shape, axis: int) -> range:
+    length = dims[axis]
+    numbers = (key.start, key.stop, key.step) if isinstance(key, slice) else (key,)
+    if not all(isinstance(each, int | np.integer | None) for each in numbers):
+        raise ArgumentError(
+            f"indexing: a key is an integer or a slice of them, not {key!r};"
+            " autograd.gather takes lists of positions"
+        )
+
+    def position(number: int | None, otherwise: int) -> int:
+        return otherwise if number is None else int(number) + length * (int(number) < 0)
+
+    if not isinstance(key, slice):
+        start, stop, step = position(key, 0), position(key, 0) + 1, 1
+    elif (step := 1 if key.step is None else int(key.step)) > 0:
+        start, stop = position(key.start, 0), position(key.stop or None, length)
+    else:
+        start, stop = position(key.start, length - 1), position(key.stop, -1)
+    is_inside = 0 <= start < stop <= length if step > 0 else -1 <= stop < start < length
+    if not (step and is_inside) and (length or key != slice(None)):
+        raise ArgumentError(f"indexing: {key} is empty or outside an axis of {dims}")
+    return range(start, stop, step)
 
 
 def concatenate(what: str, parts: Sequence[Raw], axis: int) -> Raw:

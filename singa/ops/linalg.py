@@ -1,11 +1,11 @@
 """Products of matrices and tensors, and a vector applied to each row or column of a matrix."""
 
-import math
 from typing import Any
 
 from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import combine
 from singa.backend.array import as_matrices
+from singa.backend.settings import Shape
 from singa.errors import ArgumentError
 from singa.ops import checks
 
@@ -23,16 +23,21 @@ def check_factors(what: str, a: Raw, b: Raw) -> None:
             )
 
 
-def matmul(what: str, a: Raw, b: Raw) -> Raw:
-    """The array module's own, since programs compare with NumPy's to the last bit."""
+def check_product(what: str, a: Raw, b: Raw) -> None:
     checks.tensors(what, a, b)
     checks.rank(what, "left factor", a)
     checks.rank(what, "right factor", b)
     check_factors(what, a, b)
+
+
+def matmul(what: str, a: Raw, b: Raw) -> Raw:
+    """The array module's own, since programs compare with NumPy's to the last bit."""
+    check_product(what, a, b)
     return a.backend.evaluate(lambda xp, a, b: a @ b, as_matrices(a), as_matrices(b))
 
 
-def tensordot(a: Raw, b: Raw, axes: Any) -> Raw:
+def contracted_axes(a: Raw, b: Raw, axes: Any) -> tuple[Shape, Shape]:
+    """Those of each factor that `tensordot` sums over."""
     what = "tensordot"
     checks.tensors(what, a, b)
     if not hasattr(axes, "__len__"):
@@ -41,14 +46,9 @@ def tensordot(a: Raw, b: Raw, axes: Any) -> Raw:
     if len(axes) != 2:
         raise ArgumentError(f"{what}: the axes must be a number or a pair, not {axes}")
     of_a, of_b = checks.axes_of(what, axes[0], a), checks.axes_of(what, axes[1], b)
-    summed = [a.dims[axis] for axis in of_a]
-    if summed != [b.dims[axis] for axis in of_b]:
+    if [a.dims[axis] for axis in of_a] != [b.dims[axis] for axis in of_b]:
         raise ArgumentError(f"{what}: axes {of_a} of {a.dims} and {of_b} of {b.dims} do not match")
-    a = a.permuted([*(axis for axis in range(len(a.dims)) if axis not in of_a), *of_a])
-    b = b.permuted([*of_b, *(axis for axis in range(len(b.dims)) if axis not in of_b)])
-    rows, inner, columns = a.dims[: len(a.dims) - len(of_a)], math.prod(summed), b.dims[len(of_b) :]
-    left, right = a.reshaped((math.prod(rows), inner)), b.reshaped((inner, math.prod(columns)))
-    return matmul(what, left, right).reshaped(rows + columns or (1, 1))
+    return of_a, of_b
 
 
 def einsum(subscripts: str, *operands: Raw) -> Raw:

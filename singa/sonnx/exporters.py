@@ -11,9 +11,9 @@ import numpy as np
 from onnx import numpy_helper
 
 from singa import autograd
-from singa.autograd.held import HeldBatchNorm
-from singa.autograd.normalization import EPSILON, BatchNorm
+from singa.autograd.normalization import BatchNorm
 from singa.autograd.operator import Operator
+from singa.autograd.pointwise import Square
 from singa.autograd.spatial import Convolution, Pooling
 from singa.backend.settings import Shape, Window
 from singa.sonnx.builder import Builder, Wire
@@ -98,6 +98,11 @@ def _wrap_around(graph: Builder, op: WrapAround, shapes: Shapes, x: Wire) -> Wir
     return graph.cast(x, op.dtype)
 
 
+@_exports(Square)
+def _square(graph: Builder, op: Square, shapes: Shapes, x: Wire) -> Wire:
+    return graph.add("Mul", x, x)
+
+
 @_exports(autograd.Erf)
 def _erf(graph: Builder, op: autograd.Erf, shapes: Shapes, x: Wire) -> Wire:
     """ONNX's takes integers, and gives integers for them."""
@@ -176,7 +181,7 @@ def _global_pooling(
     return graph.add("ReduceMean", x, axes=range(1, len(x.shape) - 1))
 
 
-@_exports(BatchNorm, HeldBatchNorm)
+@_exports(BatchNorm)
 def _batch_norm(
     graph: Builder, op: BatchNorm, shapes: Shapes, x: Wire, scale: Wire, bias: Wire
 ) -> Wire:
@@ -184,7 +189,7 @@ def _batch_norm(
     mean = graph.stored(f"{layer}{dot}running_mean", op.running_mean)
     variance = graph.stored(f"{layer}{dot}running_var", op.running_var)
     vectors = (graph.vector(graph.cast(each, x.dtype)) for each in (scale, bias, mean, variance))
-    epsilon, momentum = getattr(op, "epsilon", EPSILON), 1.0 - op.momentum
+    epsilon, momentum = op.epsilon, 1.0 - op.momentum
     return graph.add("BatchNormalization", x, *vectors, epsilon=epsilon, momentum=momentum)
 
 
@@ -285,7 +290,7 @@ def _tile(graph: Builder, op: autograd.Tile, shapes: Shapes, x: Wire) -> Wire:
     rank = len(shapes[0])
     if added := rank - len(x.shape):
         x = graph.add("Unsqueeze", x, axes=range(added))
-    repeats = (1,) * (rank - len(op.repeats)) + op.repeats
+    repeats = op.repeats + (1,) * (rank - len(op.repeats))
     return graph.add("Tile", x, graph.constant("repeats", repeats))
 
 

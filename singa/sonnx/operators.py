@@ -4,7 +4,7 @@ import numpy as np
 
 from singa import autograd
 from singa._core.tensor import Tensor as Raw
-from singa.autograd.normalization import BatchNorm, check_channels, gradients
+from singa.autograd.normalization import BatchNorm
 from singa.autograd.operator import Builtin, Constant
 from singa.ops import checks
 from singa.sonnx.values import DType
@@ -69,14 +69,3 @@ class BatchNormWithEpsilon(BatchNorm):
     ) -> None:
         super().__init__(running_mean, running_var, momentum)
         self.epsilon = epsilon
-
-    def normalise(self, x: Raw, scale: Raw, bias: Raw, training: bool) -> tuple[Raw, Raw, Raw]:
-        mean, variance = self.running_mean, self.running_var
-        check_channels(x, scale, bias, mean, variance)
-        if training:
-            mean, variance = x.backend.tracked_moments(x, mean, variance, self.momentum)
-        return x.backend.batch_norm(x, mean, variance, scale, bias, self.epsilon), mean, variance
-
-    def backward(self, dy: Raw) -> tuple[Raw, Raw, Raw]:
-        x, mean, variance, scale = self.saved
-        return gradients(dy, x, mean, variance, scale, self.epsilon)

@@ -11,12 +11,18 @@ from singa.tensor import Tensor
 Source = Origin | Tensor
 """The output of a call, or a leaf."""
 
-_NOT_RECORDED = "Tensor methods and operators such as * are not recorded; use singa.autograd's"
+_NOT_RECORDED = "Tensor methods and operators such as * are recorded only in autograd.record()"
 
 
 def source_of(x: Tensor | Edge) -> Source:
     origin: Origin | None = x.origin
-    return origin or (x if isinstance(x, Tensor) else cast(Tensor, x.source))
+    source = origin or (x if isinstance(x, Tensor) else x.leaf)
+    if source is None:
+        raise ArgumentError(
+            "to_onnx: a large tensor that the outputs depend on has been freed. Keep the inputs"
+            " and constants in variables until the export."
+        )
+    return source
 
 
 class Recording:

@@ -1,4 +1,4 @@
-"""Tensors. Nothing in this module is recorded for differentiation; `singa.autograd` is."""
+"""Tensors. Their operations are differentiated only inside `autograd.record()`."""
 
 from singa._core.tensor import Tensor as CTensor
 from singa.tensor.base import Tensor, float16, float32, from_raw_tensor, int32, unwrap

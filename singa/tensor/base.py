@@ -12,9 +12,12 @@ from numpy.typing import ArrayLike, NDArray
 from singa import _births
 from singa._core import tensor as _raw
 from singa._core.tensor import Tensor as CTensor
+from singa.backend.settings import Shape
 from singa.device import Device, get_default_device
 from singa.errors import ArgumentError
 from singa.ops import checks, elementwise, indexing, linalg, sampling
+from singa.tensor import history
+from singa.tensor.history import differentiable
 
 float32, float16, int32 = _raw.kFloat32, _raw.kFloat16, _raw.kInt
 
@@ -23,15 +26,21 @@ _numpy_converts = threading.local()
 
 def _operator(ufunc: str, reflected: bool = False) -> Callable[[Tensor, Tensor | float], Tensor]:
     def apply(self: Tensor, other: Tensor | float) -> Tensor:
-        left, right = (other, self) if reflected else (self, other)
-        return from_raw_tensor(_raw.combine(ufunc, unwrap(left), unwrap(right)))
+        return _combined(ufunc, other, self) if reflected else _combined(ufunc, self, other)
 
     return apply
 
 
 def _in_place(ufunc: str) -> Callable[[Tensor, Tensor | float], Tensor]:
     def apply(self: Tensor, other: Tensor | float) -> Tensor:
-        _raw.combine(ufunc, self.data, unwrap(other), self.data)
+        history.write(
+            self,
+            lambda: _raw.combine(ufunc, self.data, unwrap(other), self.data),
+            lambda old: _combined(ufunc, old, old if other is self else other),
+            self,
+            other,
+            shifts=ufunc in ("add", "subtract"),
+        )
         return self
 
     return apply
@@ -39,7 +48,14 @@ def _in_place(ufunc: str) -> Callable[[Tensor, Tensor | float], Tensor]:
 
 def _by_line(what: str, ufunc: str, lines: int) -> Callable[[Tensor, Tensor], None]:
     def apply(self: Tensor, v: Tensor) -> None:
-        linalg.update_lines(what, ufunc, unwrap(v), self.data, lines)
+        history.write(
+            self,
+            lambda: linalg.update_lines(what, ufunc, unwrap(v), self.data, lines),
+            lambda old: _combined(ufunc, old, as_line(what, v, old, lines)),
+            self,
+            v,
+            shifts=ufunc == "add",
+        )
 
     return apply
 
@@ -65,6 +81,8 @@ class Tensor:
     leaf_creator: ClassVar[Callable[[Tensor], Any]]
 
     _stores_grad = False
+    _cut: history.Cut | None = None
+    _own_write = 0  # The stamp of the last write that its history knows of.
     _creator: Any = None
     _name: str | None = None
     _lent: dict[int, Any] | None = None
@@ -100,7 +118,7 @@ class Tensor:
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickled or copied tensor is a leaf."""
-        return vars(self) | {"origin": None, "_creator": None, "birth": None, "_lent": None}
+        return vars(self) | dict.fromkeys(("origin", "_cut", "_creator", "birth", "_lent"))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -119,6 +137,14 @@ class Tensor:
     def __float__(self) -> float:
         return checks.number("float", "tensor", self.data)
 
+    def item(self) -> float:
+        """Its one element, as a Python number."""
+        value = checks.number("item", "tensor", self.data)
+        return int(value) if self.dtype == int32 else value
+
+    def __format__(self, specification: str) -> str:
+        return format(self.item(), specification) if specification else str(self)
+
     def __bool__(self) -> bool:
         """Programs write `if b:` for `if b is not None:`."""
         return True
@@ -126,9 +152,11 @@ class Tensor:
     def __len__(self) -> int:
         return self.shape[0] if self.shape else 0
 
-    def __getitem__(self, keys: int | slice | tuple[int | slice, ...]) -> Tensor:
-        """A copy. An integer keeps its axis, a stop of 0 is the end, and steps are ignored."""
-        return from_raw_tensor(indexing.subscript(self.data, keys))
+    def __getitem__(self, keys: Any) -> Tensor:
+        """A copy. An integer keeps its axis, and going forwards a stop of 0 is the end."""
+        region, dims = indexing.subscript(self.shape, keys)
+        part = _sliced(self, region)
+        return part if part.shape == dims else part.reshape(dims)
 
     def __iter__(self) -> Iterator[Tensor]:
         return (self[row] for row in range(len(self)))
@@ -267,21 +295,27 @@ class Tensor:
 
     # New tensors.
 
+    def detach(self) -> Tensor:
+        """Another tensor on the same storage, through which no gradient flows back."""
+        result = from_raw_tensor(CTensor(self.data))
+        result._cut = history.Cut.here(is_meant=True)
+        return result
+
     def copy(self) -> Tensor:
         """Another tensor on the same storage; `clone` copies the values."""
-        return from_raw_tensor(CTensor(self.data))
+        return _aliased(self)
 
     def clone(self) -> Tensor:
-        return from_raw_tensor(self.data.Clone())
+        return _converted(self, self.dtype)
 
     deepcopy = clone
 
     def reshape(self, shape: Iterable[int]) -> Tensor:
-        return from_raw_tensor(self.data.reshaped(_raw.checked_shape(shape)))
+        return _reshaped(self, _raw.checked_shape(shape))
 
     def transpose(self, axes: Sequence[int] | None = None) -> Tensor:
         order = None if axes is None else checks.integers("transpose", "axes", axes)
-        return from_raw_tensor(self.data.permuted(order))
+        return _transposed(self, order)
 
     def T(self) -> Tensor:
         return self.transpose()
@@ -290,13 +324,14 @@ class Tensor:
         return self.reshape(self.shape)
 
     def as_type(self, dtype: int | str) -> Tensor:
-        return from_raw_tensor(self.data.AsType(_dtype_code(dtype)))
+        return _converted(self, _dtype_code(dtype))
 
     def repeat(self, repeats: int | Sequence[int], axis: int | None = None) -> Tensor:
         if axis is None and np.ndim(repeats):
             raise ArgumentError(f"repeat: the counts {repeats} need an axis")
-        position = _raw.FLATTEN if axis is None else checks.axis_of("repeat", axis, self.data)
-        return from_raw_tensor(self.data.Repeat(repeats, position))
+        if axis is None:
+            return _repeated(self.reshape((self.size(),)), repeats, 0)
+        return _repeated(self, repeats, checks.axis_of("repeat", axis, self.data))
 
     # In place.
 
@@ -312,13 +347,16 @@ class Tensor:
 
     def reset_like(self, t: Tensor) -> None:
         self.data.ResetLike(raw_of("reset_like", t))
+        history.forget(self)
 
     def copy_from_numpy(self, np_array: ArrayLike, offset: int = 0) -> None:
         """Convert by value and copy in row-major order. Only the sizes must agree."""
         self.data.copy_from_array(np_array)
+        history.forget(self)
 
     def copy_data(self, t: Tensor) -> None:
-        self.data.CopyData(raw_of("copy_data", t))
+        source = raw_of("copy_data", t)
+        history.write(self, lambda: self.data.CopyData(source), lambda _: t.clone(), t)
 
     def copy_from(self, t: Tensor | NDArray[Any], offset: int = 0) -> None:
         if isinstance(t, np.ndarray):
@@ -329,21 +367,25 @@ class Tensor:
     def set_value(self, x: float, inplace: bool = True) -> Tensor:
         _only_in_place(inplace)
         self.data.SetFloatValue(checks.number("set_value", "value", x))
+        history.forget(self)
         return self
 
     def gaussian(self, mean: float, std: float, inplace: bool = True) -> Tensor:
         _only_in_place(inplace)
         sampling.gaussian(mean, std, self.data)
+        history.forget(self)
         return self
 
     def uniform(self, low: float, high: float, inplace: bool = True) -> Tensor:
         _only_in_place(inplace)
         sampling.uniform(low, high, self.data)
+        history.forget(self)
         return self
 
     def bernoulli(self, p: float, inplace: bool = True) -> Tensor:
         _only_in_place(inplace)
         sampling.bernoulli(p, self.data)
+        history.forget(self)
         return self
 
     add_row = _by_line("add_row", "add", linalg.ROWS)
@@ -367,26 +409,79 @@ class Tensor:
     __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
     __hash__ = object.__hash__
 
+    __floordiv__, __rfloordiv__ = _operator("//"), _operator("//", reflected=True)
+
     def __neg__(self) -> Tensor:
-        return from_raw_tensor(elementwise.apply("negative", self.data))
+        return _applied("negative", self)
 
-    def __floordiv__(self, rhs: Tensor | float) -> Tensor:
-        return from_raw_tensor(elementwise.floor_divide(self.data, unwrap(rhs)))
-
-    def __rfloordiv__(self, lhs: float) -> Tensor:
-        return from_raw_tensor(elementwise.floor_divide(lhs, self.data))
+    def __abs__(self) -> Tensor:
+        return _applied("abs", self)
 
     def __matmul__(self, rhs: Tensor) -> Tensor:
-        return from_raw_tensor(linalg.matmul("matmul", self.data, unwrap(rhs)))
+        return _product("matmul", self, rhs)
 
     def __eq__(self, other: object) -> Any:
         if not isinstance(other, Tensor | int | float | np.number):
             return NotImplemented
-        return from_raw_tensor(_raw.combine("equal", self.data, unwrap(other)))
+        return _combined("equal", self, other)
 
     def __ne__(self, other: object) -> bool:
         # Python would negate the truth of `==`, and a tensor is always true.
         return self is not other
+
+
+# The primitives of those methods. `singa.autograd.twins` has each once more, for `record()`.
+
+
+@differentiable
+def _combined(ufunc: str, left: Any, right: Any) -> Tensor:
+    if ufunc == "//":
+        return from_raw_tensor(elementwise.floor_divide(unwrap(left), unwrap(right)))
+    return from_raw_tensor(_raw.combine(ufunc, unwrap(left), unwrap(right)))
+
+
+@differentiable
+def _applied(name: str, x: Tensor) -> Tensor:
+    return from_raw_tensor(elementwise.apply(name, raw_of(name, x)))
+
+
+@differentiable
+def _product(what: str, a: Tensor, b: Tensor) -> Tensor:
+    return from_raw_tensor(linalg.matmul(what, unwrap(a), unwrap(b)))
+
+
+@differentiable
+def _aliased(x: Tensor) -> Tensor:
+    return from_raw_tensor(CTensor(x.data))
+
+
+@differentiable
+def _converted(x: Tensor, dtype: int) -> Tensor:
+    return from_raw_tensor(x.data.AsType(dtype))
+
+
+@differentiable
+def _reshaped(x: Tensor, dims: Shape) -> Tensor:
+    return from_raw_tensor(x.data.reshaped(dims))
+
+
+@differentiable
+def _transposed(x: Tensor, order: Shape | None) -> Tensor:
+    return from_raw_tensor(x.data.permuted(order))
+
+
+@differentiable
+def _sliced(x: Tensor, region: indexing.Region) -> Tensor:
+    return from_raw_tensor(x.data.backend.cut(x.data, region))
+
+
+@differentiable
+def _repeated(x: Tensor, repeats: int | Sequence[int], axis: int) -> Tensor:
+    return from_raw_tensor(x.data.Repeat(repeats, axis))
+
+
+def as_line(what: str, vector: Tensor, matrix: Tensor, lines: int) -> Tensor:
+    return vector.reshape(linalg.as_line(what, unwrap(vector), matrix.data, lines).dims)
 
 
 def _dtype_code(dtype: int | str) -> int:

@@ -11,6 +11,7 @@ from singa._core.tensor import NUMPY_TYPES, checked_dtype
 from singa._core.tensor import Tensor as Raw
 from singa.device import Device, create_cpu_device
 from singa.ops import checks, indexing, sampling
+from singa.tensor import history
 from singa.tensor.base import Tensor, float16, float32, from_raw_tensor, int32, raw_of
 
 
@@ -49,6 +50,10 @@ def to_numpy(t: Tensor) -> NDArray[Any]:
 
 
 def to_host(t: Tensor) -> Tensor:
+    if history.has_history(t):
+        result = t.clone().contiguous()
+        result.to_host()
+        return result
     return from_numpy(raw_of("to_host", t).to_array(), create_cpu_device())
 
 
@@ -62,7 +67,20 @@ def copy_data_to_from(
 ) -> None:
     """Copy `size` elements by their row-major positions."""
     what = "copy_data_to_from"
-    indexing.copy_range(what, raw_of(what, dst), raw_of(what, src), size, dst_offset, src_offset)
+    target, source = raw_of(what, dst), raw_of(what, src)
+
+    def value(old: Tensor) -> Tensor:
+        part = src.clone().reshape((src.size(),))[src_offset : src_offset + size]
+        part.to_device(dst.device)
+        spliced = old.reshape((old.size(),))
+        before = [spliced[:dst_offset]] if dst_offset else []
+        after = [spliced[dst_offset + size :]] if dst_offset + size < old.size() else []
+        return history.twins["_joined"](0, *before, part, *after)
+
+    history.write(
+        dst, lambda: indexing.copy_range(what, target, source, size, dst_offset, src_offset),
+        value if size else lambda old: old, dst, src,
+    )  # fmt: skip
 
 
 def zeros(shape: Iterable[int], device: Device | None = None) -> Tensor:
@@ -90,16 +108,19 @@ def ones_like(t: Tensor) -> Tensor:
 
 def gaussian(mean: float, std: float, t: Tensor) -> Tensor:
     sampling.gaussian(mean, std, raw_of("gaussian", t))
+    history.forget(t)
     return t
 
 
 def uniform(low: float, high: float, t: Tensor) -> Tensor:
     sampling.uniform(low, high, raw_of("uniform", t))
+    history.forget(t)
     return t
 
 
 def bernoulli(p: float, t: Tensor) -> Tensor:
     sampling.bernoulli(p, raw_of("bernoulli", t))
+    history.forget(t)
     return t
 
 

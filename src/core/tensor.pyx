@@ -452,13 +452,7 @@ cdef class Tensor:
         source, axis = (self.reshaped((self.size,)), 0) if axis == FLATTEN else (self, axis)
         if not -len(source.dims) <= operator.index(axis) < len(source.dims):
             raise ArgumentError(f"repeat: shape {self.dims} has no axis {axis}")
-        length, times = source.dims[axis], np.asarray(counts)
-        whole = times.dtype.kind in "iu" and times.shape in ((), (1,), (length,))
-        if not whole or (times < 0).any():
-            raise ArgumentError(
-                f"repeat: expected one count or {length}, each an integer from 0, not {counts!r}"
-            )
-        indices = from_array(np.repeat(np.arange(length), times), self.device(), kInt)
+        indices = from_array(repeated_positions(source.dims[axis], counts), self.device(), kInt)
         return self.storage.backend.take(source, indices, axis % len(source.dims))
 
     def Clone(self):
@@ -516,6 +510,16 @@ cdef class Tensor:
 
 cdef inline bint steps_by(Tensor x, Py_ssize_t axis, Py_ssize_t stride) except -1:
     return <Py_ssize_t>x.strides[axis] == stride or <Py_ssize_t>x.dims[axis] == 1
+
+
+def repeated_positions(length, counts):
+    times = np.asarray(counts)
+    whole = times.dtype.kind in "iu" and times.shape in ((), (1,), (length,))
+    if not whole or (times < 0).any():
+        raise ArgumentError(
+            f"repeat: expected one count or {length}, each an integer from 0, not {counts!r}"
+        )
+    return np.repeat(np.arange(length), times)
 
 
 cdef first_values(str what, Tensor source, length, dtype):

@@ -6,9 +6,10 @@ from operator import attrgetter
 from typing import Any
 from weakref import WeakSet
 
+from singa._core import mode
 from singa._core.storage import Storage, start_recording, stop_recording
 from singa.autograd import engine
-from singa.autograd.operator import Mode, Node, Operator, Origin
+from singa.autograd.operator import Node, Operator, Origin
 from singa.backend.capture import Capture, CaptureFailed, Graph
 from singa.backend.recording import Recording
 from singa.errors import DistributedError, GraphError
@@ -51,7 +52,7 @@ class Plan:
         self._inputs: list[Tensor] = []
         self._written_inputs: list[bool] = []
         self._results: Any = None
-        self._training_after = Mode.training
+        self._training_after = mode.snapshot()
 
     def rehearse(self, call: Call) -> Any:
         rehearsal, handles = self.rehearsal, _handles_of(call.inputs, call.args, call.kwargs)
@@ -112,7 +113,7 @@ class Plan:
         self.guards.settings.renew()
         known = self.guards.storages | {each.data.storage for each in inputs}
         capture = Capture(self.rehearsal, known, self.guards.settings.change)
-        training, (args, kwargs) = Mode.training, call.with_inputs(inputs)
+        training, (args, kwargs) = mode.snapshot(), call.with_inputs(inputs)
         handles = _handles_of(inputs, args, kwargs)
         try:
             if not capture.begin():
@@ -135,11 +136,11 @@ class Plan:
             self.obstacle = capture.obstacle or self._effect(handles) or _unfit(results, True)
             if self.obstacle:
                 return results
-            self.graph, self._training_after = capture.graph, Mode.training
+            self.graph, self._training_after = capture.graph, mode.snapshot()
             self._written_inputs = [each.data.storage in capture.written for each in inputs]
             self._results = mapped(results, self._template)
             return self._copy_results(call)
-        Mode.training = training
+        mode.restore(training)
         return self._step(*call.args, **call.kwargs)
 
     def replay(self, call: Call) -> Any:
@@ -147,7 +148,7 @@ class Plan:
         self.ranks.repeat()
         self._fill_inputs(call)
         self.graph.replay()
-        Mode.training = self._training_after
+        mode.restore(self._training_after)
         for x, own, written in zip(call.inputs, self._inputs, self._written_inputs, strict=True):
             if written:
                 x.data.CopyData(own.data)

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from singa._core import mode
 from singa._core.tensor import Tensor as Raw
-from singa.autograd.operator import Mode
 from singa.backend.gpu import CupyBackend
 from singa.device import get_precision
 from singa.tensor import Tensor
@@ -58,7 +58,7 @@ class Call:
         self.backend: CupyBackend | None = None
         self.obstacle: str | None = None
         self.key: Hashable = (
-            Mode.training,
+            mode.snapshot(),
             get_precision(),
             self._key_of(args),
             self._key_of(kwargs),

@@ -8,8 +8,7 @@ import numpy as np
 from singa import autograd
 from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import combine
-from singa.autograd.held import HeldBatchNorm
-from singa.autograd.normalization import EPSILON, BatchNorm
+from singa.autograd.normalization import EPSILON, BatchNorm, HeldBatchNorm
 from singa.errors import ArgumentError
 from singa.sonnx.importers.registry import Numbers, Wanted, axes_in, axis_in, imports
 from singa.sonnx.operators import BatchNormWithEpsilon
