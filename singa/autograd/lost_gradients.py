@@ -90,7 +90,7 @@ def check_loss(loss: Tensor) -> None:
             _warn_once(
                 cut, "cut", f"the loss's gradient ignores the write at {cut}. {_CURE} to have it."
             )
-    elif cut := loss._cut or (node and node.cut):
+    elif cut := loss._cut or (node.cut if node else None):
         cause = "detach()" if cut.is_meant else "Tensor's own operators or functions"
         cure = "" if cut.is_meant else f" {_CURE}, which differentiates them."
         raise GraphError(f"the loss reaches no parameter: {cause} cut its history at {cut}.{cure}")

@@ -57,7 +57,7 @@ def _constant(what: str, number: Any, beside: Tensor) -> Tensor:
     if not isinstance(number, int | float | np.integer | np.floating):
         raise TypeError(f"{what}: expected a tensor or a number, not {type(number).__name__}")
     raw = empty(beside.data.backend, (1,), float32)
-    raw.SetFloatValue(np.float32(number))
+    raw.SetFloatValue(float(np.float32(number)))
     return from_raw_tensor(raw)
 
 

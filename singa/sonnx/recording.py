@@ -11,7 +11,7 @@ from singa.tensor import Tensor
 Source = Origin | Tensor
 """The output of a call, or a leaf."""
 
-_NOT_RECORDED = "Tensor methods and operators such as * are recorded only in autograd.record()"
+_NOT_RECORDED = "Tensor methods and operators such as * are not recorded outside autograd.record()"
 
 
 def source_of(x: Tensor | Edge) -> Source:

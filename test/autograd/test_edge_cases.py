@@ -49,8 +49,8 @@ def test_large_logits_do_not_overflow(dev):
         (given(autograd.clip, -1, 1), [-2, -1, 1, 2], [-1, -1, 1, 1], [0, 1, 1, 0]),
         (autograd.round, [-2.5, 0.49999997, 0.5, 2**23 + 1], [-3, 0, 1, 2**23 + 1], [0] * 4),
         (autograd.rounde, [-2.5, 0.5, 1.5, 3], [-2, 0, 2, 3], [0] * 4),
-        (lambda x: autograd.pow(x, x * 0), [0, 2], [1, 1], [0, 0]),
-        (lambda x: autograd.pow(x * 0, x), [0, 2], [1, 0], [0, 0]),
+        (lambda x: autograd.pow(x, x.detach() * 0), [0, 2], [1, 1], [0, 0]),
+        (lambda x: autograd.pow(x.detach() * 0, x), [0, 2], [1, 0], [0, 0]),
         (given(autograd.dropout, 1.0), [3], [0], [0]),
     ],
 )

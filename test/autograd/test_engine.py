@@ -7,7 +7,7 @@ from support.arrays import assert_close, assert_equal, parameter
 from singa import autograd, layer, opt, tensor
 from singa.autograd import add, mul
 from singa.autograd.engine import BackwardPass
-from singa.errors import ArgumentError, GraphError
+from singa.errors import ArgumentError, GradientWarning, GraphError
 
 
 def values(loss, *parameters, dy=None):
@@ -80,8 +80,9 @@ def test_an_optimizer_frees_the_graph_unless_told_to_retain_it():
     a = parameter([3.0])
     loss, sgd = mul(a, a), opt.SGD(0)
     sgd(loss, retain_graph=True)
-    assert values(loss, a) == values(loss, a) == [6]
-    sgd(loss)
+    with pytest.warns(GradientWarning, match="overwritten .* by an optimizer's step"):
+        assert values(loss, a) == values(loss, a) == [6]
+        sgd(loss)
     with pytest.raises(GraphError, match="retain_graph=True"):
         sgd(loss)
 

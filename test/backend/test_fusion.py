@@ -11,6 +11,7 @@ from support.devices import require_module
 from singa import autograd, layer, tensor
 from singa._core.tensor import channels_last
 from singa.backend.fusion import Fusion
+from singa.errors import GradientWarning
 
 DIMS = 3, 5, 4, 3
 
@@ -158,8 +159,9 @@ def test_a_result_overwritten_before_backward_loses_its_mask(fused):
     def program():
         x = image(fused)
         y = relu(norm(fused)(x))
-        y.copy_from_numpy(normal(*DIMS, seed=3))
-        return with_gradients(y, x)
+        y.data.copy_from_array(normal(*DIMS, seed=3))
+        with pytest.warns(GradientWarning, match="overwritten"):
+            return with_gradients(y, x)
 
     both_ways(fused, program)
 

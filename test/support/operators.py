@@ -145,7 +145,8 @@ def gather(axis, indices):
 
 
 def tile(repeats, shape):
-    return rearranged(given(autograd.tile, repeats), given(np.tile, repeats), shape)
+    from_the_front = *np.atleast_1d(repeats), *[1] * (len(shape) - np.size(repeats))
+    return rearranged(given(autograd.tile, repeats), given(np.tile, from_the_front), shape)
 
 
 def dropout(x):

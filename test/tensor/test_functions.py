@@ -74,7 +74,9 @@ FUNCTIONS = {
     "contiguous": (tensor.contiguous, np.copy, [CUBE]),
     "an integer keeps its axis": (lambda x: x[-1, np.int64(1)], lambda x: x[1:, 1:2], [CUBE]),
     "slices": (lambda x: x[:, 1:, :-1], lambda x: x[:, 1:, :-1], [CUBE]),
-    "a stop of 0 and a step": (lambda x: x[1:0, ::2], lambda x: x[1:], [MATRIX]),
+    "a stop of 0 and a step": (lambda x: x[1:0, ::2], lambda x: x[1:, ::2], [MATRIX]),
+    "backwards": (lambda x: x[::-1, -1:0:-2], lambda x: x[::-1, -1:0:-2], [MATRIX]),
+    "dots and a new axis": (lambda x: x[None, ..., 1], lambda x: x[None, :, 1:2], [MATRIX]),
 }
 
 
@@ -191,7 +193,8 @@ def test_a_raw_result_is_wrapped_and_shared(dev):
         (lambda t: t[:3], "slice(None, 3, None) is empty or outside"),
         (lambda t: t[0, 0, 0], "(2, 3) does not have 3 axes"),
         (lambda t: t[[0]], "an integer or a slice of them, not [0]"),
-        (lambda t: t[...], "an integer or a slice of them, not Ellipsis"),
+        (lambda t: t[[0]], "an integer or a slice of them, not [0]"),
+        (lambda t: t[::0], "is empty or outside"),
         (float, "float: the tensor must be one number, not of shape (2, 3)"),
         (lambda t: np.asarray(t, np.float64, copy=False), "without a copy"),
         (lambda t: t @ t, "matmul: (2, 3) has 3 columns but (2, 3) has 2 rows"),

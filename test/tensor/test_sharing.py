@@ -16,7 +16,7 @@ from support.devices import require_module
 from support.ranks import worlds
 
 from singa import autograd, device, layer, opt, tensor
-from singa.errors import ArgumentError
+from singa.errors import ArgumentError, GradientWarning
 from singa.tensor import shared_ranges
 
 TYPES = np.float32, np.float16, np.int32
@@ -171,7 +171,8 @@ def test_backward_sees_a_foreign_write_as_it_sees_ours(dev, xp):
         return gradients(y, normal(2, 4, 3, 3, seed=1), x)[0]
 
     theirs = gradient(lambda y: lent(y, xp).__setitem__(..., 1))
-    assert_equal(theirs, gradient(lambda y: y.set_value(1)))
+    with pytest.warns(GradientWarning, match="overwritten"):
+        assert_equal(theirs, gradient(lambda y: y.data.SetFloatValue(1)))
 
 
 def test_a_lent_parameter_follows_its_training(dev, xp):
