@@ -46,7 +46,8 @@ class Consistency:
         said = agreement.values()
         if said.count(said[0]) == len(said):
             return
-        reports = {rank: report for rank, report in enumerate(said) if report}
+        # A rank that was about to replay a graph has used the round to vote.
+        reports = {rank: each for rank, each in enumerate(said) if isinstance(each, list)}
         self.check_settings({rank: settings for rank, (settings, _) in reports.items()})
         norms = {rank: norm for rank, (_, norm) in reports.items() if norm}
         if len(set(norms.values())) > 1 and self.watches_parameters:

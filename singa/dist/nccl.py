@@ -132,7 +132,7 @@ class NcclTransport(Transport):
         wishes = self._group.propose(topic, wish, optional=True).values()
         if self._running:  # A graph's exchanges are not on our stream, so they do not queue there.
             self._running[-1].wait()
-        return wishes
+        return [each if isinstance(each, str) else None for each in wishes]
 
     def _join(self) -> None:
         """Whatever has forked from a capture must join it, even half an exchange."""
