@@ -1,9 +1,12 @@
 """The workloads as a classic SINGA script writes them."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any, cast
+from unittest import mock
 
 from singa import autograd, device, layer, model, opt, tensor, zoo
+from singa.backend.capture import Graph
 from singa.backend.cuda import CudaBackend
 from singa.tensor import Tensor
 from workloads import LR, MOMENTUM, WEIGHT_DECAY, Workload, first_value
@@ -82,11 +85,22 @@ class Contender:
 
     def __init__(self, work: Workload, device_name: str, mode: str, precision: str) -> None:
         device.set_precision(precision)
-        self._on_gpu = device_name == "cuda"
-        self._dev = device.create_cuda_gpu() if self._on_gpu else device.create_cpu_device()
+        on_gpu, self._replays = device_name == "cuda", mode != "eager"
+        self._dev = device.create_cuda_gpu() if on_gpu else device.create_cpu_device()
+        if on_gpu and self._dev.id() < 0:
+            raise RuntimeError("SINGA_DEVICE=cpu puts the CPU in the GPU's place")
+        warnings.filterwarnings("error", ".* runs eagerly")  # It gives the reason.
         sgd = exchanging_alone(self._dev) if mode == "nccl" else build_sgd()
         network, update = build_network(work.name), sgd.backward_and_update
-        self.step = build_step(work, self._dev, network, update, graph=mode != "eager")
+        self.step = build_step(work, self._dev, network, update, graph=self._replays)
+
+    def steady_step(self) -> Tensor:
+        """A step that raises if it should be the replay of a graph and is not."""
+        with mock.patch.object(Graph, "replay", autospec=True, side_effect=Graph.replay) as replay:
+            loss = self.step()
+        if self._replays and not replay.called:
+            raise RuntimeError("the step fell back to eager execution")
+        return loss
 
     def number(self, loss: Tensor) -> float:
         return float(tensor.to_numpy(loss)[0])
@@ -95,5 +109,16 @@ class Contender:
         self._dev.Sync()
 
     def peak_gpu_bytes(self) -> int:
-        """What the pool holds, which is at least what was ever in use."""
-        return int(self._dev.backend.xp.get_default_memory_pool().total_bytes())
+        """The most that is allocated during one more step, as PyTorch counts it."""
+        cupy = self._dev.backend.xp
+        used, seen = cupy.get_default_memory_pool().used_bytes, []
+
+        class Watcher(cupy.cuda.MemoryHook):  # type: ignore[misc, name-defined]
+            name = "peak"
+
+            def malloc_postprocess(self, **_: object) -> None:
+                seen.append(used())
+
+        with Watcher():
+            self.step()
+        return int(max(seen))

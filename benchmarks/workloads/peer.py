@@ -166,6 +166,10 @@ class Contender:
             for state in sgd.state.values():
                 state["momentum_buffer"].zero_()
 
+    def steady_step(self) -> Any:
+        """A capture of PyTorch's raises rather than fall back, so there is nothing to check."""
+        return self.step()
+
     def number(self, loss: Any) -> float:
         return float(loss.item())
 
