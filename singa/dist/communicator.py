@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable
-from typing import Any, ClassVar
+from typing import Any
 
 from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import kInt
@@ -10,6 +10,7 @@ from singa.device import Device
 from singa.dist.collectives import Collectives
 from singa.dist.exchanges import Selection
 from singa.dist.job import join_launched, join_local
+from singa.dist.summed import sums
 from singa.dist.transport import Work
 from singa.errors import ArgumentError
 from singa.tensor import Tensor, unwrap
@@ -23,9 +24,6 @@ class Communicator:
     The collectives sum over the ranks, in place, and any later use of a tensor waits for its sum.
     `buffSize` limits nothing: a fused exchange takes a buffer of its own size.
     """
-
-    calls: ClassVar[int] = 0
-    """How many collectives the program has asked for, through any communicator."""
 
     def __init__(self, *args: Any) -> None:
         if len(args) not in (0, 1, 3, 4):
@@ -75,16 +73,14 @@ class Communicator:
     def _sum(self, what: str, tensor: AnyTensor, half: bool) -> None:
         with self.collectives.checking(what):
             raw = _raw(tensor)
-        self._note(self.collectives.sum([raw], what, half))
+        self._note([raw], self.collectives.sum([raw], what, half))
 
     def _sum_fused(self, what: str, tensors: Iterable[AnyTensor], send: bool, half: bool) -> None:
         with self.collectives.checking(what):
             self._staged |= _distinct(tensors)
-        works = []
         if send:
             staged, self._staged = list(self._staged.values()), {}
-            works = self.collectives.sum(staged, what, half)
-        self._note(works)
+            self._note(staged, self.collectives.sum(staged, what, half))
 
     def _sum_sparse(self, what: str, tensors: Iterable[AnyTensor], args: tuple[Any, ...]) -> None:
         if len(args) not in (2, 3):
@@ -95,10 +91,10 @@ class Communicator:
             residual = None if accumulation is None else _raw(accumulation)
             _check_sparse(raws := list(distinct.values()), residual)
         self._staged = {key: each for key, each in self._staged.items() if key not in distinct}
-        self._note(self.collectives.sum_sparse(raws, residual, selection, what))
+        self._note(raws, self.collectives.sum_sparse(raws, residual, selection, what))
 
-    def _note(self, works: list[Work]) -> None:
-        Communicator.calls += 1
+    def _note(self, tensors: list[Raw], works: list[Work]) -> None:
+        sums.note_sum(tensors)
         self._running += works
         while self._running and self._running[0].done():  # Programs need never call `wait`.
             self._running.popleft().wait()

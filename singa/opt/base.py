@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from numbers import Real
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -16,11 +17,13 @@ from singa._weak import WeakIdDict
 from singa.autograd.engine import BackwardPass
 from singa.backend.array import ArrayBackend
 from singa.device import create_cpu_device
-from singa.errors import ArgumentError, DivergenceError
+from singa.errors import ArgumentError
 from singa.layer.base import Layer
 from singa.opt.attributes import Checked, is_built_in, programs_names
+from singa.opt.overrides import keep_unrecorded
 from singa.opt.parameters import Parameters, flattened
 from singa.opt.schedules import DecayScheduler, Scheduled, Setting, value_at
+from singa.opt.skipping import Skips
 from singa.tensor import Tensor, float32, from_numpy, from_raw_tensor, int32, to_numpy
 from singa.tensor.base import follow_first
 
@@ -28,7 +31,6 @@ Pairs = Sequence[tuple[Tensor, Raw]]
 """Parameters, each with its gradient."""
 Norms = Mapping[ArrayBackend, Raw]
 
-MOST_SKIPS_IN_A_ROW = 100
 _NUMBERS = float, int, bool
 _BUILT_IN_STATES = "moments", "running_average", "history", "m", "v"
 _BY_PARAMETER = "names", "last_updated", "_configs"
@@ -52,14 +54,17 @@ class Optimizer(Checked):
     # Class-level defaults, since subclasses may call `__init__` late or never.
     skip_nonfinite = False
     """Whether a step is left out if its gradient has an infinity or a NaN."""
-    skipped_steps = 0
     half_applied = False
     """Whether an exception ended the last step after it had begun to change the parameters."""
+    _restored: Sequence[Tensor] = ()
     _chosen: Parameters | None = None
     _updating = _clips = _skipping = _states_are_lent = False
-    _skips_in_a_row = _skips_reported = 0
     _orphans: tuple[str, ...] = ()
     """The names of parameters that have died, until their states are dropped."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        keep_unrecorded(cls)
 
     def __init__(
         self,
@@ -198,7 +203,8 @@ class Optimizer(Checked):
 
     def shared_settings(self, parameters: Sequence[Tensor]) -> dict[str, float | str]:
         """What ranks must have in common, for a step to leave their parameters alike."""
-        shared: dict[str, float | str] = {"the optimizer": type(self).__name__}
+        kind = next(filter(is_built_in, type(self).__mro__))  # One rank may use a subclass to log.
+        shared: dict[str, float | str] = {"the optimizer": kind.__name__}
         shared["skip_nonfinite"] = bool(self.skip_nonfinite)
         shared |= self._evaluated(self.default_config)
         if self._shown:
@@ -256,12 +262,12 @@ class Optimizer(Checked):
             with _profiling.operation("update"):
                 self.update_all(pairs)
         if self._skipping:
-            self._report_skip()
+            self._skips.report(type(self).__name__, self.iter)
 
     def _backward_pass(self, loss: Tensor) -> BackwardPass:
         if self._chosen is None:
             return BackwardPass(loss)
-        backward = _Filtered(loss, self._chosen)
+        backward = BackwardPass(loss, only=self._chosen)
         if not backward.parameters:
             raise ArgumentError(
                 f"the loss depends on none of the params of this {type(self).__name__}."
@@ -277,7 +283,7 @@ class Optimizer(Checked):
         """Count the step, unless it was skipped."""
         if self._skipping:
             self._skipping = False
-            self._report_skip()
+            self._skips.report(type(self).__name__, self.iter)
         elif recorded := recording():
             before = self.iter, self._lr_until_next_step
             recorded.on_host(self._count_step, undo=lambda: self._go_to(*before))
@@ -334,10 +340,9 @@ class Optimizer(Checked):
         if self.skip_nonfinite:
             if recorded := recording():
                 recorded.obstruct("its optimizer has skip_nonfinite, which the host decides")
-            if not all(math.isfinite(each.to_array().item()) for each in norms.values()):
-                self._skip()
+            self._skip(not all(math.isfinite(each.to_array().item()) for each in norms.values()))
+            if self._skipping:
                 return
-            self._skipping, self._skips_in_a_row = False, 0
             norms = {} if self._norm_limit is None else norms
         self._changing(self._apply_all, pairs, grad_scale, norms)
 
@@ -365,29 +370,17 @@ class Optimizer(Checked):
                 gradient = gradient.AsType(parameter.dtype)
             self.update(parameter, from_raw_tensor(gradient))
 
-    def _skip(self) -> None:
-        self._skipping = True
-        self.skipped_steps += 1
-        self._skips_in_a_row += 1
+    @cached_property
+    def _skips(self) -> Skips:
+        return Skips()
 
-    def _report_skip(self) -> None:
-        """Apart from `_skip`, so that raising does not break off an exchange."""
-        count, kind = self.skipped_steps, type(self).__name__
-        if count == self._skips_reported:
-            return
-        self._skips_reported = count
-        if self._skips_in_a_row >= MOST_SKIPS_IN_A_ROW:
-            raise DivergenceError(
-                f"{kind} has skipped {self._skips_in_a_row} steps in a row, since their gradients"
-                " were not finite. Check the data and the parameters for NaN, or lower the rate."
-            )
-        if str(count).rstrip("0") == "1":  # The first, the tenth, the hundredth.
-            warnings.warn(
-                f"{kind} skipped a step at iter {self.iter}, since its gradient was not finite;"
-                f" skipped_steps is now {count}",
-                RuntimeWarning,
-                stacklevel=1,
-            )
+    @property
+    def skipped_steps(self) -> int:
+        return self._skips.total
+
+    def _skip(self, skipped: bool = True) -> None:
+        self._skipping = skipped
+        self._skips.note(skipped)
 
     def _clipping_scales(self, norms: Norms, grad_scale: float) -> dict[ArrayBackend, Raw]:
         limit = self._norm_limit
@@ -474,8 +467,8 @@ class Optimizer(Checked):
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         self._take_writes()
         self._go_to(step)
-        self.skipped_steps = self._skips_reported = skipped
-        self._skipping, self._skips_in_a_row = False, 0
+        self._skipping = False
+        self._skips.restore(skipped)
         vars(self).update(copies)
 
 
@@ -490,19 +483,6 @@ def _norms(pairs: Pairs) -> Norms:
         return norms
     total = math.hypot(*(each.to_array().item() for each in norms.values()))
     return {backend: from_array([total], backend.device, float32) for backend in norms}
-
-
-class _Filtered(BackwardPass):
-    def __init__(self, y: Tensor, only: Parameters) -> None:
-        super().__init__(y)
-        self._all = self.parameters
-        self.parameters = [each for each in self.parameters if each in only]
-
-    def run(self, dy: Any = None, slots: Any = None, retain_graph: bool = True) -> Any:
-        wanted = set(self.parameters)
-        others = {p: p.data.empty_like() for p in self._all if p not in wanted}
-        pairs = super().run(dy, slots and {**slots, **others}, retain_graph)
-        return (pair for pair in pairs if pair[0] in wanted)
 
 
 def check_pair(parameter: Tensor, gradient: Tensor) -> None:

@@ -23,47 +23,26 @@ from singa.dist.history import naming
 from singa.dist.rendezvous import NcclIdHolder
 from singa.dist.replicas import Replicas
 from singa.dist.scheduler import Differentiate, Scheduler, Strategy, Updater
+from singa.dist.summed import sums
 from singa.errors import ArgumentError
 from singa.layer import replication
 from singa.layer.discovery import held_states
 from singa.opt.attributes import Checked, programs_names
 from singa.opt.base import Optimizer, Pairs, check_pair
+from singa.opt.joining import Members
+from singa.opt.overrides import keep_unrecorded
 from singa.opt.schedules import DecayScheduler
 from singa.opt.sgd import SGD
 from singa.tensor import Tensor, float16, float32, int32
 
 
-class _WhoSums:
-    """In some training loops the program sums the gradients, and in others `update` must.
-
-    The first `update` of a backward pass decides: it sums unless the program has called a
-    collective since the pass began.
-    """
-
-    def __init__(self) -> None:
-        self.begin_pass([])
-
-    def begin_pass(self, parameters: Sequence[Tensor]) -> None:
-        self.unchecked = parameters
-        """The pass's parameters, until the ranks have compared them."""
-        self._calls_before = Communicator.calls
-        self._decision: bool | None = None
-
-    def update_sums(self) -> bool:
-        if self._decision is None:
-            self._decision = Communicator.calls == self._calls_before
-        return self._decision
-
-
-_who_sums = _WhoSums()
-
-
 def _begin_pass(parameters: Sequence[Tensor]) -> None:
     Group.step += 1
-    _who_sums.begin_pass(parameters)
+    sums.begin_pass(parameters)
 
 
 engine.pass_listeners.append(_begin_pass)
+engine.gradient_listeners.append(sums.note_gradient)
 
 
 class DistOpt(Checked):
@@ -87,6 +66,10 @@ class DistOpt(Checked):
     scheduler: Scheduler
     residuals: strategies.Residuals
     partial: strategies.Partial
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        keep_unrecorded(cls)
 
     def __init__(
         self,
@@ -128,6 +111,9 @@ class DistOpt(Checked):
         self._accumulation = Accumulation()
         self.residuals = strategies.Residuals(self._accumulation)
         self.partial = strategies.Partial()
+        self._agreed_pass: int | None = None
+        self._updated: set[int] = set()
+        self._updating_ranks = self.world_size
 
     def _is_forwarded(self, name: str) -> bool:
         """Not the optimizer's methods, which would update without an exchange."""
@@ -229,6 +215,7 @@ class DistOpt(Checked):
     ) -> None:
         parameters: Sequence[Tensor] = backward.parameters
         differentiate: Differentiate = partial(backward.run, None, retain_graph=retain_graph)
+        Members.of(self.communicator.job).note_step(self)
         if self._accumulation.deferring:
             with _profiling.phase("backward"):
                 self._accumulation.add(parameters, differentiate)
@@ -283,16 +270,15 @@ class DistOpt(Checked):
             )
         if not self.opt._takes_alone(param, "update"):
             return
-        gradient, summing = grad.data, _who_sums.update_sums()
-        if summing:
+        Members.of(self.communicator.job).note_step(self)
+        self._agree_on_updates(param)
+        gradient, ranks = grad.data, self._updating_ranks
+        if summing := not sums.is_summed(param, gradient, self._collectives.group):
             gradient, narrow = gradient.AsType(float32), grad.dtype == float16
             what = f"update, for parameter {self.replicas.number(param)},"
             self._collectives.sum([gradient], what, half=narrow)
-        elif _who_sums.unchecked:  # The program's own sums could tell only the shapes.
-            numbers, _who_sums.unchecked = list(map(self.replicas.number, _who_sums.unchecked)), []
-            topic = f"updates of {len(numbers)} parameters, #{fingerprint(numbers)}"
-            self._collectives.group.propose(topic, optional=True).values()
-        scale = 1 / self._collectives.contributors
+            ranks = self._collectives.contributors
+        scale = 1 / ranks
         if summing and param.dtype == float16:  # It may hold the mean and not the sum.
             gradient *= scale
             scale = 1
@@ -300,6 +286,22 @@ class DistOpt(Checked):
         gradient.storage.settle()
         with _profiling.operation("update"):
             self.opt.update_all([(param, gradient)], scale)
+
+    def _agree_on_updates(self, parameter: Tensor) -> None:
+        """Once for each round of updates. The program's own sums could tell only the shapes."""
+        if self._agreed_pass != sums.current.serial or id(parameter) in self._updated:
+            chosen = sums.current.parameters_with(parameter)
+            if self.opt._chosen is not None:
+                chosen = [each for each in chosen if each in self.opt._chosen]
+            numbers = list(map(self.replicas.number, chosen))
+            topic = f"updates of {len(numbers)} parameters, #{fingerprint(numbers)}"
+            consistency = self.scheduler.consistency
+            report = consistency.report(self.opt.shared_settings, chosen)
+            agreement = self._collectives.group.propose(topic, report, optional=True)
+            consistency.check(agreement)
+            self._agreed_pass, self._updated = sums.current.serial, set()
+            self._updating_ranks = len(agreement.active())
+        self._updated.add(id(parameter))
 
     def step(self) -> None:
         self.opt.step()
@@ -334,43 +336,36 @@ class DistOpt(Checked):
         """Around a training loop in which the ranks have different numbers of batches.
 
         A step applies the mean of the ranks that still have one. At the end, all take the
-        parameters and the optimizer's state of the rank that went on longest.
+        parameters and the optimizers' state of the rank that went on longest.
         """
         job = self.communicator.job
-        if job.uneven:
+        members = Members.of(job)
+        if self in members.joining:
             raise ArgumentError("join() cannot be nested")
-        job.uneven = True
+        members.joining.append(self)
         try:
-            yield
-            waited = uneven.stand_in(job, self._collectives.stats)
+            if job.uneven:  # The outer block serves all the job's optimizers.
+                yield
+                return
+            members.begin_join()
+            job.uneven = True
+            try:
+                yield
+                waited = uneven.stand_in(job, self._collectives.stats)
+            finally:
+                job.uneven = False
         finally:
-            job.uneven = False
-        said = job.group.gather("the end of join()", [waited, self._accumulation.batches])
+            members.joining.remove(self)
+        batches = sum(each._accumulation.batches for each in {self, *members.stepped()})
+        said = job.group.gather("the end of join()", [waited, batches])
         stood_in = [waited for waited, _ in said]
         if any(stood_in):
-            self._follow(stood_in.index(False))
+            members.follow(stood_in.index(False), job.group)
         if holders := [rank for rank, (_, batches) in enumerate(said) if batches]:
             raise ArgumentError(
                 f"join() ended with accumulated batches on {naming(holders)}."
                 " Train on each rank's last batch outside accumulate()."
             )
-
-    def _follow(self, leader: int) -> None:
-        group, states = self._collectives.group, self.opt.get_states()
-        held = [each for each in states.values() if isinstance(each, Mapping)]
-        tensors = self.replicas.shared() + [
-            entries[name]
-            for entries in held
-            for name in sorted(entries)
-            if isinstance(entries[name], Tensor)
-        ]
-        self._collectives.broadcast([each.data for each in tensors], leader, "catching up")
-        counters = group.gather("catching up", [self.opt.iter, self.partial.calls, Group.step])
-        steps, self.partial.calls, Group.step = counters[leader]
-        while self.opt.iter < steps:  # A subclass refreshes its schedules there.
-            before = self.opt.iter
-            self.opt.step()
-            self.opt.iter = max(self.opt.iter, before + 1)
 
     def average(self, model: object) -> None:
         """Give every rank the mean of the model's parameters and running statistics."""
@@ -378,9 +373,9 @@ class DistOpt(Checked):
             tensors = [each.data for each in held_states(model).values() if each.dtype != int32]
             if not tensors:
                 raise ArgumentError(f"the {type(model).__name__} holds no parameters")
-        sums = [each.AsType(float32) for each in tensors]
-        self._collectives.sum(sums, "average")
-        for own, total in zip(tensors, sums, strict=True):
+        totals = [each.AsType(float32) for each in tensors]
+        self._collectives.sum(totals, "average")
+        for own, total in zip(tensors, totals, strict=True):
             total /= self._collectives.contributors
             own.CopyData(total)
 

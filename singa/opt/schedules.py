@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from singa._core import mode
 from singa.device import create_cpu_device
 from singa.errors import ArgumentError
 from singa.layer.arguments import at_least
@@ -149,7 +150,8 @@ def value_at(step: int, name: str, setting: Any) -> float:
     if isinstance(setting, int | float | np.number | np.bool_):
         return float(setting)
     counter = Tensor((1,), create_cpu_device()).set_value(step)
-    return float(to_numpy(as_schedule(name, setting)(counter)).item())
+    with mode.no_grad():
+        return float(to_numpy(as_schedule(name, setting)(counter)).item())
 
 
 class _Configured(Constant):
