@@ -3,6 +3,7 @@
 import argparse
 import sys
 import time
+import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -154,7 +155,9 @@ class Run:
 
     def resume(self) -> None:
         try:
-            saved = checkpoint.load(self.checkpoint, self.network, self.dist)
+            with warnings.catch_warnings():  # The settings come from the flags, afterwards.
+                warnings.filterwarnings("ignore", ".* stays as the program has it")
+                saved = checkpoint.load(self.checkpoint, self.network, self.dist)
         except DataError as error:
             fail(f"{error}. To start anew, give another --out")
         if saved.get("classes") != self.data.train.classes:

@@ -12,20 +12,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from singa import _archives
-from singa._files import remove_drafts, replacing
+from singa._files import replacing
 from singa.checkpoint.tree import Arrays, arrays_in, decode, key_of
 from singa.dist.collectives import Collectives
 from singa.errors import DataError
 from singa.tensor import Tensor, from_numpy, to_numpy
 
-FORMAT, VERSION = "singa checkpoint", 1
+FORMAT, VERSION = "singa checkpoint", 2
 MANIFEST = "manifest.json"
 
 LONGEST_MANIFEST = 256 << 20
 MOST_EXTRA_ELEMENTS = 2**32
 """How many elements a rank's part may declare, beyond 16 for each of the model's."""
 
-_AVERAGED = "model", "optimizer", "residuals"
+_AVERAGED = "model", "optimizers"
 
 
 def all_arrays(
@@ -53,7 +53,6 @@ def write(
     manifest = json.dumps({"format": FORMAT, "version": VERSION, "ranks": trees})
     if len(manifest) > LONGEST_MANIFEST:
         raise DataError(f"checkpoint: over {LONGEST_MANIFEST >> 20} MiB of lists; use arrays")
-    remove_drafts(path)  # Those of saves that were killed.
     with replacing(path) as file, _archives.create(file) as archive:
         archive.writestr(MANIFEST, manifest)
         for key, array in arrays:
@@ -79,11 +78,12 @@ class Saved:
         manifest = _archives.read_json(archive, MANIFEST, LONGEST_MANIFEST)
         match manifest:
             case {"format": str(kind), "version": int(version)} if kind == FORMAT:
-                if version != VERSION:
+                if not 1 <= version <= VERSION:
                     raise DataError(
-                        f"it has format version {version}; this release reads {VERSION}"
+                        f"it has format version {version}; this release reads 1 to {VERSION}"
                     )
-                self._trees: list[Any] = list(manifest["ranks"])
+                trees = manifest["ranks"]
+                self._trees: list[Any] = [*(map(_from_version_1, trees) if version == 1 else trees)]
             case _:
                 raise DataError(f"its {MANIFEST} is not that of a checkpoint")
         self.digest = hashlib.sha256(json.dumps(manifest).encode()).hexdigest()
@@ -114,6 +114,14 @@ class Saved:
         if (array.dtype.name, list(array.shape), key_of(array)) != (dtype, shape, key):
             raise DataError(f"its array {key} is not the one that the manifest describes")
         return array
+
+
+def _from_version_1(tree: Any) -> Any:
+    """That had one optimizer, with its exchange's state beside it, and no buffers."""
+    parts = dict(tree["dict"])
+    moved = [[name, parts.pop(name)] for name in ("optimizer", "residuals", "partial_updates")]
+    parts["optimizers"] = {"dict": [] if moved[0][1] is None else [["0", {"dict": moved}]]}
+    return {"dict": [*map(list, parts.items()), ["buffers", {"dict": []}]]}
 
 
 def _mean(states: Iterator[Any]) -> Any:

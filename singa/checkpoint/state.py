@@ -1,28 +1,27 @@
 """What one rank's state consists of: taking it from a job, and giving it back."""
 
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from singa.checkpoint.tree import generator_from
+from singa.checkpoint.attributes import Translator
+from singa.checkpoint.optimizers import Change, Loading, Saving
+from singa.checkpoint.tree import random_state_from
 from singa.device import Device, create_cpu_device
 from singa.errors import ArgumentError, DataError
-from singa.layer.discovery import held_states
-from singa.opt import DecayScheduler, DistOpt, Optimizer
+from singa.layer.discovery import holdings
+from singa.layer.states import misfit_warning
+from singa.opt import DistOpt, Optimizer
 from singa.tensor import Tensor
 
-Change = Callable[[], object]
+Optimizers = Mapping[str, Optimizer | DistOpt]
 
 
-def _parts(model: object, optimizer: object) -> tuple[dict[str, Tensor], Any, DistOpt | None]:
-    if not isinstance(optimizer, Optimizer | DistOpt | None):
-        raise ArgumentError(f"checkpoint: expected an optimizer, not {type(optimizer).__name__}")
-    if isinstance(optimizer, DistOpt):
-        return held_states(model), optimizer.opt, optimizer
-    return held_states(model), optimizer, None
+def _inner(optimizer: Optimizer | DistOpt) -> Optimizer:
+    return optimizer.opt if isinstance(optimizer, DistOpt) else optimizer
 
 
 def _devices(tensors: Mapping[str, Tensor]) -> dict[str, Device]:
@@ -35,114 +34,88 @@ def _numpy_state() -> Any:
     return np.random.get_state(legacy=False)
 
 
-def capture(model: object, optimizer: object) -> dict[str, Any]:
-    tensors, inner, dist = _parts(model, optimizer)
-    if not tensors:
-        raise ArgumentError("checkpoint.save: the model holds no parameters; compile it first")
-    paths = {tensor: path for path, tensor in tensors.items()}
-    residuals = dist.residuals.by_parameter() if dist else {}
-    python_version, python_words, python_spare = random.getstate()
-    return {
-        "model": tensors,
-        "optimizer": inner and _capture_optimizer(inner, paths),
-        "residuals": {paths[p]: each for p, each in residuals.items() if p in paths},
-        "partial_updates": dist.partial.calls if dist else 0,
-        "random": {name: device.random for name, device in _devices(tensors).items()}
-        | {
-            "numpy": _numpy_state(),
-            "python": (python_version, np.array(python_words, np.uint32), python_spare),
-        },
-    }
+class _Job:
+    def __init__(self, model: object, optimizers: Optimizers) -> None:
+        self._found, self._optimizers = holdings(model), optimizers
+        self._states = {path: tensor for path, tensor, _ in self._found.states}
+        self._buffers = {path: tensor for path, tensor, _ in self._found.buffers}
+        self._tensors = self._states | self._buffers
+        self._translator = Translator(self._tensors, _devices(self._tensors)["model"])
+        self.warnings: list[str] = []
 
 
-def _capture_optimizer(optimizer: Optimizer, paths: Mapping[Tensor, str]) -> dict[str, Any]:
-    for parameter in optimizer.names:
-        if parameter not in paths and parameter.stores_grad and _is_in_use(parameter, optimizer):
-            raise ArgumentError(
-                f"checkpoint.save: the optimizer trains {parameter.name} {parameter.shape}, which"
-                " the model does not hold. Pass an object or a list that holds all parameters."
-            )
-    states = optimizer.get_states()
-    # A program's own optimizer may keep state that its `get_states` does not mention.
-    others = {
-        name: value
-        for name, value in vars(optimizer).items()
-        if name not in states and _is_state(name, value)
-    }
-    settings = {
-        name: _plain_attributes(each) if isinstance(each, DecayScheduler) else each
-        for name, each in optimizer.default_config.items()
-    }
-    return {
-        "kind": type(optimizer).__name__,
-        "names": {paths[p]: name for p, name in optimizer.names.items() if p in paths},
-        "states": states,
-        "attributes": others,
-        "settings": settings,
-    }
+class Source(_Job):
+    """A job that is about to be saved."""
+
+    def capture(self) -> dict[str, Any]:
+        if not self._states:
+            raise ArgumentError("checkpoint.save: the model holds no parameters; compile it first")
+        python_version, python_words, python_spare = random.getstate()
+        state = {
+            "model": self._states,
+            "buffers": self._buffers,
+            "optimizers": {name: self._optimizer(each) for name, each in self._optimizers.items()},
+            "random": {name: device.random for name, device in _devices(self._tensors).items()}
+            | {
+                "numpy": _numpy_state(),
+                "python": (python_version, np.array(python_words, np.uint32), python_spare),
+            },
+        }
+        self._look_for_other_optimizers()
+        return state
+
+    def _optimizer(self, optimizer: Optimizer | DistOpt) -> dict[str, Any]:
+        saving, paths = Saving(self._translator), self._translator.paths
+        dist = optimizer if isinstance(optimizer, DistOpt) else None
+        residuals = dist.residuals.by_parameter() if dist else {}
+        state = {
+            "optimizer": saving.optimizer(_inner(optimizer)),
+            "residuals": {paths[id(p)]: each for p, each in residuals.items() if id(p) in paths},
+            "partial_updates": dist.partial.calls if dist else 0,
+        }
+        self.warnings += saving.warnings
+        return state
+
+    def _look_for_other_optimizers(self) -> None:
+        given = {id(_inner(each)) for each in self._optimizers.values()}
+        given |= {id(v) for each in self._optimizers.values() for v in vars(_inner(each)).values()}
+        for path, held, *_ in self._found.links if given else ():
+            if isinstance(held, Optimizer | DistOpt) and id(other := _inner(held)) not in given:
+                given.add(id(other))
+                if other.iter:
+                    self.warnings.append(
+                        f"the checkpoint lacks the model's optimizer {path};"
+                        " pass all optimizers, in a list or a dict"
+                    )
 
 
-def _is_in_use(parameter: Tensor, optimizer: Optimizer) -> bool:
-    """Not a layer that the program has since replaced."""
-    return optimizer.last_updated.get(parameter, -2) >= optimizer.iter - 1
-
-
-def _is_state(attribute: str, value: Any) -> bool:
-    """Tensors, a number or a dict of numbers, in an attribute that is not the base class's."""
-    entries = value.items() if isinstance(value, dict) else [(attribute, value)]
-    numbers = [isinstance(k, str) and isinstance(v, int | float | np.number) for k, v in entries]
-    return attribute not in vars(Optimizer(0)) and (
-        _is_tensors(value) or (any(numbers) and all(numbers))
-    )
-
-
-def _is_tensors(value: Any) -> bool:
-    if isinstance(value, dict):
-        return bool(value) and all(
-            isinstance(key, str) and isinstance(each, Tensor) for key, each in value.items()
-        )
-    return isinstance(value, Tensor)
-
-
-def _plain_attributes(schedule: DecayScheduler, *outer: DecayScheduler) -> dict[str, Any]:
-    """Its numbers, text and lists of numbers, and those of the schedules that it is made of."""
-    plain = bool | int | float | str | np.number
-    return {
-        name: _plain_attributes(value, schedule, *outer)
-        if isinstance(value, DecayScheduler)
-        else value
-        for name, value in vars(schedule).items()
-        if isinstance(value, plain)
-        or (isinstance(value, DecayScheduler) and value not in (schedule, *outer))
-        or (isinstance(value, list | tuple) and all(isinstance(each, plain) for each in value))
-    }
-
-
-def _schedule_changes(schedule: DecayScheduler, saved: Mapping[str, Any]) -> Iterator[Change]:
-    for name in _plain_attributes(schedule).keys() & saved.keys():
-        own, value = vars(schedule)[name], saved[name]
-        if isinstance(own, DecayScheduler) and isinstance(value, dict):
-            yield from _schedule_changes(own, value)
-        elif not isinstance(own, DecayScheduler) and not isinstance(value, dict):
-            yield partial(vars(schedule).__setitem__, name, value)
-
-
-class Target:
+class Target(_Job):
     """A job that is about to take up a saved state."""
 
-    def __init__(self, model: object, optimizer: object) -> None:
-        self._tensors, self._optimizer, self._dist = _parts(model, optimizer)
-        self.size = sum(each.size() for each in self._tensors.values())
+    @property
+    def size(self) -> int:
+        return sum(each.size() for each in self._tensors.values())
 
     def check(self, state: Mapping[str, Any]) -> Change:
         """Raises unless all of the state fits. Nothing changes until the result is called."""
         if not isinstance(state["extra"], dict):
             raise DataError("its extra is not a dict")
-        changes = [*self._check_model(state["model"]), *self._check_random(state["random"])]
-        if self._optimizer is not None:
-            changes += self._check_optimizer(state["optimizer"])
-        if self._dist is not None:
-            changes += self._check_exchange(self._dist, state)
+        changes = self._check_model(state["model"], state["buffers"])
+        changes += self._check_random(state["random"])
+        loading, saved = Loading(self._translator, self._fitting), state["optimizers"]
+        for name, optimizer in self._optimizers.items():
+            if name not in saved:
+                theirs = f"the optimizers {', '.join(saved)}" if saved else "no optimizer"
+                ours = f"{name} ({type(_inner(optimizer)).__name__})"
+                raise DataError(f"it has {theirs}, not {ours}; with None, only the model is loaded")
+            changes += loading.optimizer(_inner(optimizer), saved[name]["optimizer"])
+            if isinstance(optimizer, DistOpt):
+                changes += self._check_exchange(optimizer, saved[name])
+        self.warnings += loading.warnings
+        if self._optimizers and (
+            unused := [name for name in saved if name not in self._optimizers]
+        ):
+            self.warnings.append(f"it also has the optimizers {', '.join(unused)}, left unused")
         return lambda: [change() for change in changes]
 
     def _fitting(self, path: str, value: Any, what: str = "") -> Tensor:
@@ -154,12 +127,23 @@ class Target:
             raise DataError(f"its {what}{path} is {shape}, the model's {own.shape}")
         return own
 
-    def _check_model(self, saved: Mapping[str, Any]) -> list[Change]:
-        changes: list[Change] = [
-            partial(self._fitting(path, value).copy_from, value) for path, value in saved.items()
-        ]
-        if missing := [path for path in self._tensors if path not in saved]:
-            raise DataError(f"it has no {missing[0]}")
+    def _check_model(self, states: Mapping[str, Any], buffers: Mapping[str, Any]) -> list[Change]:
+        saved = {path: each for path, each in buffers.items() if path in self._tensors} | dict(
+            states
+        )
+        changes: list[Change] = []
+        for path, value in saved.items():
+            own = self._buffers.get(path)
+            if own is not None and isinstance(value, Tensor) and value.shape != own.shape:
+                self.warnings.append(misfit_warning(path, own, value.shape))
+            else:
+                changes.append(partial(self._fitting(path, value).copy_from, value))
+        optional = self._found.optional()
+        for path, tensor in self._states.items():
+            if path not in saved and tensor not in optional:
+                raise DataError(f"it has no {path}")
+            if path not in saved:
+                self.warnings.append(f"it lacks {path}, which keeps its values")
         return changes
 
     def _check_random(self, saved: Mapping[str, Any]) -> list[Change]:
@@ -170,52 +154,12 @@ class Target:
         random.Random().setstate(python)
         changes: list[Change] = [partial(random.setstate, python)]
         if saved["numpy"]["bit_generator"] == _numpy_state()["bit_generator"]:
-            generator_from(saved["numpy"])  # It raises on a state that NumPy must not be given.
-            kept = {
-                "has_gauss": bool(saved["numpy"]["has_gauss"]),
-                "gauss": float(saved["numpy"]["gauss"]),
-            }
-            changes.append(partial(np.random.set_state, saved["numpy"] | kept))
+            checked = random_state_from(saved["numpy"]).get_state(legacy=False)
+            changes.append(partial(np.random.set_state, checked))
         for name, device in _devices(self._tensors).items():
             if not isinstance(saved[name], np.random.Generator):
                 raise DataError(f"its generator of the {name} is not one")
             changes.append(partial(setattr, device, "random", saved[name]))
-        return changes
-
-    def _check_optimizer(self, saved: Mapping[str, Any] | None) -> list[Change]:
-        optimizer, kind = self._optimizer, type(self._optimizer).__name__
-        if saved is None or saved["kind"] != kind:
-            theirs = "no optimizer" if saved is None else f"the optimizer {saved['kind']}"
-            raise DataError(f"it has {theirs}, not {kind}; with None, only the model is loaded")
-        states, attributes = dict(saved["states"]), dict(saved["attributes"])
-        if not 0 <= float(states["step_counter"]) < 2**63 or isinstance(
-            states["step_counter"], str
-        ):
-            raise DataError("its step_counter is not a count")
-        for entries in (states.get(name, {}) for name in optimizer.state_names):
-            if not isinstance(entries, dict) or (entries and not _is_tensors(entries)):
-                raise DataError("its optimizer's states are not tensors")
-        names = {self._tensors[path]: str(name) for path, name in saved["names"].items()}
-        for path, name in saved["names"].items():
-            for part, entries in (states | attributes).items():
-                if isinstance(entries, dict) and isinstance(entries.get(name), Tensor):
-                    if part in optimizer.state_names:
-                        self._fitting(path, entries[name], f"{part} of ")
-                    entries[name].to_device(self._tensors[path].device)
-        changes: list[Change] = [
-            partial(optimizer.rename, names),
-            partial(optimizer.set_states, states),
-        ]
-        for name, value in attributes.items():
-            if not _is_state(name, value) or callable(getattr(optimizer, name, None)):
-                raise DataError(f"its optimizer's {name} is not what the optimizer keeps there")
-            changes.append(partial(setattr, optimizer, name, value))
-        for name, value in saved["settings"].items():
-            own = optimizer.default_config.get(name)
-            if isinstance(own, DecayScheduler) and isinstance(value, dict):
-                changes += _schedule_changes(own, value)
-            elif not isinstance(own, DecayScheduler | None) and not isinstance(value, dict):
-                changes.append(partial(optimizer.default_config.__setitem__, name, value))
         return changes
 
     def _check_exchange(self, dist: DistOpt, state: Mapping[str, Any]) -> list[Change]:

@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,14 @@ Arrays = dict[str, NDArray[Any]]
 
 _DEEPEST = 64
 _GENERATORS = "MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64"
+
+
+@dataclass(frozen=True)
+class Boxed:
+    """Stands for something of an optimizer's that is more than data, such as a parameter."""
+
+    kind: str
+    content: Any
 
 
 def encode(value: Any, arrays: Arrays, where: str = "", depth: int = 0) -> Any:
@@ -40,8 +49,10 @@ def encode(value: Any, arrays: Arrays, where: str = "", depth: int = 0) -> Any:
         if (kind := type(value.bit_generator).__name__) not in _GENERATORS:
             raise ArgumentError(f"checkpoint: {where} is a {kind}, not one of NumPy's generators")
         return {"generator": inner(value.bit_generator.state, "state")}
-    if isinstance(value, Mapping) and all(isinstance(key, str | int) for key in value):
-        return {"dict": [[key, inner(each, key)] for key, each in value.items()]}
+    if isinstance(value, Boxed):
+        return {"boxed": [value.kind, inner(value.content, value.kind)]}
+    if isinstance(value, Mapping) and not any(isinstance(key, Tensor) for key in value):
+        return {"dict": [[inner(key, key), inner(each, key)] for key, each in value.items()]}
     if isinstance(value, list | tuple):
         items = [inner(each, index) for index, each in enumerate(value)]
         return items if isinstance(value, list) else {"tuple": items}
@@ -89,7 +100,9 @@ def decode(tree: Any, read: Callable[[Any], NDArray[Any]]) -> Any:
         case {"generator": state}:
             return generator_from(decode(state, read))
         case {"dict": list(pairs)}:
-            return {key: decode(each, read) for key, each in pairs}
+            return {decode(key, read): decode(each, read) for key, each in pairs}
+        case {"boxed": [str(kind), content]}:
+            return Boxed(kind, decode(content, read))
         case {"tuple": list(items)}:
             return tuple(decode(each, read) for each in items)
         case list():
@@ -108,3 +121,11 @@ def generator_from(state: Any) -> np.random.Generator:
     bits = getattr(np.random, state["bit_generator"])()
     bits.state = state
     return np.random.Generator(bits)
+
+
+def random_state_from(state: Any) -> np.random.RandomState:
+    result = np.random.RandomState(generator_from(state).bit_generator)
+    result.set_state(
+        state | {"has_gauss": bool(state["has_gauss"]), "gauss": float(state["gauss"])}
+    )
+    return result

@@ -1,5 +1,6 @@
 """Whether the ranks stay alike: their settings at every step, and their parameters now and then."""
 
+import copy
 import math
 import warnings
 from collections import defaultdict
@@ -26,6 +27,9 @@ class Consistency:
         self.watches_parameters = True
         self.steps = 0
         self._postponed = False
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Consistency":
+        return copy.copy(self)  # The group is the process's.
 
     def postpone(self) -> None:
         """Leave the parameters out of the next report."""

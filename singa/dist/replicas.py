@@ -41,10 +41,10 @@ class Layers(Protocol):
 
 
 class Replicas:
-    def __init__(self, collectives: Collectives, sync: bool, layers: Layers | None = None) -> None:
+    def __init__(self, collectives: Collectives, sync: bool, layers: Layers) -> None:
         self._collectives, self._sync = collectives, sync
-        self._around = layers and layers.networks_around
-        self._statistics = layers and layers.synchronised_statistics
+        # Not the module itself, which cannot be copied.
+        self._around, self._statistics = layers.networks_around, layers.synchronised_statistics
         self._numbers: WeakIdDict[Tensor, int] = WeakIdDict()
         self._count = 0
         self._trusted: WeakIdDict[Tensor, None] = WeakIdDict()
@@ -63,16 +63,13 @@ class Replicas:
             self._count += 1
         return number
 
-    def trained(self) -> list[Tensor]:
-        return list(self._adopted)
-
     def shared(self) -> list[Tensor]:
         """What the steps have kept alike on the ranks that took them. All ranks call it."""
         own = {self.number(each): each for each in self._adopted}
         # The garbage collectors free a dropped model at different moments.
         said = self._collectives.group.gather("listing the parameters", list(own))
         trained = [own[number] for number in sorted(set(own).intersection(*said))]
-        return trained + (self._statistics(trained) if self._statistics else [])
+        return trained + self._statistics(trained)
 
     def trust(self, parameters: Iterable[Tensor]) -> None:
         """These keep their own values."""
@@ -113,7 +110,7 @@ class Replicas:
 
     def _networks_around(self, parameters: Sequence[Tensor]) -> list[Network]:
         """Once in a backward pass, though `update` adopts its parameters one by one."""
-        if not (self._sync and self._around) or self._searched_at == Group.step:
+        if not self._sync or self._searched_at == Group.step:
             return []
         self._searched_at = Group.step
         networks = (each.without(self._settled) for each in self._around(parameters))

@@ -225,13 +225,12 @@ def copy_all(copies: list[Copy], root: Layer | None = None) -> None:
         if tensor not in buffers:
             raise ArgumentError(f"{tensor.name} has shape {tensor.shape}, not {shape}")
     for tensor, shape in misfits.items():
-        warn_of_misfit(buffers[tensor], tensor, shape)
+        warnings.warn(misfit_warning(buffers[tensor], tensor, shape), RuntimeWarning, stacklevel=1)
     for tensor, value in copies:
         if tensor not in misfits:
             tensor.copy_from(value)
 
 
-def warn_of_misfit(name: str, buffer: Tensor, shape: Shape) -> None:
+def misfit_warning(name: str, buffer: Tensor, shape: Shape) -> str:
     """A buffer's shape may follow the batch's, so this is no error."""
-    message = f"the buffer {name} keeps its values: it is {buffer.shape}, and the saved one {shape}"
-    warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return f"the buffer {name} keeps its values: it is {buffer.shape}, and the saved one {shape}"

@@ -12,7 +12,7 @@ from singa.backend.settings import Shape
 from singa.errors import ArgumentError, DataError
 from singa.layer import BatchNorm2d, Conv2d, Embedding, Linear
 from singa.layer.discovery import Held, holdings
-from singa.layer.states import warn_of_misfit
+from singa.layer.states import misfit_warning
 from singa.model import safetensors_file
 from singa.tensor import Tensor, to_numpy
 
@@ -116,7 +116,9 @@ def set_weights(model: object, weights: Mapping[str, Any], *, strict: bool = Tru
         if array.dtype.kind not in "biuf":
             raise DataError(f"{source} hold {array.dtype} in {name}, where numbers are due")
         if not place.fits(array.shape):
-            warn_of_misfit(name, place.tensor, array.shape)
+            warnings.warn(
+                misfit_warning(name, place.tensor, array.shape), RuntimeWarning, stacklevel=2
+            )
             continue
         array = place.turned(array)
         first, same = chosen.setdefault(place.tensor, (name, array))

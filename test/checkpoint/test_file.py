@@ -119,7 +119,7 @@ def test_a_replaced_layer_is_no_obstacle(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "complaint"),
     [
-        ('"version": 1', '"version": 2', "format version 2; this release reads 1"),
+        ('"version": 2', '"version": 3', "format version 3; this release reads 1 to 2"),
         ("singa checkpoint", "other", "not that of a checkpoint"),
         ("[3, 2, 2, 2]", "[3, 2, 2, 2000000000]", "declares the shape"),
         ("[3, 2, 2, 2]", "[2, 3, 2, 2]", "not the one that the manifest describes"),
@@ -196,6 +196,7 @@ def mutate(tree, chance):
         holder[key] = chance.choice([None, -1, 10**30, 1.5, "x", [], {}, *[elsewhere] * 4])
 
 
+@pytest.mark.filterwarnings("ignore:.*/c. :RuntimeWarning")  # Such as for a setting's new name.
 def test_a_mangled_manifest_is_loaded_whole_or_not_at_all(path):
     whole, chance, refusals = path.read_bytes(), random.Random(0), 0
 

@@ -1,0 +1,125 @@
+"""What a program's own optimizer or schedule keeps in its attributes, as data for a file."""
+
+from collections import defaultdict, deque
+from collections.abc import Mapping, MutableMapping
+from copy import copy
+from typing import Any
+
+import numpy as np
+
+from singa.checkpoint.tree import Boxed, random_state_from
+from singa.device import Device
+from singa.errors import DataError
+from singa.layer.base import Layer
+from singa.layer.discovery import walk
+from singa.tensor import Tensor
+
+_DEEPEST = 16
+
+
+class NotPortableError(Exception):
+    """The value has a part that no file can stand for, such as a function."""
+
+
+class Translator:
+    """The model's tensors and their ids go by path, so that they come back as the live ones."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], device: Device) -> None:
+        self.tensors, self._device = tensors, device
+        self.paths = {id(tensor): path for path, tensor in tensors.items()}
+
+    def portable(self, value: Any, depth: int = 0) -> Any:
+        def inner(each: Any) -> Any:
+            return self.portable(each, depth + 1)
+
+        if depth > _DEEPEST:
+            raise NotPortableError
+        if isinstance(value, Tensor):
+            return Boxed("state", self.paths[id(value)]) if id(value) in self.paths else value
+        if isinstance(value, int) and value in self.paths:
+            return Boxed("id", self.paths[value])
+        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
+            return value
+        if isinstance(value, bool | int | float | str | np.random.Generator | None):
+            return value
+        if isinstance(value, np.random.RandomState):
+            return Boxed("RandomState", value.get_state(legacy=False))
+        if isinstance(value, Mapping):
+            # A key that is a tensor of no model is a parameter that the program has replaced.
+            keys = [key for key in value if not isinstance(key, Tensor) or id(key) in self.paths]
+            return {inner(key): inner(value[key]) for key in keys}
+        if type(value) in (list, tuple):
+            return type(value)(map(inner, value))
+        if isinstance(value, deque):
+            return Boxed("deque", [[*map(inner, value)], value.maxlen])
+        if isinstance(value, set):
+            return Boxed("set", [*map(inner, value)])
+        raise NotPortableError
+
+    def is_portable(self, value: Any) -> bool:
+        try:
+            self.portable(value)
+        except NotPortableError:
+            return False
+        return True
+
+    def holds_numbers(self, value: Any) -> bool:
+        """Whether arrays or tensors beside the model's would be lost with it."""
+        links = walk([value], lambda _, __, each: not isinstance(each, Layer))
+        return any(
+            hasattr(type(link.value), "__dlpack__") and id(link.value) not in self.paths
+            for link in links
+        )
+
+    def live(self, saved: Any, like: Any = None, device: Device | None = None) -> Any:
+        """The inverse of `portable`. `like` is what the attribute has now, and lends its type."""
+        device = device or self._device
+        match saved:
+            case Tensor():
+                if id(like) in self.paths:  # Format 1 held copies of the parameters.
+                    return like
+                saved.to_device(like.device if isinstance(like, Tensor) else device)
+            case Boxed("state", path):
+                return self.tensors[path]
+            case Boxed("id", path):
+                return id(self.tensors[path])
+            case Boxed("RandomState", state):
+                return random_state_from(state)
+            case Boxed("deque", [items, longest]):
+                return deque(self.live(items, None, device), longest)
+            case Boxed("set", items):
+                return set(self.live(items, None, device))
+            case Boxed(kind, _):
+                raise DataError(f"it has a {kind!r:.80} where none can be")
+            case dict():
+                return self._live_dict(
+                    saved, like if isinstance(like, MutableMapping) else {}, device
+                )
+            case list() | tuple():
+                alike = isinstance(like, list | tuple) and len(like) == len(saved)
+                pairs = zip(saved, like if alike else [None] * len(saved), strict=True)
+                return type(saved)(self.live(each, own, device) for each, own in pairs)
+        return saved
+
+    def _live_dict(
+        self, saved: dict[Any, Any], like: MutableMapping[Any, Any], device: Device
+    ) -> Any:
+        result = copy(like)
+        result.clear()
+        make = like.default_factory if isinstance(like, defaultdict) else None
+        for name, value in saved.items():
+            key = self.live(name)
+            own = make() if make and key not in like else like.get(key)
+            home = self.tensors[name.content].device if isinstance(name, Boxed) else device
+            result[key] = self.live(value, own, home)
+        return result
+
+
+def put(attributes: dict[Any, Any], name: Any, value: Any) -> None:
+    """A container is refilled, since the program may hold it too."""
+    own = attributes.get(name)
+    if type(own) is not type(value) or not isinstance(own, MutableMapping | set | list | deque):
+        attributes[name] = value
+    else:
+        own.clear()
+        own.extend(value) if isinstance(own, list | deque) else own.update(value)
