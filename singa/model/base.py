@@ -114,8 +114,6 @@ class Model(Layer):
         self, fpath: str | os.PathLike[str], aux_states: Mapping[str, Any] | None = None
     ) -> None:
         """Write the states, and any other tensors, to a new file. The optimizer is not saved."""
-        if os.path.lexists(fpath):
-            raise ArgumentError(f"save_states: {os.fspath(fpath)} already exists")
         states = self.get_states()
         auxiliary = {name: _as_array(name, value) for name, value in (aux_states or {}).items()}
         if clash := sorted(self._declared_names() & auxiliary.keys()):

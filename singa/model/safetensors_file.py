@@ -4,8 +4,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
-from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,8 +19,8 @@ _NUMPY_TYPES = {"F64", "F32", "F16", "I64", "I32", "I16", "I8", "U64", "U32", "U
 class Arrays(Mapping[str, NDArray[Any]]):
     """An open file. Its header gives the `shapes`, and an array is read when it is asked for."""
 
-    def __init__(self, path: str, file: Any) -> None:
-        self.path, self._file = path, file
+    def __init__(self, path: str, file: Any, content: BinaryIO) -> None:
+        self.path, self._file, self._content = path, file, content
         self.metadata: dict[str, str] = file.metadata() or {}
         names = file.keys()
         self.shapes = {name: tuple(file.get_slice(name).get_shape()) for name in names}
@@ -43,7 +42,7 @@ class Arrays(Mapping[str, NDArray[Any]]):
 
     @cached_property
     def _undecoded(self) -> dict[str, Any]:
-        return dict(require("safetensors", "finetune").deserialize(Path(self.path).read_bytes()))
+        return dict(require("safetensors", "finetune").deserialize(self._content.read()))
 
 
 @contextmanager
@@ -52,8 +51,12 @@ def opened(path: str | os.PathLike[str]) -> Iterator[Arrays]:
     if not os.path.isfile(name):
         raise DataError(f"cannot load {name}: there is no such file")
     try:
-        with safetensors.safe_open(name, "numpy") as file:
-            yield Arrays(name, file)
+        # Both read one file, even if another process replaces what the name stands for.
+        with (
+            open(name, "rb") as content,
+            safetensors.safe_open(f"/dev/fd/{content.fileno()}", "numpy") as file,
+        ):
+            yield Arrays(name, file, content)
     except safetensors.SafetensorError as error:
         raise DataError(f"cannot load {name}: not a whole safetensors file ({error})") from None
     except OSError as error:

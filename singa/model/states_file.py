@@ -4,9 +4,13 @@ import io
 import json
 import math
 import os
+import sys
+import time
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from singa import _archives
@@ -28,7 +32,46 @@ _MOST_OVERHEAD = 4096  # The bytes of the headers around an array, apart from it
 Arrays = Mapping[str, NDArray[Any]]
 
 
+_started = time.time()
+_written: set[str] = set()
+
+
 def write(path: str | os.PathLike[str], states: Arrays, auxiliary: Arrays) -> None:
+    """Create the file. When all ranks of a job do so, the first one's stays."""
+    try:
+        if os.path.lexists(path):
+            raise FileExistsError
+        _create(path, states, auxiliary)
+    except FileExistsError:
+        if not _is_another_ranks(path):
+            raise ArgumentError(f"save_states: {os.fspath(path)} already exists") from None
+        if not _has(path, {**states, **auxiliary}):
+            warnings.warn(
+                f"another rank has just saved other values to {os.fspath(path)}, and they stay;"
+                " call save_states on one rank, or give each a path of its own",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+    _written.add(os.path.realpath(path))
+
+
+def _is_another_ranks(path: str | os.PathLike[str]) -> bool:
+    module = sys.modules.get("singa.dist.collectives")  # It is slow to import.
+    collectives = module and module.Collectives.newest
+    if not collectives or collectives.group.size == 1 or not os.path.isfile(path):
+        return False
+    return os.path.realpath(path) not in _written and os.path.getmtime(path) >= _started
+
+
+def _has(path: str | os.PathLike[str], arrays: Arrays) -> bool:
+    states, auxiliary = read(path, sum(each.size for each in arrays.values()))
+    saved = {**states, **auxiliary}
+    return saved.keys() == arrays.keys() and all(
+        np.array_equal(saved[name], array, equal_nan=True) for name, array in arrays.items()
+    )
+
+
+def _create(path: str | os.PathLike[str], states: Arrays, auxiliary: Arrays) -> None:
     index = {
         name: {"state_type": kind, "shape": array.shape, "dtype": NUMPY_TYPES.index(array.dtype)}
         for kind, arrays in ((MODEL, states), (AUXILIARY, auxiliary))
@@ -43,7 +86,7 @@ def write(path: str | os.PathLike[str], states: Arrays, auxiliary: Arrays) -> No
     with _archives.create(inner) as npz:
         for name, array in {**states, **auxiliary}.items():
             _archives.write_array(npz, name, array)
-    with replacing(path) as file, _archives.create(file, deflate=True) as archive:
+    with replacing(path, exclusive=True) as file, _archives.create(file, deflate=True) as archive:
         archive.writestr(ARRAYS, inner.getbuffer())
         archive.writestr(INDEX, json.dumps(index))
 

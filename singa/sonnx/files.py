@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import IO, Any
 
 import onnx
 from onnx import external_data_helper, serialization
 
-from singa._files import replacing
+from singa._files import replacing, taking_turns
 from singa.errors import ArgumentError, DataError
 from singa.sonnx.errors import warn_of_ignored
 
@@ -43,7 +44,7 @@ def save(
 ) -> None:
     """As `onnx.save`, but a write that fails leaves an earlier file as it was.
 
-    onnx writes external data in place, so a model that has some gets no such protection.
+    onnx appends external data in place, so processes that save to one folder take turns.
     """
     if not isinstance(proto, onnx.ModelProto | bytes):
         raise ArgumentError(
@@ -53,12 +54,16 @@ def save(
     if not options.get("save_as_external_data"):
         unused = options.keys() - {"save_as_external_data"}
         warn_of_ignored("sonnx.save", unused, " without save_as_external_data=True")
-    if options or not isinstance(f, str | os.PathLike) or _is_special(f):
+    if not isinstance(f, str | os.PathLike) or _is_special(f):
         onnx.save(proto, f, format, **options)
         return
     implied = serialization.registry.get_format_from_file_extension(os.path.splitext(f)[1])
-    with replacing(f) as file:
-        onnx.save(proto, file, format or implied)
+    with taking_turns(os.path.dirname(os.path.abspath(f))) if options else nullcontext():
+        if options and os.path.islink(f):  # The data belongs beside the link, not its target.
+            onnx.save(proto, f, format, **options)
+            return
+        with replacing(f) as file:
+            onnx.save(proto, file, format or implied, **options)
 
 
 def _is_special(path: Path) -> bool:
