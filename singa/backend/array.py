@@ -222,6 +222,10 @@ class ArrayBackend(ABC):
             return self._adopt(product, a.dtype)
         return self._store(product, a.dtype, out)
 
+    def full_precision_matmul(self, a: Raw, b: Raw) -> Raw:
+        """The array module's own, since programs compare with NumPy's to the last bit."""
+        return self.evaluate(lambda xp, a, b: a @ b, as_matrices(a), as_matrices(b))
+
     def add_bias(self, x: Raw, bias: Raw) -> Raw:
         return self._store(x.read() + self._per_channel(bias.read(), x), x.dtype)
 

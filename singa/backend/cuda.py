@@ -79,6 +79,13 @@ class UnfusedCudaBackend(CudaChannels, CudaPooling, CudaOrdered):
         self._cublas.matmul(a, b, out)
         return out
 
+    def full_precision_matmul(self, a: Raw, b: Raw) -> Raw:
+        if not (len(a.dims) == len(b.dims) == 2 and tunable(a, b)):
+            return super().full_precision_matmul(a, b)
+        out = self.result((a.dims[0], b.dims[1]))
+        self._cublas.matmul(a, b, out)  # Unlike CuPy's product, it can be captured.
+        return out
+
     def conv2d(self, x: Raw, w: Raw, bias: Raw | None, window: Window) -> Raw:
         passes = tunable(x, w, bias) and _passes(self, x.dims, w.dims, window, self.precision)
         if not passes:

@@ -4,7 +4,6 @@ from typing import Any
 
 from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import combine
-from singa.backend.array import as_matrices
 from singa.backend.settings import Shape
 from singa.errors import ArgumentError
 from singa.ops import checks
@@ -31,9 +30,8 @@ def check_product(what: str, a: Raw, b: Raw) -> None:
 
 
 def matmul(what: str, a: Raw, b: Raw) -> Raw:
-    """The array module's own, since programs compare with NumPy's to the last bit."""
     check_product(what, a, b)
-    return a.backend.evaluate(lambda xp, a, b: a @ b, as_matrices(a), as_matrices(b))
+    return a.backend.full_precision_matmul(a, b)
 
 
 def contracted_axes(a: Raw, b: Raw, axes: Any) -> tuple[Shape, Shape]:
