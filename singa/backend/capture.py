@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
@@ -14,6 +15,7 @@ from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import empty, flat, kBFloat16, kFloat32, kInt
 from singa.backend.array import ArrayBackend
 from singa.backend.gpu import CupyBackend
+from singa.backend.graph_pool import GraphPool
 from singa.backend.recording import Action, Recording
 from singa.errors import DeviceError
 
@@ -35,7 +37,7 @@ class Executable:
 class _Work(NamedTuple):
     executable: Executable
     memory: list[Any]
-    """The private pool's blocks, the pinned sources of uploads, and cuDNN's plans."""
+    """The private pool, the pinned sources of uploads, and cuDNN's plans."""
     used: list[Storage]
     written: list[Storage]
     twins_before: list[tuple[Storage, Storage]]
@@ -54,6 +56,8 @@ class Graph:
         self._backend = backend
         self._work: _Work | None = work
         self._table = b""
+        self.tensors: Any = None
+        """Its caller's inputs and results, which go when it is released."""
         backend.graphs.add(self)
 
     @property
@@ -61,7 +65,7 @@ class Graph:
         return self._work is None or self._work.executable.graph is None
 
     def release(self) -> None:
-        work, self._work = self._work, None
+        work, self._work, self.tensors = self._work, None, None
         if work is not None:
             self._backend.hold(work)  # It may be running.
 
@@ -136,22 +140,16 @@ class Capture(Recording):
             stack.callback(self._over.set)
             stack.callback(stop_recording, self)
             stack.enter_context(stream)
-            pool = cupy.cuda.MemoryPool(self._new_block)
-            stack.enter_context(cupy.cuda.using_allocator(pool.malloc))
+            self._memory.append(pool := GraphPool(cupy.cuda, gpu.device.id()))
+            stack.enter_context(cupy.cuda.using_allocator(pool.allocate))
+            if gc.isenabled():  # It might free a dropped graph's memory, which waits for the GPU.
+                gc.disable()
+                stack.callback(gc.enable)
             gpu.context.use_stream(stream.ptr)
             stack.callback(gpu.context.use_stream, gpu.stream.ptr)
             stream.begin_capture()
             self.capturing, self._redirections = True, stack.pop_all()
         return True
-
-    def _new_block(self, nbytes: int) -> Any:
-        """A pool that runs short frees its idle blocks, but the graph has their addresses."""
-        cuda = self._gpu.xp.cuda
-        try:
-            self._memory.append(cuda.Memory(nbytes))
-        except cuda.runtime.CUDARuntimeError as error:
-            raise MemoryError(f"no room for {nbytes:,} bytes of a CUDA graph: {error}") from None
-        return cuda.MemoryPointer(self._memory[-1], 0)
 
     def finish(self) -> None:
         """End the capture, and launch it: that is the step."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
 from singa._core import mode
@@ -38,6 +38,14 @@ class _Result:
         return y
 
 
+class _Tensors(NamedTuple):
+    """A graph's own. The graph holds them, so that releasing it frees their memory too."""
+
+    inputs: list[Tensor]
+    written: list[bool]
+    results: Any
+
+
 class Plan:
     """Each method takes the step once. Afterwards `obstacle` may say why it has no future."""
 
@@ -49,9 +57,6 @@ class Plan:
         self.graph: Graph | None = None
         self.rehearsal = Recording(call.backend, self.guards.settings.change)
         self._writes_inputs = False
-        self._inputs: list[Tensor] = []
-        self._written_inputs: list[bool] = []
-        self._results: Any = None
         self._training_after = mode.snapshot()
 
     def rehearse(self, call: Call) -> Any:
@@ -108,8 +113,8 @@ class Plan:
         backend.synchronize()
         backend.xp.get_default_memory_pool().free_all_blocks()  # Room for the graph's own pool.
         copies = {id(x): _input_like(x) for x in call.inputs}
-        self._inputs = inputs = [copies[id(x)] for x in call.inputs]
-        self._fill_inputs(call)
+        inputs = [copies[id(x)] for x in call.inputs]
+        _fill(inputs, call)
         self.guards.settings.renew()
         known = self.guards.storages | {each.data.storage for each in inputs}
         capture = Capture(self.rehearsal, known, self.guards.settings.change)
@@ -127,57 +132,62 @@ class Plan:
         except BaseException as error:
             if capture.graph is not None or not _is_refusal(error):
                 capture.obstruct("it raised an exception")  # What it did until then, it has done.
-                self._return_inputs(call, capture)
+                self._return_inputs(call, inputs, capture)
                 raise
             capture.abandon()
             self.obstacle = f"its capture failed ({type(error).__name__}: {error})"
         else:
-            self._return_inputs(call, capture)
+            self._return_inputs(call, inputs, capture)
             self.obstacle = capture.obstacle or self._effect(handles) or _unfit(results, True)
             if self.obstacle:
                 return results
+            assert capture.graph is not None
             self.graph, self._training_after = capture.graph, mode.snapshot()
-            self._written_inputs = [each.data.storage in capture.written for each in inputs]
-            self._results = mapped(results, self._template)
-            return self._copy_results(call)
+            written = [each.data.storage in capture.written for each in inputs]
+            templates = mapped(results, lambda each: self._template(each, inputs))
+            self.graph.tensors = _Tensors(inputs, written, templates)
+            return _copies(templates, call)
         mode.restore(training)
         return self._step(*call.args, **call.kwargs)
 
     def replay(self, call: Call) -> Any:
         assert self.graph is not None
+        tensors: _Tensors = self.graph.tensors
         self.ranks.repeat()
-        self._fill_inputs(call)
+        _fill(tensors.inputs, call)
         self.graph.replay()
         mode.restore(self._training_after)
-        for x, own, written in zip(call.inputs, self._inputs, self._written_inputs, strict=True):
+        for x, own, written in zip(call.inputs, tensors.inputs, tensors.written, strict=True):
             if written:
                 x.data.CopyData(own.data)
-        return self._copy_results(call)
+        return _copies(tensors.results, call)
 
-    def _fill_inputs(self, call: Call) -> None:
-        for x, own in zip(call.inputs, self._inputs, strict=True):
-            own.data.CopyData(x.data)
-
-    def _return_inputs(self, call: Call, capture: Capture) -> None:
-        for x, own in zip(call.inputs, self._inputs, strict=True):
+    def _return_inputs(self, call: Call, inputs: list[Tensor], capture: Capture) -> None:
+        for x, own in zip(call.inputs, inputs, strict=True):
             if own.data.storage in capture.written or (capture.obstacle and self._writes_inputs):
                 x.data.CopyData(own.data)
 
-    def _template(self, result: Any) -> Any:
+    def _template(self, result: Any, inputs: list[Tensor]) -> Any:
         if not isinstance(result, Tensor):
             return result
-        for index, own in enumerate(self._inputs):
+        for index, own in enumerate(inputs):
             if result is own:
                 return _Input(index)
         return result if result.data.storage in self.guards.storages else _Result(result)
 
-    def _copy_results(self, call: Call) -> Any:
-        def copy(each: Any) -> Any:
-            if isinstance(each, _Input):
-                return call.inputs[each]
-            return each.copy() if isinstance(each, _Result) else each
 
-        return mapped(self._results, copy)
+def _fill(inputs: list[Tensor], call: Call) -> None:
+    for x, own in zip(call.inputs, inputs, strict=True):
+        own.data.CopyData(x.data)
+
+
+def _copies(templates: Any, call: Call) -> Any:
+    def copy(each: Any) -> Any:
+        if isinstance(each, _Input):
+            return call.inputs[each]
+        return each.copy() if isinstance(each, _Result) else each
+
+    return mapped(templates, copy)
 
 
 class _Input(int):

@@ -58,6 +58,8 @@ class Policy:
         if plan is None:
             self._unsteady = "its arguments' shapes or values keep changing"
             return None
+        for x in call.inputs:  # Now, since making room for one releases the graph.
+            x.data.storage.compute()
         if change := plan.guards.state.change():
             self._unsteady = f"{change} keeps changing"
         elif plan.ranks.left_behind or (plan.graph and plan.graph.released):

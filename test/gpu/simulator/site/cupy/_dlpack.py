@@ -1,4 +1,4 @@
-"""Importing this gives the stand-in DLPack and foreign memory.
+"""Importing this gives the stand-in DLPack.
 
 A capsule is NumPy's, relabelled. Like CuPy's, `from_dlpack` ignores the read-only flag.
 """
@@ -47,16 +47,8 @@ def from_dlpack(array):
     return cupy._wrap(np.asarray(SimpleNamespace(__array_interface__=writable, host=host)), gpu)
 
 
-class UnownedMemory:
-    def __init__(self, ptr, size, owner, device_id):
-        self.ptr, self.size, self._owner, self.device_id = ptr, size, owner, device_id
-
-    as_buffer = cuda._Memory.as_buffer
-
-
 cupy.from_dlpack = from_dlpack
 cupy.ndarray.__dlpack__ = _export
 cupy.ndarray.__dlpack_device__ = lambda self: (_CUDA, self._gpu)
 cupy.ndarray.strides = property(lambda self: self._host.strides)
 cupy.ndarray.data = property(lambda self: SimpleNamespace(ptr=self._host.ctypes.data))
-cuda.UnownedMemory = UnownedMemory

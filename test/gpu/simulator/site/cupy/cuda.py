@@ -1,12 +1,12 @@
 """Devices, streams, graphs and memory."""
 
+import collections as _collections
 import contextlib as _contextlib
 import ctypes
 import threading as _threading
 import weakref as _weakref
 
 from simulated import library
-from simulated import memory as _memory
 
 _thread = _threading.local()
 
@@ -22,10 +22,6 @@ class runtime:
         if not library.sim_gpu_count():
             raise runtime.CUDARuntimeError("cudaErrorNoDevice: no CUDA-capable device is detected")
         return library.sim_gpu_count()
-
-    @staticmethod
-    def memGetInfo():
-        return _memory.capacity - _memory.used, _memory.capacity
 
 
 def _check(status):
@@ -111,25 +107,24 @@ class Graph:
                 self._python_calls[call.value]()
 
 
-class _Memory:
-    def __init__(self, size, pinned=False):
-        self.size, self.device_id = size, library.sim_current_gpu()
-        self.ptr, self._counted = 0, 0 if pinned else size
-        if _memory.used + self._counted > _memory.capacity:
-            raise runtime.CUDARuntimeError("cudaErrorMemoryAllocation: out of memory")
-        if size:
-            self.ptr = library.sim_allocate(size, pinned)
-            _memory.used += self._counted
+class UnownedMemory:
+    def __init__(self, ptr, size, owner, device_id):
+        self.ptr, self.size, self._owner, self.device_id = ptr, size, owner, device_id
 
-    def __del__(self, free=library.sim_free, memory=_memory):
-        if self.ptr:
-            memory.used -= self._counted
-            free(self.ptr)
-
-    def as_buffer(self):
+    def _as_buffer(self):
         buffer = (ctypes.c_char * self.size).from_address(self.ptr)
         buffer.mem, buffer.ptr = self, self.ptr
         return buffer
+
+
+class Memory(UnownedMemory):
+    def __init__(self, size, pinned=False):
+        ptr = library.sim_allocate(size, pinned) if size else 0
+        super().__init__(ptr, size, None, library.sim_current_gpu())
+
+    def __del__(self, free=library.sim_free):
+        if self.ptr:
+            free(self.ptr)
 
 
 class MemoryPointer:
@@ -140,58 +135,40 @@ class MemoryPointer:
         return MemoryPointer(self.mem, self.ptr - self.mem.ptr + offset)
 
 
-Memory = _Memory
+def _new_memory(size):
+    """The default pool keeps nothing, so that the use of freed memory is noticed."""
+    return MemoryPointer(Memory(size), 0)
 
 
 class MemoryPool:
-    """It hands a block out again as soon as it is free, and frees idle ones when it runs short.
-
-    The default pool keeps nothing, so that the use of freed memory is noticed.
-    """
+    """It hands a block out again as soon as it is free."""
 
     def __init__(self, allocator=None):
-        self._allocator, self._idle = allocator, []
+        self._allocator, self._idle = allocator, _collections.defaultdict(list)
 
     def malloc(self, size):
         if not size:
-            return MemoryPointer(_Memory(0), 0)
-        block = next((each for each in self._idle if each.size == size), None)
-        if block:
-            self._idle.remove(block)
-        else:
-            try:
-                block = self._new_block(size)
-            except runtime.CUDARuntimeError:
-                self.free_all_blocks()
-                try:
-                    block = self._new_block(size)
-                except runtime.CUDARuntimeError:
-                    raise MemoryError(f"Out of memory allocating {size:,} bytes") from None
-        return MemoryPointer(_Lent(block, self) if self._allocator else block, 0)
-
-    def _new_block(self, size):
-        return self._allocator(size).mem if self._allocator else _Memory(size)
+            return _new_memory(0)
+        idle = self._idle[size]
+        block = idle.pop() if idle else self._allocator(size)
+        lent = UnownedMemory(block.ptr, size, block, block.mem.device_id)
+        _weakref.finalize(lent, idle.append, block)
+        return MemoryPointer(lent, 0)
 
     def free_all_blocks(self):
         self._idle.clear()
 
-    def used_bytes(self):
-        return _memory.used
+
+_allocator = _new_memory
 
 
-class _Lent:
-    def __init__(self, block, pool):
-        self._block, self._pool = block, _weakref.ref(pool)
-        self.ptr, self.size, self.device_id = block.ptr, block.size, block.device_id
-
-    def __del__(self):
-        if pool := self._pool():
-            pool._idle.append(self._block)
-
-    as_buffer = _Memory.as_buffer
+def get_allocator():
+    return getattr(_thread, "allocator", None) or _allocator
 
 
-_DEFAULT_POOL = MemoryPool()
+def set_allocator(allocator):
+    global _allocator
+    _allocator = allocator
 
 
 @_contextlib.contextmanager
@@ -204,8 +181,8 @@ def using_allocator(allocator):
 
 
 def alloc(size):
-    return (getattr(_thread, "allocator", None) or _DEFAULT_POOL.malloc)(size)
+    return get_allocator()(size)
 
 
 def alloc_pinned_memory(size):
-    return _Memory(size, pinned=True).as_buffer()
+    return Memory(size, pinned=True)._as_buffer()
