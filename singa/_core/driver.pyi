@@ -23,7 +23,10 @@ class Context:
 
 class Allocator:
     def __init__(
-        self, context: Context, from_pool: Callable[[int], Any], when_short: Callable[[int], Any]
+        self,
+        context: Context | None,
+        from_pool: Callable[[int], Any],
+        when_short: Callable[[int], Any],
     ) -> None: ...
     def __call__(self, nbytes: int) -> Any: ...
     def scratch(self, nbytes: int) -> Any: ...

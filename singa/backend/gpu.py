@@ -21,10 +21,10 @@ from singa._core import driver
 from singa._core.storage import recording
 from singa._core.tensor import NUMPY_TYPES
 from singa._core.tensor import Tensor as Raw
+from singa.backend import out_of_memory
 from singa.backend.array import ArrayBackend, bad_label
 from singa.backend.settings import Shape
 from singa.backend.uploads import Uploader
-from singa.errors import OutOfMemoryError
 
 if TYPE_CHECKING:
     from singa.backend.capture import Executable, Graph
@@ -47,10 +47,11 @@ class CupyBackend(ArrayBackend):
         self._uncaptured = driver.Context(device.id(), self.stream.ptr)
         """For copies and waits, which would spoil a capture that another thread has begun."""
         self.allocate = allocator = driver.Allocator(
-            self.context, cupy.cuda.alloc, self._allocate_when_short
+            self.context, cupy.cuda.alloc, self.allocate_when_short
         )
         self.scratch = allocator.scratch
-        self._uploader = Uploader(self._uncaptured, cupy.cuda, self._wait_until)
+        if_there_is_room = out_of_memory.guard_allocator(cupy)
+        self._uploader = Uploader(self._uncaptured, cupy.cuda, if_there_is_room, self._wait_until)
         self.graphs: WeakSet[Graph] = WeakSet()
         self.executables: WeakSet[Executable] = WeakSet()
         """Also those of released graphs that may still be running."""
@@ -61,6 +62,7 @@ class CupyBackend(ArrayBackend):
         self._complaint_memory = cupy.cuda.alloc_pinned_memory(16)
         self._complaint = np.frombuffer(self._complaint_memory, np.int64, 2)
         self._complaint[:] = 0
+        out_of_memory.backends[device.id()] = self
         CupyBackend.in_use = True
 
     @property
@@ -74,22 +76,17 @@ class CupyBackend(ArrayBackend):
         """The default stream cannot be captured."""
         return self.xp.cuda.Stream(non_blocking=True)
 
-    def _allocate_when_short(self, nbytes: int) -> Any:
+    def allocate_when_short(self, nbytes: int, allocate: Callable[[int], Any] | None = None) -> Any:
+        """Give up all memory that can be done without, and try again."""
         if step := recording():
             step.obstruct("the GPU has too little memory for it")
         self._uploader.release()
         self.release_graphs()
         gc.collect()
         try:
-            return self.xp.cuda.alloc(nbytes)
+            return (allocate or self.xp.cuda.alloc)(nbytes)
         except MemoryError:
-            free, total = self.xp.cuda.runtime.memGetInfo()
-            used = self.xp.get_default_memory_pool().used_bytes()
-            raise OutOfMemoryError(
-                f"{self.device} is out of memory: a tensor needs {_size(nbytes)}, other tensors"
-                f" hold {_size(used)}, and {_size(free)} of {_size(total)} are free."
-                " Use a smaller batch."
-            ) from None
+            raise out_of_memory.error(self.xp, self.device, nbytes) from None
 
     def release_graphs(self) -> None:
         """Free the memory of all CUDA graphs. Their steps are recorded again when next taken."""
@@ -170,7 +167,3 @@ class CupyBackend(ArrayBackend):
             classes, label, row = struct.unpack("qfi", self._complaint.tobytes())
             self._complaint[0] = 0
             raise bad_label(label, row, classes)
-
-
-def _size(nbytes: int) -> str:
-    return f"{nbytes / 2**20:,.1f} MiB" if nbytes >> 20 else f"{nbytes:,} bytes"

@@ -36,9 +36,16 @@ class _Block:
 
 
 class Uploader:
-    def __init__(self, compute: Context, cuda: Any, wait: Callable[[Event], None]) -> None:
+    def __init__(
+        self,
+        compute: Context,
+        cuda: Any,
+        allocate: Callable[[int], Any],
+        wait: Callable[[Event], None],
+    ) -> None:
         """`cuda` is CuPy's module, and `wait` blocks the host until the GPU reaches an event."""
         self._compute, self._cuda, self._wait = compute, cuda, wait
+        self._allocate = allocate
         self._lock = threading.Lock()
         self._blocks: deque[_Block] = deque()  # The oldest is first.
         self._landing: Any = None
@@ -84,7 +91,7 @@ class Uploader:
             self._landing, self._landing_bytes = None, 0
             self._compute.activate()
             try:
-                landing = self._cuda.alloc(nbytes)
+                landing = self._allocate(nbytes)
             except MemoryError:
                 return None
             # The pool may have taken it back from a kernel that has yet to run.

@@ -17,7 +17,7 @@ from libc.string cimport memcpy
 from singa._core.tensor cimport Tensor
 
 from singa._core.storage import recording
-from singa.errors import DeviceError
+from singa.errors import DeviceError, OutOfMemoryError
 
 cdef extern from "singa/driver.h" nogil:
     enum:
@@ -177,19 +177,23 @@ cdef class Context:
 cdef class Allocator:
     """Called with a number of bytes, it gives their owner: `from_pool`'s, or else `when_short`'s.
 
-    The pool hands memory out again at once, so it is for the work of one stream only.
+    The pool hands memory out again at once, so it is for the work of one stream only. Without a
+    context, it allocates on whichever GPU is current.
     """
 
-    def __init__(self, Context context not None, from_pool, when_short):
+    def __init__(self, Context context, from_pool, when_short):
         self.context, self.from_pool, self.when_short = context, from_pool, when_short
 
     def __call__(self, size_t nbytes):
         return self.allocate(nbytes)
 
     cdef object allocate(self, size_t nbytes):
-        self.context.activate()
+        if self.context is not None:
+            self.context.activate()
         try:
             return self.from_pool(nbytes)
+        except OutOfMemoryError:  # Room has been made already, and in vain.
+            raise
         except MemoryError:
             pass
         return self.when_short(nbytes)
