@@ -30,10 +30,14 @@ def environment(scratch):
 
 def run_command(scratch, *command, timeout=120, **variables):
     """The output of a command, which must succeed."""
+    return run_in(environment(scratch) | variables, command, timeout)
+
+
+def run_in(environment, command, timeout):
     with subprocess.Popen(
         command,
         cwd=ROOT,
-        env=environment(scratch) | {"PYTHONFAULTHANDLER": "1"} | variables,
+        env={"PYTHONFAULTHANDLER": "1"} | environment,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -52,8 +56,7 @@ def run_command(scratch, *command, timeout=120, **variables):
     return output
 
 
-def run_function(scratch, function, ranks=None, **variables):
-    """What `function()` returns; with `ranks`, what `function(sgd)` returns on each."""
+def command_for(scratch, function, ranks=None):
     where = function.__code__.co_filename, function.__name__, str(scratch), ranks
     script = f"""
 import sys
@@ -61,7 +64,12 @@ sys.path.insert(0, "test")
 from gpu.simulation import start
 start(*{where!r})
 """
-    run_command(scratch, sys.executable, "-c", script, **variables)
+    return sys.executable, "-c", script
+
+
+def run_function(scratch, function, ranks=None, **variables):
+    """What `function()` returns; with `ranks`, what `function(sgd)` returns on each."""
+    run_command(scratch, *command_for(scratch, function, ranks), **variables)
     results = [pickle.loads((scratch / f"result-{i}").read_bytes()) for i in range(ranks or 1)]
     return results if ranks else results[0]
 

@@ -1,16 +1,12 @@
-"""Graphs on the simulator: its rules of capture, what a replay costs, memory, and two ranks."""
+"""Graphs on the simulator: its rules of capture, what a replay costs, and two ranks."""
 
-import gc
 import os
-import warnings
 import weakref
 from types import SimpleNamespace
 
 import numpy as np
-import pytest
 from gpu.simulation import host_waits, launches, named, recording, run_function
 from gpu.test_graphs import Net, batch, sgd
-from support.devices import require_module
 
 from singa import autograd, device, model, tensor
 from singa._core.driver import Event
@@ -73,63 +69,20 @@ def test_the_simulator_keeps_cudas_rules(tmp_path):
     assert values == [1, 12]
 
 
-def replay_and_run_short():
-    from simulated import memory
-
-    gpu, found = device.create_cuda_gpu(), {}
-    autograd.training, net, (x, y) = True, Net(sgd()), batch(gpu, 0)
+def replay():
+    autograd.training, net, (x, y) = True, Net(sgd()), batch(device.create_cuda_gpu(), 0)
     for _ in range(3):
         net(x, y)
-    with recording() as found["replay"]:
+    with recording() as calls:
         net(x, y)
-    total = tensor.Tensor((1,), gpu)
-
-    @model.graph
-    def step(x):
-        total.data += 1
-        for size in 2, 3, 4:  # A graph keeps all three, and an eager step one at a time.
-            tensor.Tensor((size * len(x),), gpu)
-
-    gpu.ResetGraph(), gc.collect()
-    small, large = tensor.Tensor((100,), gpu), tensor.Tensor((10000,), gpu)
-    for room in 300_000, 100_000:
-        memory.capacity, before = memory.used + room, total.l1()
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            try:
-                for _ in range(6):
-                    step(large)
-            except MemoryError as error:
-                found["error"] = str(error)
-        found[room] = total.l1() - before, [str(each.message) for each in caught]
-    for _ in range(3):
-        step(small)
-    with recording() as found["small"]:
-        step(small)
-    return found, total.l1()
+    return calls
 
 
-@pytest.fixture(scope="module")
-def alone(tmp_path_factory):
-    return run_function(tmp_path_factory.mktemp("graphs"), replay_and_run_short)
-
-
-def test_a_replay_is_one_launch_beside_its_copies(alone):
-    calls = alone[0]["replay"]
+def test_a_replay_is_one_launch_beside_its_copies(tmp_path):
+    calls = run_function(tmp_path, replay)
     assert len(named(calls, "cuGraphLaunch")) == len(named(calls, "cuMemcpyHtoDAsync")) == 1
     assert len(launches(calls)) == 4
     assert host_waits(calls) == named(calls, "cupy") == named(calls, "cudnnBackendExecute") == []
-
-
-def test_running_out_of_memory(alone):
-    found, total = alone
-    steps, (warning,) = found[300_000]
-    assert steps == 6
-    assert "too little memory" in warning
-    assert found[100_000] == (1, [])
-    assert "cuda:0 is out of memory: a tensor needs 120,000 bytes" in found["error"]
-    assert named(found["small"], "cuGraphLaunch")
-    assert total == 11
 
 
 def replay_without_operators():
@@ -240,15 +193,3 @@ def close_after_replays(first):
 
 def test_no_graph_outlives_the_communicator(tmp_path):
     assert run_function(tmp_path, close_after_replays, ranks=2) == [[False, False]] * 2
-
-
-def test_the_real_cupy_takes_these_calls():
-    cuda = require_module("cupy").cuda  # Its compiled functions have their signatures as text.
-    assert "non_blocking (bool)" in cuda.Stream.__doc__
-    assert "begin_capture(self, mode=None)" in cuda.Stream.begin_capture.__doc__
-    assert "streamCaptureModeRelaxed" in cuda.Stream.begin_capture.__doc__
-    assert "launch(self, stream=None)" in cuda.Graph.launch.__doc__
-    assert "MemoryPool(allocator=None)" in cuda.MemoryPool.__doc__
-    assert "Memory(size_t size)" in cuda.Memory.__doc__
-    assert "MemoryPointer(BaseMemory mem, ptrdiff_t offset)" in cuda.MemoryPointer.__doc__
-    assert issubclass(cuda.memory.OutOfMemoryError, MemoryError)

@@ -106,6 +106,7 @@ HOLDERS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:SGD has no setting scale")
 @pytest.mark.parametrize("kind", HOLDERS)
 def test_a_change_is_noticed_wherever_the_step_reads_it(gpu, replays, monkeypatch, kind):
     monkeypatch.setitem(sys.modules, "imported_by_a_step", ModuleType("imported_by_a_step"))

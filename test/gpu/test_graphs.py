@@ -258,6 +258,24 @@ def test_a_surprise_during_the_capture_loses_nothing(gpu, surprise):
     assert total.l1() == (11 if surprise == "raise" else 13)
 
 
+def test_running_short_during_the_capture_loses_nothing(gpu):
+    def run_short():
+        gpu.backend.allocate_when_short(4)
+
+    total, cues = tensor.Tensor((1,), gpu), iter([lambda: None, run_short]).__next__
+
+    @model.graph
+    def step(x):
+        doubled = x * 2
+        total.data += x.data
+        cues()()
+        total.data += doubled.data
+
+    for _ in range(2):
+        step(tensor.ones((1,), gpu))
+    assert total.l1() == 6
+
+
 def test_another_threads_work_stays_out_of_the_graph(gpu, replays):
     other, go = tensor.Tensor((1,), gpu), threading.Event()
     thread = threading.Thread(target=lambda: go.wait(10) and other.__iadd__(1))

@@ -1,15 +1,11 @@
-"""The order of streams when GPU memory is shared, and our calls against the real CuPy."""
+"""The order of streams when GPU memory is shared."""
 
-import ast
-import importlib.util
-import subprocess
-import sys
+import importlib
 from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
-from gpu.simulation import ROOT, host_waits, named, recording, run_function
-from support.devices import missing
+from gpu.simulation import host_waits, named, recording, run_function
 
 from singa import device, tensor
 
@@ -69,38 +65,3 @@ def test_a_copy_is_made_on_our_stream_before_the_consumer_waits(calls):
     assert named(calls["copy"], "enter")[0].stream == calls["ours"]
     order = [names.index(name) for name in ("enter", "cupy", "leave", "cuEventRecord")]
     assert order == sorted(order)
-
-
-WITH_REAL_CUPY = """
-import ctypes, types, cupy, numpy as np
-from singa.backend.gpu import CupyBackend
-from singa.tensor import borrowing
-
-class Backend(CupyBackend):  # Nothing here needs a driver, since no memory is touched.
-    xp, context = cupy, types.SimpleNamespace(stream=0)
-    def __init__(self): pass
-
-def relabelled(stream, max_version):
-    capsule = memory[1:].T.__dlpack__()
-    pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-        ("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
-    ctypes.c_int32.from_address(pointer + 8).value = 2
-    return capsule
-
-memory, gpu = np.zeros((4, 5), "f"), types.SimpleNamespace(backend=Backend(), id=lambda: 0)
-raw = borrowing._share_or_copy(types.SimpleNamespace(__dlpack__=relabelled), gpu, copy=False)
-view = raw.export()
-stream = cupy.cuda.Stream.from_external(types.SimpleNamespace(__cuda_stream__=lambda: (0, 0)))
-print((view.shape, view.strides, view.data.ptr - memory.ctypes.data, raw.storage.owner.ptr % 16,
-       stream.ptr, cupy.ndarray.__dlpack__.__doc__))
-"""
-
-
-def test_the_real_cupy_opens_a_capsule_and_views_it():
-    if not importlib.util.find_spec("cupy"):
-        missing("cupy")
-    output = subprocess.check_output([sys.executable, "-c", WITH_REAL_CUPY], cwd=ROOT, text=True)
-    *facts, signature = ast.literal_eval(output)
-    assert facts == [(5, 3), (4, 20), 20, 0, 0]
-    assert "stream=" in signature
-    assert "max_version=" in signature

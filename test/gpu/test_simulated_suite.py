@@ -8,16 +8,50 @@ import sysconfig
 
 import numpy as np
 import pytest
+from gpu import null
+from gpu.cupy_calls import disagreements
 from gpu.simulation import run_command
 from support.devices import missing
 
 
-def test_the_gpu_tests_pass(tmp_path):
+@pytest.fixture(scope="module")
+def cupy_calls(tmp_path_factory):
+    """The file in which the first test has the simulator note what it stands in for."""
+    return tmp_path_factory.mktemp("cupy") / "calls"
+
+
+def test_the_gpu_tests_pass(tmp_path, cupy_calls):
     options = "-q", "-p", "no:cacheprovider", "--basetemp", tmp_path / "pytest"
     command = sys.executable, "-m", "pytest", "-m", "gpu and not real_gpu", *options
-    output = run_command(tmp_path, *command, timeout=1200)
+    output = run_command(tmp_path, *command, timeout=1200, SIMULATOR_CUPY_CALLS=str(cupy_calls))
     assert " passed" in output
     assert ": no GPU" not in output
+
+
+def test_the_real_cupy_agrees_on_all_their_operations(tmp_path, cupy_calls):
+    if not cupy_calls.exists():
+        missing("the record of test_the_gpu_tests_pass")
+    tried, found = null.run_function(tmp_path, disagreements, SIMULATOR_CUPY_CALLS=str(cupy_calls))
+    assert found == []
+    assert {"add.at", "einsum", "ndarray.reshape", "ndarray.__setitem__", "where"} <= tried
+
+
+MISTAKES = """
+import cupy, numpy as np
+cupy.cuda.Device(0).use()
+x = cupy.ones((2, 3), np.float32)
+x + x, x.reshape(-1)
+cupy.concatenate([x] * 9)
+cupy.add(x, x, subok=True)
+x[0] = [1, 2, 3]
+"""
+
+
+def test_what_only_numpy_can_do_is_found(tmp_path):
+    calls = {"SIMULATOR_CUPY_CALLS": str(tmp_path / "calls")}
+    run_command(tmp_path, sys.executable, "-c", MISTAKES, **calls)
+    _, found = null.run_function(tmp_path, disagreements, **calls)
+    assert [each.split("'")[1] for each in found] == ["concatenate", "add", "ndarray.__setitem__"]
 
 
 @pytest.fixture

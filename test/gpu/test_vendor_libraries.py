@@ -1,16 +1,13 @@
 """Our kernels and bindings against NVIDIA's real compiler and libraries. No GPU is needed."""
 
-import ast
 import ctypes
-import inspect
 import re
 import subprocess
 import sys
 from functools import cache
 
 import pytest
-from gpu.simulation import environment
-from support.devices import missing, require_module
+from support.devices import missing
 
 from singa.backend import kernels
 from singa.backend.cuda import library_path
@@ -112,32 +109,3 @@ def test_every_symbol_resolves(library):
 def test_a_missing_symbol_is_named():
     path_of("cublas")
     assert "undefined symbol: ncclGetErrorString" in load_binding("nccl", "cublas").stderr
-
-
-def test_the_simulated_cupy_has_only_names_that_cupy_has(tmp_path):
-    cupy = require_module("cupy")
-
-    script = """
-import cupy
-def names(path):
-    found = vars(eval(path))
-    return [f"{path}.{name}" for name in found if name[0] != "_" or name.endswith("__")
-            and callable(found[name])]
-paths = "", ".ndarray", ".RawModule", ".add", ".cuda", ".cuda.runtime", ".cuda.Device"
-print([name for path in paths for name in names("cupy" + path)])
-"""
-    listing = subprocess.check_output([sys.executable, "-c", script], env=environment(tmp_path))
-    helpers = {"cupy.cuda.ctypes", "cupy.cuda.SimpleNamespace", "cupy.cuda.library"}
-    names = set(ast.literal_eval(listing.decode())) - helpers
-    # Those of the objects that it returns.
-    names |= {"cupy.RawKernel.kernel", "cupy.cuda.Function.ptr", "cupy.cuda.MemoryPointer.ptr"}
-    names |= {"cupy.cuda.PinnedMemoryPointer.ptr", "cupy.cuda.MemoryPointer.__add__"}
-    assert {"cupy.maximum", "cupy.ndarray.astype", "cupy.cuda.alloc"} <= names
-
-    def exists(name):
-        found = cupy
-        for part in name.split(".")[1:]:
-            found = inspect.getattr_static(found, part, None)
-        return found is not None
-
-    assert [name for name in names if not exists(name)] == []

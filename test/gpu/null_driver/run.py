@@ -78,6 +78,7 @@ def environment():
         "LD_LIBRARY_PATH": in_front("LD_LIBRARY_PATH", folder),
         "NULL_DRIVER_BUILD": str(folder),
         "CUPY_CACHE_DIR": str(BUILDS / "kernels"),
+        "CUPY_NVRTC_USE_PCH": "1",  # It halves the time that a kernel takes to compile.
         "CUPY_ACCELERATORS": "",  # CuPy's CUB module has NVIDIA's runtime linked in too.
     }
 

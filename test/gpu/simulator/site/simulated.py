@@ -16,9 +16,6 @@ library.sim_stop_recording.restype = library.sim_fault.restype = ctypes.c_char_p
 library.sim_capture_error.restype = ctypes.c_char_p
 library.sim_on_gpu.restype = library.sim_is_capturing.restype = ctypes.c_bool
 
-memory = SimpleNamespace(capacity=1 << 33, used=0)
-"""The bytes of all GPUs together. A test may lower the capacity."""
-
 
 @contextmanager
 def recording():

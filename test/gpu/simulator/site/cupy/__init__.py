@@ -1,5 +1,6 @@
 """The part of CuPy that singa uses, over NumPy. Add a name to the lists below when it is needed.
 
+What CuPy accepts is not imitated: the suite's operations are noted, and put to the real one.
 Like CuPy's, these arrays mix neither with NumPy's nor with another GPU's. Each operation is
 recorded as `cupy`, and each one that would make the host wait as `host_read`.
 During a capture an operation gives only its result's shape, and runs when the graph is launched.
@@ -7,18 +8,19 @@ During a capture an operation gives only its result's shape, and runs when the g
 
 import ctypes as _ctypes
 import types as _types
+from operator import attrgetter as _attrgetter
 
 import numpy as _np
 from simulated import library as _library
 
 from cupy import cuda as cuda
+from cupy._calls import note as _note
 from cupy._compiler import RawModule as RawModule
 
-_UFUNCS = """abs add arccos arccosh arcsin arcsinh arctan arctanh ceil cos cosh divide equal exp
+_FUNCTIONS = """abs add arccos arccosh arcsin arcsinh arctan arctanh ceil cos cosh divide equal exp
     expm1 floor greater greater_equal isfinite isnan less less_equal log logaddexp logical_and
     logical_or logical_xor maximum minimum multiply power rint sign sin sinh sqrt square subtract
-    tan tanh trunc"""
-_FUNCTIONS = "arange clip concatenate einsum empty full ones where zeros"
+    tan tanh trunc arange clip concatenate einsum empty eye full ones where zeros"""
 _METHODS = "all any argmin astype copy max mean min sum take var __neg__ __invert__ __abs__"
 _VIEWS = "reshape swapaxes transpose view"
 _COMPARISONS = "eq ne lt le gt ge"
@@ -28,7 +30,7 @@ _IN_PLACE = {"__setitem__", "at", *(f"__i{each}__" for each in _ARITHMETIC.split
 
 
 def get_default_memory_pool():
-    return cuda._DEFAULT_POOL
+    return cuda.MemoryPool()
 
 
 class ndarray:
@@ -37,7 +39,7 @@ class ndarray:
 
     def __init__(self, shape, dtype, memptr, strides=None):
         memory = memptr.mem
-        buffer = memory.as_buffer() if memory.size else None
+        buffer = memory._as_buffer() if memory.size else None
         self._host = _np.ndarray(shape, dtype, buffer, memptr.ptr - memory.ptr, strides)
         self._gpu = memory.device_id
 
@@ -54,13 +56,11 @@ class ndarray:
 
     def __getitem__(self, key):
         _note_masks(key)
-        return _wrap(self._host[_unwrap(key)], self._gpu)
+        return _view("__getitem__")(self, key)
 
     def __setitem__(self, key, value):
         _note_masks(key)
-        if isinstance(value, list | tuple):
-            raise ValueError("a sequence cannot be used for fill")
-        _compute(_np.ndarray.__setitem__)(self, key, value)
+        _compute("ndarray.__setitem__")(self, key, value)
 
 
 def _note_masks(key):
@@ -99,7 +99,9 @@ def _unwrap(value):
     return value._host
 
 
-def _compute(function, record="cupy op"):
+def _compute(path, record="cupy op"):
+    function = _attrgetter(path)(_np)
+
     def call(*args, **kwargs):
         if fault := _library.sim_fault():
             raise cuda.runtime.CUDARuntimeError(fault.decode())
@@ -112,7 +114,9 @@ def _compute(function, record="cupy op"):
                 cuda._current_stream()._captures(None)  # It raises beside another's capture.
                 _library.sim_record(f"{record}={function.__name__}".encode())
                 result = function(*args, **kwargs)
-        return _wrap(result, _library.sim_current_gpu())
+        result = _wrap(result, _library.sim_current_gpu())
+        _note(path, args, kwargs, None if function.__name__ in _IN_PLACE else _unwrap(result))
+        return result
 
     return call
 
@@ -154,28 +158,27 @@ def _frozen(value, addresses):
     return _np.asarray(_types.SimpleNamespace(__array_interface__=value.__array_interface__))
 
 
-def _view(method):
-    return lambda self, *args: _wrap(method(self._host, *args), self._gpu)
+def _view(name):
+    def call(self, *args):
+        args = self._host, *_unwrap(args)
+        result = _wrap(getattr(_np.ndarray, name)(*args), self._gpu)
+        _note(
+            f"ndarray.{name}", args, {}, result._host, _np.may_share_memory(result._host, args[0])
+        )
+        return result
 
-
-def _ufunc(function):
-    def call(*args, out=None, dtype=None, casting="same_kind"):  # CuPy's take no others.
-        return _compute(function)(*args, out=out, dtype=dtype, casting=casting)
-
-    call.at = _compute(function.at)
     return call
 
 
-globals().update({_name: _ufunc(getattr(_np, _name)) for _name in _UFUNCS.split()})
-globals().update({_name: _compute(getattr(_np, _name)) for _name in _FUNCTIONS.split()})
+globals().update({_name: _compute(_name) for _name in _FUNCTIONS.split()})
+add.at = _compute("add.at")  # noqa: F821
 for _name in (
     *_METHODS.split(),
     *(f"__{each}__" for each in _COMPARISONS.split()),
     *(f"__{side}{each}__" for each in _ARITHMETIC.split() for side in ("", "r", "i")),
 ):
-    if _name != "__imatmul__":
-        setattr(ndarray, _name, _compute(getattr(_np.ndarray, _name)))
+    setattr(ndarray, _name, _compute(f"ndarray.{_name}"))
 for _name in _VIEWS.split():
-    setattr(ndarray, _name, _view(getattr(_np.ndarray, _name)))
+    setattr(ndarray, _name, _view(_name))
 for _name in _HOST_READS.split():
-    setattr(ndarray, _name, _compute(getattr(_np.ndarray, _name), "host_read by"))
+    setattr(ndarray, _name, _compute(f"ndarray.{_name}", "host_read by"))
