@@ -10,14 +10,16 @@ from singa import autograd
 from singa.device import Device, get_default_device
 from singa.errors import ArgumentError
 from singa.layer.arguments import at_least, bind
-from singa.layer.base import Layer, new_parameter
+from singa.layer.base import new_parameter
+from singa.layer.settings import Weighted
 from singa.tensor import Tensor
 
 
-class Linear(Layer):
+class Linear(Weighted):
     """x @ W + b. `Linear(out)`, or `Linear(in, out[, bias])`, which has its parameters at once."""
 
     parameter_names = "W", "b"
+    _sizes = "out_features", "bias"
     W: Tensor
     b: Tensor | None
 
@@ -54,10 +56,11 @@ class Linear(Layer):
         return y if self.b is None else autograd.add_bias(y, self.b)
 
 
-class Gemm(Layer):
+class Gemm(Weighted):
     """alpha * x @ W + beta * b, with x and W transposed as asked."""
 
     parameter_names = "W", "b"
+    _sizes = "nb_kernels", "bias"
     W: Tensor
     b: Tensor | None
 
@@ -92,15 +95,20 @@ class Gemm(Layer):
         return autograd.gemm(x, self.W, self.b, self.alpha, self.beta, self.transA, self.transB)
 
 
-class Embedding(Layer):
+class Embedding(Weighted):
     """The rows of W that the input indexes."""
 
     parameter_names = ("W",)
+    _sizes = "input_dim", "output_dim"
     W: Tensor
 
     def __init__(self, input_dim: int, output_dim: int, initializer: str = "gaussian") -> None:
         self.input_dim = at_least(1, "Embedding: input_dim", input_dim)
         self.output_dim = at_least(1, "Embedding: output_dim", output_dim)
+        if initializer not in ("gaussian", "normal", "uniform"):
+            raise ArgumentError(
+                f"Embedding: initializer is 'gaussian' or 'uniform', not {initializer!r}"
+            )
         self.initializer = initializer
 
     def initialize(self, x: Tensor) -> None:

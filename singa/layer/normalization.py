@@ -1,21 +1,29 @@
 """The batch normalization layers."""
 
+from typing import ClassVar
+
 from singa._core import mode
 from singa._core.tensor import Tensor as Raw
 from singa.autograd.normalization import BatchNorm, HeldBatchNorm
 from singa.autograd.synchronized import SyncBatchNorm
 from singa.device import Device, get_default_device
 from singa.layer.arguments import at_least
-from singa.layer.base import Layer, new_parameter
+from singa.layer.base import new_parameter
+from singa.layer.settings import BuiltIn
 from singa.ops import sampling
 from singa.tensor import Tensor
 
 
-class BatchNorm2d(Layer):
+class BatchNorm2d(BuiltIn):
     """`momentum` is the weight of the newest batch in the running statistics."""
 
     parameter_names = "scale", "bias"
     statistic_names = "running_mean", "running_var"
+    _absent: ClassVar = {
+        "weight": "its weights are scale",
+        "track_running_stats": "freeze() keeps the statistics as they are",
+        **dict.fromkeys(("eps", "epsilon"), "it is always 1e-5"),
+    }
 
     def __init__(self, num_features: int | None = None, momentum: float = 0.9) -> None:
         self.momentum = sampling.probability("BatchNorm2d", "momentum", momentum)

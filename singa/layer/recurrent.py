@@ -11,7 +11,8 @@ from singa.autograd.recurrent_stack import RnnSettings
 from singa.device import get_default_device
 from singa.errors import ArgumentError
 from singa.layer.arguments import at_least
-from singa.layer.base import Layer, new_parameter
+from singa.layer.base import new_parameter
+from singa.layer.settings import BuiltIn
 from singa.ops import checks
 from singa.tensor import Tensor
 
@@ -19,7 +20,7 @@ _GATES = "ifog"
 _MODES = {"relu": 0, "tanh": 1, "vanilla": 1, "lstm": 2, "gru": 3}
 
 
-class RNN_Base(Layer):
+class RNN_Base(BuiltIn):
     """One layer in one direction, over a list of (batch, input_size) tensors."""
 
     input_size: int
@@ -33,11 +34,11 @@ class RNN_Base(Layer):
         self.input_size = at_least(1, f"{type(self).__name__}: input_size", input_size)
         self.hidden_size = at_least(1, f"{type(self).__name__}: hidden_size", hidden_size)
 
-    def _warn_if_ignoring(self, num_layers: int, dropout: float, bidirectional: bool) -> None:
-        if num_layers != 1 or dropout or bidirectional:
+    def _warn_if_ignoring(self, **changed: object) -> None:
+        if ignored := [name for name, differs in changed.items() if differs]:
             warnings.warn(
-                f"{type(self).__name__} ignores num_layers, dropout and bidirectional, as SINGA's"
-                " does; layer.CudnnRNN honours them, on any device",
+                f"{type(self).__name__} ignores {' and '.join(ignored)}, as SINGA's does;"
+                " layer.CudnnRNN honours such settings, on any device",
                 stacklevel=3,
             )
 
@@ -71,7 +72,13 @@ class RNN(RNN_Base):
         if nonlinearity not in ("tanh", "relu"):
             raise ArgumentError(f"RNN: nonlinearity must be 'tanh' or 'relu', not {nonlinearity!r}")
         self._set_sizes(input_size, hidden_size)
-        self._warn_if_ignoring(num_layers, dropout, bidirectional)
+        self._warn_if_ignoring(
+            num_layers=num_layers != 1,
+            bias=not bias,
+            batch_first=batch_first,
+            dropout=dropout,
+            bidirectional=bidirectional,
+        )
         self.nonlinearity = nonlinearity
         device, width = get_default_device(), self.hidden_size
         self.Wx = new_parameter("Wx", (self.input_size, width), device).gaussian(0, 1)
@@ -122,7 +129,14 @@ class LSTM(RNN_Base):
         bidirectional: bool = False,
     ) -> None:
         self._set_sizes(input_size, hidden_size)
-        self._warn_if_ignoring(num_layers, dropout, bidirectional)
+        self._warn_if_ignoring(
+            num_layers=num_layers != 1,
+            bias=not bias,
+            batch_first=batch_first,
+            dropout=dropout,
+            bidirectional=bidirectional,
+            nonlinearity=nonlinearity != "tanh",
+        )
         self.nonlinearity = nonlinearity
         device, width = get_default_device(), self.hidden_size
         shapes = {"Wx": (self.input_size, width), "Wh": (width, width)}
@@ -169,7 +183,7 @@ def _affine(x: Tensor, w: Tensor, b: Tensor) -> Tensor:
     return autograd.add_bias(autograd.matmul(x, w), b)
 
 
-class CudnnRNN(Layer):
+class CudnnRNN(BuiltIn):
     """A stack with cuDNN's equations and its one flat `W`, on any device.
 
     `rnn_mode` chooses the cell; `activation` has no effect. hx and cx are
@@ -177,6 +191,7 @@ class CudnnRNN(Layer):
     """
 
     parameter_names = ("W",)
+    _sizes = "hidden_size", "num_layers", "bias", "dropout", "bidirectional", "rnn_mode"
     W: Tensor
     handle: RnnSettings
 
@@ -199,6 +214,9 @@ class CudnnRNN(Layer):
             )
         if not 0 <= checks.number("CudnnRNN", "dropout", dropout) < 1:
             raise ArgumentError(f"CudnnRNN: dropout must be from 0 to below 1, not {dropout!r}")
+        if activation not in ("tanh", rnn_mode):
+            message = f"CudnnRNN ignores activation={activation!r}, as SINGA's does; use rnn_mode"
+            warnings.warn(message, stacklevel=2)
         self.hidden_size = at_least(1, "CudnnRNN: hidden_size", hidden_size)
         self.num_layers = at_least(1, "CudnnRNN: num_layers", num_layers)
         self.activation = activation
@@ -240,6 +258,8 @@ class CudnnRNN(Layer):
     ) -> Tensor:
         self._channels(x, 3)
         self._follow(x, self.W)
+        if seq_lengths is not None and not self.use_mask:
+            warnings.warn("CudnnRNN ignores seq_lengths without use_mask=True", stacklevel=1)
         dims = self.handle.state_shape(x.shape[0 if self.batch_first else 1])
         hx, cx = (
             Tensor(dims, x.device, x.dtype, requires_grad=False) if state is None else state

@@ -1,6 +1,7 @@
 """Convolution and pooling layers."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -13,7 +14,8 @@ from singa.backend.settings import Window
 from singa.device import Device, get_default_device
 from singa.errors import ArgumentError
 from singa.layer.arguments import at_least, bind
-from singa.layer.base import Layer, new_parameter
+from singa.layer.base import new_parameter
+from singa.layer.settings import BuiltIn, Weighted
 from singa.tensor import Tensor
 
 Size = int | Sequence[int]
@@ -22,6 +24,8 @@ _CLASSIC_CONV = (
     "in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation", "group", "bias",
     "pad_mode",
 )  # fmt: skip
+_WINDOW = "kernel_size", "stride", "padding", "dilation", "pad_mode"
+_SAME = "SAME_UPPER", "SAME_LOWER"
 _CLASSIC_SEPARABLE = "in_channels", "out_channels", "kernel_size", "stride", "padding", "bias"
 
 
@@ -49,24 +53,44 @@ def _bind_either_era(
     return bind(what, classic_names if classic else classic_names[1:3], args, kwargs)
 
 
-class _Sliding(Layer):
+class _Sliding(BuiltIn):
     """A layer that moves a window over images."""
+
+    pad_mode: str
+    kernel_size: tuple[int, int]
 
     def _set_window(
         self, kernel_size: Size, stride: Size, padding: Size, dilation: Size, pad_mode: str
     ) -> None:
         what = type(self).__name__
-        self.kernel_size = _pair(f"{what}: kernel_size", kernel_size)
-        self.stride = _pair(f"{what}: stride", stride)
-        self.dilation = _pair(f"{what}: dilation", dilation)
-        self.padding = padding
-        self.pad_mode = pad_mode
         sides = _sides(f"{what}: padding", padding)
-        self._window = Window(self.kernel_size, self.stride, sides, self.dilation)
+        self._window = window = Window(
+            _pair(f"{what}: kernel_size", kernel_size),
+            _pair(f"{what}: stride", stride),
+            sides,
+            _pair(f"{what}: dilation", dilation),
+        )
+        if pad_mode not in ("NOTSET", *_SAME) and (
+            pad_mode not in ("VALID", "", None) or any(sides)
+        ):
+            warnings.warn(
+                f"{what} ignores pad_mode={pad_mode!r}, as SINGA's does, and pads by {padding};"
+                " the modes are 'SAME_UPPER' and 'SAME_LOWER'",
+                stacklevel=4,
+            )
+        settings = window.kernel, window.stride, padding, window.dilation, pad_mode
+        for name, value in zip(_WINDOW, settings, strict=True):
+            object.__setattr__(self, name, value)
+
+    def _applies(self, name: str, value: Any) -> bool:
+        if name not in _WINDOW:
+            return super()._applies(name, value)
+        self._set_window(**{each: vars(self)[each] for each in _WINDOW} | {name: value})
+        return True
 
     def _window_over(self, x: Tensor) -> Window:
         window = self._window
-        if self.pad_mode not in ("SAME_UPPER", "SAME_LOWER"):
+        if self.pad_mode not in _SAME:
             return window
         self._channels(x, 4)
         sides: list[int] = []
@@ -77,10 +101,11 @@ class _Sliding(Layer):
         return window._replace(padding=_sides("padding", sides))
 
 
-class Conv2d(_Sliding):
+class Conv2d(_Sliding, Weighted):
     """`Conv2d(out, kernel)`, or `Conv2d(in, out, kernel, ...)`, whose parameters exist at once."""
 
     parameter_names = "W", "b"
+    _sizes = "out_channels", "nb_kernels", "bias"
     W: Tensor
     b: Tensor | None
 
@@ -139,11 +164,13 @@ class Conv2d(_Sliding):
         return relu(y) if self.activation == "RELU" else y
 
 
-class SeparableConv2d(Layer):
+class SeparableConv2d(BuiltIn):
     """A convolution of each channel by itself, then a 1x1 one that mixes them.
 
     `SeparableConv2d(out, kernel)`, or `SeparableConv2d(in, out, kernel, stride, padding, bias)`.
     """
+
+    _sizes = "nb_kernels", "kernel_size", "stride", "padding", "bias"
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._configure(**_bind_either_era("SeparableConv2d", _CLASSIC_SEPARABLE, args, kwargs))
@@ -165,6 +192,9 @@ class SeparableConv2d(Layer):
         self.in_channels = in_channels
         if in_channels is not None:
             self._create(at_least(1, "SeparableConv2d: in_channels", in_channels), declared=True)
+
+    def _is_too_late(self, name: str, value: Any) -> bool:
+        return "point_conv" in vars(self) and bool(value != vars(self)[name])
 
     def _create(self, channels: int, declared: bool) -> None:
         """Undeclared, the weights wait for the input, so that its device's generator draws them."""
@@ -212,6 +242,12 @@ class _NamedPooling(Pooling2d):
         pad_mode: str = "NOTSET",
         odd_padding: object = None,  # Classic programs may pass it; it never had an effect.
     ) -> None:
+        if any(np.any(each) for each in (pad_mode, odd_padding) if not isinstance(each, str)):
+            warnings.warn(
+                f"{type(self).__name__} ignores odd_padding, as SINGA's does; give padding as"
+                " (top, bottom, left, right)",
+                stacklevel=2,
+            )
         mode = pad_mode if isinstance(pad_mode, str) else "NOTSET"
         super().__init__(kernel_size, stride, padding, self.is_max, mode)
 
