@@ -1,6 +1,6 @@
 """Sums of a program's tensors over the ranks.
 
-They return at once, and each storage's gate orders every later use.
+Those of floats return at once, and each storage's gate orders every later use.
 """
 
 import hashlib
@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from singa import _profiling
-from singa._core.tensor import NUMPY_TYPES, empty, kFloat32, kInt
+from singa._core.tensor import NUMPY_TYPES, empty, from_array, kFloat32, kInt
 from singa._core.tensor import Tensor as Raw
 from singa.device import create_cpu_device
 from singa.dist import exchanges, tracing, uneven
@@ -81,8 +81,9 @@ class Collectives:
         try:
             yield agreement
         except BaseException as error:
-            rank, kind = self.group.rank, type(error).__name__
-            self.group.abandon(f"rank {rank} raised {kind} in {topic}: {error}")
+            if self.group.size > 1:  # A rank that is alone has nobody to be out of step with.
+                rank, kind = self.group.rank, type(error).__name__
+                self.group.abandon(f"rank {rank} raised {kind} in {topic}: {error}")
             raise
         if not tensors:
             agreement.values()
@@ -104,20 +105,61 @@ class Collectives:
         return _gate(work, vectors)
 
     def sum(self, tensors: Sequence[Raw], what: str, half: bool = False) -> list[Work]:
-        """One exchange for each device and type. Integers stay exact, even with `half`."""
+        """One exchange for each device and type.
+
+        Integers stay exact, even with `half`. If a sum of theirs does not fit, all ranks raise, and
+        no tensor changes.
+        """
+        counts = [each for each in tensors if each.dtype == kInt and self.group.size > 1]
+        others = [each for each in tensors if each.dtype != kInt] if counts else tensors
+        with self.all_or_nothing(f"{what} of {_describe(tensors)}", tensors) as agreement:
+            totals = self._wide_sums(counts, agreement)
+            misfits = [
+                misfit for total in totals for misfit in total[total != total.astype(np.int32)][:1]
+            ]
+            if not misfits:
+                for each, total in zip(counts, totals, strict=True):
+                    each.copy_from_array(total)
+                works = self._start_sums(others, agreement, half)
+        if misfits:
+            raise ArgumentError(
+                f"{what}: a sum over the ranks is {misfits[0]:,}, which does not fit in int32."
+                " Count in larger units, or in float32"
+            )
+        return works
+
+    def _start_sums(self, tensors: Sequence[Raw], agreement: Round, half: bool) -> list[Work]:
         kinds: dict[tuple[object, int], list[Raw]] = {}
         for each in tensors:
             dtype = kFloat32 if half and each.dtype != kInt else each.dtype
             kinds.setdefault((each.backend, dtype), []).append(each)
         works = []
-        with self.all_or_nothing(f"{what} of {_describe(tensors)}", tensors) as agreement:
-            for (_, dtype), alike in kinds.items():
-                narrow = half and dtype != kInt
-                # With blocks of its own, a tensor is rounded as it would be alone.
-                packed = _Packed(alike, dtype, BLOCK if narrow else 1)
-                exchange: Described = exchanges.Half() if narrow else exchanges.dense
-                works.append(self._start_packed(exchange, [packed], agreement))
+        for (_, dtype), alike in kinds.items():
+            narrow = half and dtype != kInt
+            # With blocks of its own, a tensor is rounded as it would be alone.
+            packed = _Packed(alike, dtype, BLOCK if narrow else 1)
+            exchange: Described = exchanges.Half() if narrow else exchanges.dense
+            works.append(self._start_packed(exchange, [packed], agreement))
         return works
+
+    def _wide_sums(self, tensors: Sequence[Raw], agreement: Round) -> list[NDArray[np.int64]]:
+        """The true sums of int32 tensors, for which the host waits.
+
+        The upper and lower 16 bits are summed apart, which cannot wrap on up to 32,768 ranks.
+        """
+        arrays = [each.to_array().reshape(-1) for each in tensors]
+        halves = [
+            from_array([array >> 16, array & 0xFFFF], each.device(), kInt)
+            for each, array in zip(tensors, arrays, strict=True)
+        ]
+        self._start_sums(halves, agreement, half=False)
+        sums = [each.to_array().astype(np.int64) for each in halves]
+        return [(upper << 16) + lower for upper, lower in sums]
+
+    def _sum_with_zeros(self, tensors: Sequence[Raw], what: str) -> None:
+        """Only one rank's terms are not zeros, so no integer can overflow."""
+        with self.all_or_nothing(f"{what} of {_describe(tensors)}", tensors) as agreement:
+            self._start_sums(tensors, agreement, half=False)
 
     def sum_sparse(
         self, tensors: Sequence[Raw], residual: Raw | None, selection: Selection, what: str
@@ -138,7 +180,7 @@ class Collectives:
         if self.group.rank != root:
             for value in values:
                 value.SetFloatValue(-0.0)  # Adding it changes no number, so a sum broadcasts.
-        self.sum(values, what)
+        self._sum_with_zeros(values, what)
         for own, value in zip(tensors, values, strict=True):
             own.CopyData(value)
 
@@ -148,7 +190,7 @@ class Collectives:
         content = array.reshape(-1).view(np.uint8)
         if self.group.rank == root:
             words.write().view(np.uint8)[: array.nbytes] = content
-        self.sum([words], what)
+        self._sum_with_zeros([words], what)
         content[:] = words.read().view(np.uint8)[: array.nbytes]
 
     def _start_packed(self, exchange: Described, packs: list["_Packed"], agreement: Round) -> Work:

@@ -52,6 +52,35 @@ def test_sum_counts_each_rank_once(ranks, dtype, size):
         assert_array_equal(result, (once * ranks.size).astype(dtype), strict=True)
 
 
+@worlds(3)
+def test_a_sum_of_integers_is_exact_or_raises_on_all_ranks(ranks):
+    most = 2**31 - 1
+    fitting = [  # Each rank's term. Some partial sums do not fit.
+        [most - 2, 1, 1],
+        [-most, -1, 0],
+        [most, most, -most],
+        [-most - 1, -most, most],
+        [65535, 65535, -1],
+    ]
+    beyond = [[most - 1, 1, 1], [-most, -1, -1], [most, most, 2], [1_500_000_000] * 3]
+
+    def count(rank):
+        sgd = rank.optimizer()
+        for terms in beyond:
+            tokens, loss = rank.tensor([7, terms[rank.index]]), rank.tensor([0.5])
+            for call in sgd.fused_all_reduce, sgd.fused_all_reduce_half:
+                with pytest.raises(ArgumentError, match=f"is {sum(terms):,}, which does not fit"):
+                    call([loss, tokens])
+            with pytest.raises(ArgumentError, match=r"all_reduce: .* does not fit in int32"):
+                sgd.all_reduce(tokens)
+            assert flat(values([loss, tokens])).tolist() == [0.5, 7, terms[rank.index]]
+        tokens, none = rank.tensor(np.int32(fitting)[:, rank.index]), rank.tensor(np.int32([]))
+        sgd.fused_all_reduce([tokens, none])
+        return tensor.to_numpy(tokens).tolist()
+
+    assert ranks(count) == [[sum(terms) for terms in fitting]] * 3
+
+
 @worlds()
 def test_use_before_wait_is_ordered_after_the_sum(ranks):
     def hurry(rank):
