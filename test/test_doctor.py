@@ -13,7 +13,7 @@ from support.ranks import worlds
 
 import singa
 from singa.backend import cuda
-from singa.dist.watchdog import has_ended
+from singa.dist.processes import has_ended
 from singa.doctor import gpus, host, mpi, probes, variables
 from singa.doctor import ranks as together
 from singa.doctor.findings import OK, PROBLEM, WARNING, ok

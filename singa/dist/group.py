@@ -7,6 +7,7 @@ says what it is about to do, and perhaps a value, to all the others.
 from __future__ import annotations
 
 import json
+import signal
 import threading
 import time
 import warnings
@@ -53,6 +54,9 @@ class Channel(ABC):
 
     def orphan(self) -> None:  # noqa: B027
         """Clean up after the process that started the job, which has been killed."""
+
+    def signal(self, peer: int, number: int) -> None:  # noqa: B027
+        """Send a signal to a rank's process, unless a launcher sees to the end of the ranks."""
 
     lingers = False
     """Whether a rank must take all that was sent to it before it exits."""
@@ -219,6 +223,14 @@ class Group:
             self._fail_with_report(str(error))
 
     # Leaving.
+
+    def end_unresponsive(self) -> None:
+        """After a failure. A stopped rank cannot end itself, and its parent may wait for it.
+
+        One that is only woken meets the failure as all others do.
+        """
+        for peer in self.present():
+            self.channel.signal(peer, signal.SIGKILL if peer in self.silent else signal.SIGCONT)
 
     def say_farewell(self) -> None:
         """Say that this rank has done its part in every round that it proposed."""

@@ -88,6 +88,9 @@ class _Task:
             self._transport.group.noticed = True
             raise self._error
 
+    def disown(self, error: Exception) -> None:
+        self._done, self._error = True, error
+
     def run(self) -> None:
         group, agreement = self._transport.group, self._agreement
         try:
@@ -141,6 +144,10 @@ class HostTransport(Transport):
             finally:
                 self._helper = None
                 self._running.release()
+
+    def disown(self, error: Exception) -> None:
+        for task in self.tasks:
+            task.disown(error)
 
     def close(self) -> None:
         self._closing = True

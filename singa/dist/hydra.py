@@ -7,10 +7,11 @@ the other's. Whichever comes second finds it.
 
 import os
 import select
+import socket
 import stat
-import struct
-import sys
 from contextlib import suppress
+
+from singa.dist.processes import peer_pid
 
 _ANSWER_SECONDS = 5
 
@@ -37,28 +38,23 @@ class Hydra:
 
     def announce_start(self) -> str | None:
         """Returns a rank that has already left, if there is one."""
-        return self._trade_notes("singa-starting", "singa-left") if self._is_parent() else None
+        return self._trade_notes("singa-starting", "singa-left") if self.is_parent() else None
 
     def announce_exit(self) -> bool:
         """Returns whether another rank is starting MPI."""
-        if not self._is_parent():
+        if not self.is_parent():
             return False
         awaited = self._trade_notes("singa-left", "singa-starting") is not None
         if not awaited:
             self._ask("cmd=finalize")  # Or the launcher would take this exit for a crash.
         return awaited
 
-    def _is_parent(self) -> bool:
+    def is_parent(self) -> bool:
         """Under a wrapper script, a later process may yet be the rank. Slurm has no such notes."""
-        import socket  # Slow to import, and most programs have no launcher.
-
-        if sys.platform != "linux" or "MPI_LOCALRANKID" not in os.environ:
+        if "MPI_LOCALRANKID" not in os.environ:
             return False
         with suppress(OSError), socket.socket(fileno=os.dup(self._descriptor)) as line:
-            creator, _, _ = struct.unpack(
-                "3i", line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-            )
-            return bool(creator == os.getppid())
+            return peer_pid(line) == os.getppid()
         return False
 
     def _trade_notes(self, own: str, wanted: str) -> str | None:

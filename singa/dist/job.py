@@ -94,6 +94,7 @@ class Job:
         orderly = error is None and not status
         if self.group.failure:  # With a rank gone, NCCL's abort and MPI's may hang.
             self.group.noticed = True
+            self.group.end_unresponsive()
             set_alarm(2 * GRACE_SECONDS, f"singa: rank {self.group.rank} is stuck at exit\n", 1)
         tracing.flush()  # Closing may hang.
         for transport in self.transports.values():
@@ -125,11 +126,14 @@ def _host_identity() -> str:
 
 
 _jobs: dict[tuple[Path, int, int] | None, Job] = {}
+_parents_places: set[tuple[Path, int, int]] = set()
+_FORKED = "a process forked from a rank cannot use that rank's DistOpt"
 
 
 def join_launched() -> Job:
     """The job of the launcher that started this process; without one, a world of one."""
     if None not in _jobs:
+        launcher.require_supported()
         _jobs[None] = Job(MpiChannel() if launcher.started_several() else Alone())
     return _jobs[None]
 
@@ -144,6 +148,8 @@ def join_local(holder: NcclIdHolder, rank: int | None, size: int | None) -> Job:
         )
     key = holder.folder, int(rank), int(size)
     if key not in _jobs:
+        if key in _parents_places:
+            raise DistributedError(_FORKED)
         _jobs[key] = Job(SocketChannel(holder, *key[1:]))
     return _jobs[key]
 
@@ -151,9 +157,13 @@ def join_local(holder: NcclIdHolder, rank: int | None, size: int | None) -> Job:
 def _disown() -> None:
     """A rank's child is no rank, and its copy of a socket would hide the rank's death."""
     for job in _jobs.values():
-        job.group.failure = "a process forked from a rank cannot use that rank's DistOpt"
+        job.group.failure = _FORKED
         if isinstance(job.group.channel, SocketChannel):
             job.group.channel.close()
+        job.group.channel = Alone()  # Listening would take the rank's messages.
+        for transport in job.transports.values():
+            transport.disown(DistributedError(_FORKED))
+    _parents_places.update(key for key in _jobs if key and key[2] > 1)
     _jobs.clear()
 
 

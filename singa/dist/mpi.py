@@ -26,7 +26,7 @@ def _start_up_deadline() -> Iterator[None]:
 
 
 def _start() -> Any:
-    launcher.require_all_ranks_alive()
+    launcher.prepare_for_mpi()
     try:
         from mpi4py import MPI  # Importing it starts MPI.
     except (ImportError, RuntimeError) as error:
@@ -36,11 +36,11 @@ def _start() -> Any:
             " Load your cluster's MPI, or install singa's `mpi` extra and use its mpiexec."
         ) from None
     ranks, expected = MPI.COMM_WORLD.size, launcher.size()
-    if expected is not None and ranks != expected:
+    if expected not in (None, ranks) or ranks <= (launcher.rank() or 0):
         library = MPI.Get_library_version().splitlines()[0].strip("\0")
         raise DistributedError(
-            f"the launcher started {expected} ranks but MPI sees {ranks}: the launcher does not"
-            f" belong to the MPI that is loaded ({' '.join(library.split())})"
+            f"the launcher started {expected or 'several'} ranks but MPI sees {ranks}: the"
+            f" launcher does not belong to the MPI that is loaded ({' '.join(library.split())})"
         )
     if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
         raise DistributedError("singa needs MPI_THREAD_MULTIPLE, which this MPI did not grant")
@@ -54,6 +54,7 @@ class MpiChannel(Channel):
         with _start_up_deadline():
             self.mpi = _start()
             self.world = self.mpi.COMM_WORLD.Dup()  # The program may use MPI itself.
+        launcher.unlink_mpi_memory()  # Dup has shown that all ranks have started MPI.
         self.rank, self.size = self.world.rank, self.world.size
         self._sends: list[Any] = []
 

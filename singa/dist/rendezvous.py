@@ -7,6 +7,7 @@ waiting for others, and the markers `started-PID`, `came-RANK` and `joined-PID`.
 import os
 import selectors
 import shutil
+import signal
 import socket
 import struct
 import tempfile
@@ -18,7 +19,7 @@ from pathlib import Path
 from singa.dist import supervisor
 from singa.dist.group import POLL_SECONDS, Channel, Deadline
 from singa.dist.history import naming
-from singa.dist.watchdog import has_ended, parent_has_ended
+from singa.dist.processes import has_ended, parent_has_ended, peer_pid
 from singa.errors import DistributedError
 
 _LONGEST_PARENT = 64  # A socket's whole path may have little more than 100 bytes.
@@ -50,7 +51,13 @@ class SocketChannel(Channel):
 
     def __init__(self, holder: NcclIdHolder, rank: int, size: int) -> None:
         self.rank, self.size, self._folder = rank, size, holder.folder
-        self._sockets = _Meeting(holder, rank, size).hold()
+        try:
+            self._sockets = _Meeting(holder, rank, size).hold()
+        except DistributedError:
+            for pid in _started(holder.folder):  # One that is stopped would never end.
+                with suppress(OSError):
+                    os.kill(pid, signal.SIGCONT)
+            raise
         self._unread = {peer: bytearray() for peer in self._sockets}
         self._unsent: dict[int, bytearray] = {}
         self._writing = threading.Lock()
@@ -101,8 +108,18 @@ class SocketChannel(Channel):
         for connection in self._sockets.values():
             connection.close()
 
+    def signal(self, peer: int, number: int) -> None:
+        """The parent may be a rank too. Nobody waits for it, and it may be a notebook."""
+        with suppress(OSError):
+            if (pid := peer_pid(self._sockets[peer])) and pid != os.getppid():
+                os.kill(pid, number)
+
     def orphan(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def _started(folder: Path) -> list[int]:
+    return [int(each.name.removeprefix("started-")) for each in folder.glob("started-*")]
 
 
 class _Meeting:
@@ -201,7 +218,7 @@ class _Meeting:
             raise DistributedError("the process that started the job has ended")
         missing = set(range(self._size)) - {self._rank, *self._met}
         absent = {peer for peer in missing if not (self._folder / f"came-{peer}").exists()}
-        pids = (int(each.name.removeprefix("started-")) for each in self._folder.glob("started-*"))
+        pids = _started(self._folder)
         lost = [
             pid for pid in pids if has_ended(pid) and not (self._folder / f"joined-{pid}").exists()
         ]

@@ -88,6 +88,9 @@ class Transport(ABC):
     def destroy(self) -> None:  # noqa: B027
         """After `close` and this rank's farewell, release what ranks can only release together."""
 
+    def disown(self, error: Exception) -> None:  # noqa: B027
+        """In a forked child: waiting for the rank's unfinished exchanges raises this."""
+
     def inspect(self) -> None:  # noqa: B027
         """For the watchdog: fail the group if an exchange that no thread watches has gone wrong."""
 

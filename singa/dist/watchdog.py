@@ -1,19 +1,18 @@
 """A thread that watches the job while the program is busy, or is stuck inside a library."""
 
-import multiprocessing
 import os
 import sys
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import NoReturn
 
 from singa import _settings
 from singa.dist import tracing
 from singa.dist.group import Group
 from singa.dist.history import naming
+from singa.dist.processes import parent_has_ended
 from singa.dist.transport import Transport
 from singa.errors import DistributedError
 
@@ -94,27 +93,10 @@ class Watchdog:
     def _end(self, reason: str) -> NoReturn:
         with suppress(OSError):
             os.write(2, f"singa: ending rank {self._group.rank}: {reason}\n".encode())
+        self._group.end_unresponsive()
         try:  # The program may hold the stream's lock, or be stuck writing to it.
             flushing = threading.Thread(target=sys.stdout.flush, daemon=True)
             flushing.start()  # Python 3.12 may refuse this during exit.
             flushing.join(1)
         finally:
             os._exit(1)
-
-
-def parent_has_ended() -> bool:
-    """Of a `multiprocessing` child. A launcher of MPI sees to its own ranks."""
-    parent = multiprocessing.parent_process()
-    return parent is not None and parent.pid is not None and has_ended(parent.pid)
-
-
-def has_ended(pid: int) -> bool:
-    try:
-        os.kill(pid, 0)
-    except PermissionError:
-        return False
-    except OSError:
-        return True
-    with suppress(OSError, IndexError):  # It lingers as a zombie until its parent waits for it.
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] == b"Z"
-    return False

@@ -18,7 +18,6 @@ from singa.doctor import gpus, host, mpi, probes, ranks, variables
 from singa.doctor.findings import OK, PROBLEM, Finding, Report, ok, problem
 from singa.errors import SingaError
 
-_RANK = "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID"
 _LOCAL_RANK = "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID"
 _GRACE_SECONDS = 3
 _ALARM_DRIFT = 1.1  # An alarm counts naps, which a busy host lengthens.
@@ -27,9 +26,14 @@ _ALARM_DRIFT = 1.1  # An alarm counts naps, which a busy host lengthens.
 def examine(seconds: float) -> int:
     """Print the report, giving each check this long, and return the exit status."""
     launched = launcher.started_several()
-    rank = _number(_RANK) if launched else 0
+    rank = (launcher.rank() or 0) if launched else 0
     report = Report(aloud=rank == 0)
     report.add([*host.installation(), *host.processor(), *host.shared_memory(), *variables.check()])
+    try:
+        launcher.require_supported()
+    except SingaError as error:
+        report.add([problem("Launcher", str(error), "start the doctor, and the job, another way")])
+        return report.close()
     settings = variables.values()
     os.environ.pop("SINGA_TIMELINE", None)  # The user's last trace is there.
 

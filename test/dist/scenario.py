@@ -24,7 +24,7 @@ MISHAPS = {
     "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "stall": lambda: time.sleep(1000),
     "stop": lambda: os.kill(os.getpid(), signal.SIGSTOP),
-    "dawdle": lambda: time.sleep(2),
+    "dawdle": lambda: time.sleep(1),
 }
 
 

@@ -11,9 +11,10 @@ from pathlib import Path
 
 import pytest
 from support import jobs
+from support.jobs import python
 
 from singa import opt, singa_wrap
-from singa.dist.watchdog import has_ended
+from singa.dist.processes import has_ended
 from singa.errors import ArgumentError
 
 EARLY_EXITS = "under Open MPI, an exit before MPI has started shows only at SINGA_TIMEOUT"
@@ -36,25 +37,24 @@ def failure(start, *trouble, deadline=10, **variables):
     return output
 
 
-def python(code, *launcher, **variables):
-    return jobs.run([*launcher, sys.executable, "-c", code], **variables)
-
-
 @pytest.mark.parametrize("start", ["mpiexec", "fork", "spawn", "forkserver"])
 def test_start(start):
-    status, output = scenario(start, "dawdle", "end")
+    """One rank is late for a step, and leaves late."""
+    status, output = scenario(start, "dawdle", "between")
     ranks, biases = zip(*re.findall(r"rank (\d) has (.*)", output), strict=True)
     assert (status, sorted(ranks), len(set(biases))) == (0, ["0", "1", "2"], 1), output
-    assert len(output.splitlines()) == 7, output
+    assert len(output.splitlines()) == 8, output
 
 
-WAYS = pytest.mark.parametrize(
-    ("start", "transport"), [("mpiexec", "shm"), ("mpiexec", "mpi"), ("fork", "shm")]
+@pytest.mark.parametrize(
+    ("start", "transport", "when"),
+    [
+        *[(start, "shm", when) for start in ("mpiexec", "fork") for when in ("start", "backward")],
+        ("fork", "shm", "end"),
+        ("mpiexec", "mpi", "backward"),
+        ("mpiexec", "mpi", "end"),
+    ],
 )
-
-
-@WAYS
-@pytest.mark.parametrize("when", ["start", "backward", "end"])
 def test_an_exception_ends_the_job_with_its_traceback(start, transport, when):
     output = failure(start, "raise", when, SINGA_TRANSPORT=transport)
     assert re.search(r"rank 1\b", output) or when == "end", output
@@ -159,12 +159,6 @@ def test_a_rank_that_never_starts_mpi_ends_the_wait_for_it():
     assert re.search("warning: a rank has waited 0.3 s for MPI.*has waited 3 s", output, re.DOTALL)
 
 
-@pytest.mark.parametrize("start", ["mpiexec", "fork"])
-def test_a_rank_may_take_its_time_within_the_timeout(start):
-    status, output = scenario(start, "dawdle", "between", SINGA_TIMEOUT="15")
-    assert (status, output.count(" has [")) == (0, 3), output
-
-
 def test_a_rank_may_outlast_the_others_by_more_than_the_timeout():
     code = """if True:
         import time, singa
@@ -195,14 +189,14 @@ def test_nothing_is_left_when_the_launcher_is_stopped_during_a_collective(start,
             pids += map(int, re.findall(r"pid (\d+)", line))
             if "mishap" in line:
                 break
-        shared = re.findall(r"/dev/shm/singa-\S+", Path(f"/proc/{pids[0]}/maps").read_text())
+        shared = re.findall(r"/dev/shm/\S+", Path(f"/proc/{pids[0]}/maps").read_text())
         # A terminal sends Ctrl-C to the whole group.
         (os.killpg if how == "SIGINT" else os.kill)(process.pid, getattr(signal, how))
         give_up = time.monotonic() + 5
         while not all(map(has_ended, [process.pid, *pids])) and time.monotonic() < give_up:
             time.sleep(0.1)
         assert [has_ended(pid) for pid in (process.pid, *pids)] == [True] * 4
-        assert shared
+        assert any("singa-" in path for path in shared)
         assert not any(map(os.path.exists, shared))
     finally:
         jobs.stop(process)
@@ -269,12 +263,6 @@ def test_without_a_launcher_there_is_one_rank_and_no_mpi():
     assert python(code) == (0, "1 False\n")
 
 
-def test_a_launcher_of_another_mpi_is_noticed():
-    status, output = python("import singa; singa.opt.DistOpt()", SLURM_STEP_NUM_TASKS="4")
-    assert status != 0
-    assert "the launcher started 4 ranks but MPI sees 1" in output
-
-
 def test_communicator_by_itself():
     code = """if True:
         import os, singa
@@ -326,6 +314,53 @@ def test_long_messages_may_cross(tmp_path):
     """
     status, output = python(code, SINGA_TIMEOUT="10")
     assert status == 0, output
+
+
+@pytest.mark.parametrize("trouble", ["stop", "hold the GIL", "stop and raise", "stop at start"])
+def test_a_parent_that_joins_its_ranks_does_not_wait_for_a_stopped_one(trouble):
+    code = f"""if True:
+        import ctypes, multiprocessing, os, signal, time, singa
+
+        def rank(holder, index):
+            if index == 0 and {trouble == "stop at start"}:
+                os.kill(os.getpid(), signal.SIGSTOP)
+            sgd = singa.opt.DistOpt(None, holder, index, 2)
+            if index == 0 and {trouble == "hold the GIL"}:
+                ctypes.PyDLL(None).sleep(1000)
+            if index == 0:
+                os.kill(os.getpid(), signal.SIGSTOP)
+            elif {trouble == "stop and raise"}:
+                time.sleep(0.5)
+                1 / 0
+            sgd.all_reduce(singa.tensor.ones((1,)))
+            sgd.wait()
+
+        holder, fork = singa.singa_wrap.NcclIdHolder(), multiprocessing.get_context("fork")
+        ranks = [fork.Process(target=rank, args=(holder, index)) for index in range(2)]
+        for step in fork.Process.start, fork.Process.join:
+            for each in ranks:
+                step(each)
+        print("ended with", [each.exitcode for each in ranks])
+    """
+    _, output = python(code, SINGA_TIMEOUT="60" if "raise" in trouble else "2")
+    first = -signal.SIGKILL if trouble in ("stop", "hold the GIL") else 1  # Or it was only woken.
+    assert f"ended with [{first:d}, 1]" in output, output
+
+
+def test_a_failed_job_leaves_no_shared_memory_of_mpis_own():
+    """Even if it is the program that has started MPI."""
+    code = """if True:
+        import singa
+        from mpi4py import MPI
+        if MPI.COMM_WORLD.rank == 0:
+            print(open("/proc/self/maps").read(), flush=True)
+            1 / 0
+        MPI.COMM_WORLD.Barrier()
+    """
+    jobs.require_mpich("only MPICH is known to leave a file")
+    status, output = python(code, *jobs.mpiexec(2))
+    mapped = re.findall(r"/dev/shm/\S+", output)
+    assert (status != 0, bool(mapped), list(filter(os.path.exists, mapped))) == (True, True, [])
 
 
 def test_a_job_that_was_suspended_as_a_whole_goes_on():

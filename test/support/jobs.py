@@ -59,6 +59,10 @@ def stop(process):
     return "(the job could not be ended)"
 
 
+def python(code, *launcher, **variables):
+    return run([*launcher, sys.executable, "-c", code], **variables)
+
+
 def run(command, **variables):
     """The exit status and output. The output ends only when every rank has."""
     process = start(command, **variables)
