@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, ClassVar, cast
 
-from singa._core import graph, mode
+from singa._core import graph
 from singa._core.graph import Edge, Node, Origin, bring_together
 from singa._core.tensor import Tensor as Raw
 from singa.autograd import lost_gradients
@@ -20,15 +20,6 @@ __all__ = [
     "Builtin", "Constant", "Dummy", "Edge", "NoGradientError", "Node", "Operator", "Origin",
     "bring_together", "either_keyword", "one_or_tuple",
 ]  # fmt: skip
-
-
-class _Mode:
-    @property
-    def training(self) -> bool:
-        return mode.keeps()
-
-
-Mode = _Mode()
 
 
 class Operator:

@@ -50,7 +50,10 @@ def _twin(function: _Twin) -> _Twin:
 
 
 def _as(dtype: int, x: Tensor) -> Tensor:
-    return x if x.dtype == dtype else cast(x, dtype)
+    if x.dtype == dtype:
+        return x
+    with np.errstate(over="ignore"):  # Arithmetic overflows to infinity, quietly.
+        return cast(x, dtype)
 
 
 def _constant(what: str, number: Any, beside: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from singa import autograd
+from singa._core import mode as _mode
 from singa.device import Device, get_default_device
 
 
@@ -26,7 +26,8 @@ class Module:
         raise NotImplementedError(f"{type(self).__name__} has no optim")
 
     def train(self, mode: bool = True) -> None:
-        self.training = autograd.training = bool(mode)
+        self.training = bool(mode)
+        _mode.follow_model(self.training)
 
     def eval(self) -> None:
         self.train(False)
@@ -42,4 +43,5 @@ class Module:
         return type(self).__name__
 
     def __call__(self, *input: Any, **kwargs: Any) -> Any:
-        return self.forward(*input, **kwargs)
+        with _mode.of_layer(0 if self.training else _mode.AS_MODEL, 0):
+            return self.forward(*input, **kwargs)

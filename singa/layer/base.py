@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 from weakref import WeakValueDictionary
 
 from singa import _births
+from singa._core import mode as _mode
 from singa._core.tensor import channels_last, empty
 from singa.backend.settings import Shape
 from singa.device import Device
@@ -36,7 +37,11 @@ def _initializing_first(forward: Callable[..., Any]) -> Callable[..., Any]:
         if not self._initialized:
             self.initialize(*inputs, **settings)
             self._initialized = True
-        results = forward(self, *inputs, **settings)
+        if self._own_mode or self._inherited_mode:
+            with _mode.of_layer(self._own_mode, self._inherited_mode):
+                results = forward(self, *inputs, **settings)
+        else:
+            results = forward(self, *inputs, **settings)
         if self._frozen_parameters is not None:
             _part("freezing").drop_activations(results)
         return results
@@ -49,10 +54,11 @@ def _counting_as_initialized(initialize: Callable[..., Any]) -> Callable[..., An
     def run(self: Layer, *inputs: Any, **settings: Any) -> Any:
         before, self._initialized = self._initialized, True  # It may call `forward` itself.
         try:
-            if self._frozen_parameters is None:
-                return initialize(self, *inputs, **settings)
-            with _part("freezing").freezing_what_appears(self):
-                return initialize(self, *inputs, **settings)
+            with _mode.plain():  # A parameter that is computed from another is still a leaf.
+                if self._frozen_parameters is None:
+                    return initialize(self, *inputs, **settings)
+                with _part("freezing").freezing_what_appears(self):
+                    return initialize(self, *inputs, **settings)
         except BaseException:
             self._initialized = before
             raise
@@ -108,6 +114,7 @@ class Layer:
     _birth_number: int | None = None
     _serial = 0
     _initialized = False
+    _own_mode = _inherited_mode = 0  # Why it evaluates: see `modes`.
     _building = False  # Whether a program's `__init__` or `initialize` is running.
     _buffer_paths: frozenset[str] = frozenset()
     _back_links: frozenset[str] = frozenset()  # The attributes that refer to a layer above.
@@ -155,6 +162,17 @@ class Layer:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)
+
+    def train(self, mode: bool = True) -> None:
+        """Undo `eval`. A layer inside whose own `eval` was called goes on evaluating."""
+        if not mode:
+            return Layer.eval(self)
+        _part("modes").train(self, bool(vars(self).pop("_own_mode", 0)))
+
+    def eval(self) -> None:
+        """No dropout, and batch norm by its running statistics, in this layer and all in it."""
+        vars(self)["_own_mode"] = _mode.AS_LAYER
+        _part("modes").mark_parts(self, _mode.AS_LAYER)
 
     def freeze(self) -> None:
         """Stop training this layer and all in it: no gradients, and batch norm as in evaluation."""

@@ -7,7 +7,7 @@ Its layer remembers it, which keeps it in checkpoints.
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
 
-from singa.autograd.operator import Mode
+from singa._core import mode
 from singa.layer.base import Layer
 from singa.layer.discovery import within
 from singa.tensor import Tensor
@@ -50,7 +50,7 @@ def freezing_what_appears(root: Layer) -> Iterator[None]:
 
 def drop_activations(results: object) -> None:
     """Free what was kept for a backward pass, in all that led here and has nothing to learn."""
-    if not Mode.training:
+    if not mode.keeps():
         return
     tensors = results if isinstance(results, tuple | list) else [results]
     unvisited = [each.origin.node for each in tensors if isinstance(each, Tensor) and each.origin]

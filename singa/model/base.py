@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from singa import autograd
+from singa._core import mode as _mode
 from singa.device import create_cpu_device, get_default_device
 from singa.errors import ArgumentError, DataError
+from singa.layer import modes
 from singa.layer.base import Layer
 from singa.layer.discovery import holdings, inside, only_declared, walk, within
 from singa.layer.states import copy_all
@@ -54,13 +55,10 @@ class Model(Layer):
         """Create and name the parameters by a forward pass that changes no state; set the modes."""
         if not isinstance(inputs, list | tuple):
             raise ArgumentError(f"compile takes a list of inputs, not {type(inputs).__name__}")
-        training, autograd.training = autograd.training, False
-        try:
+        with _mode.paused():
             self.forward(*inputs)
-        finally:
-            autograd.training = training
         self._trained_parameters = self._graphs = None
-        self.training = autograd.training = bool(is_train)
+        Model.train(self, is_train)
         self.graph_mode, self.sequential = use_graph, sequential
 
     def train_one_batch(self, *input: Any, **kwargs: Any) -> Any:
@@ -69,10 +67,19 @@ class Model(Layer):
         )
 
     def train(self, mode: bool = True) -> None:
-        self.training = autograd.training = bool(mode)
+        evaluated, self.training = not self.training, bool(mode)
+        _mode.follow_model(self.training)
+        if mode:
+            modes.train(self, evaluated)
+        else:
+            modes.mark_parts(self, _mode.AS_PART_OF_MODEL)
 
     def eval(self) -> None:
-        self.training = autograd.training = False
+        Model.train(self, False)
+
+    @property
+    def _own_mode(self) -> int:  # type: ignore[override]
+        return 0 if self.training else _mode.AS_MODEL
 
     def graph(self, mode: bool = True, sequential: bool = False) -> None:
         self.graph_mode, self.sequential = mode, sequential
@@ -82,7 +89,11 @@ class Model(Layer):
 
     def __call__(self, *input: Any, **kwargs: Any) -> Any:
         if not self.training:
+            with _mode.of_layer(_mode.AS_MODEL, 0):  # `forward` may come from a mixin.
+                return self.forward(*input, **kwargs)
+        if _mode.is_explicit() and not self._has_step():
             return self.forward(*input, **kwargs)
+        _mode.begin_step()
         if self._trained_parameters is None:
             self._synchronise()
         tensors = (each for each in (*input, *kwargs.values()) if isinstance(each, Tensor))
@@ -179,6 +190,9 @@ class Model(Layer):
     def _declared_names(self) -> set[str]:
         with only_declared():
             return set(self.get_states())
+
+    def _has_step(self) -> bool:
+        return getattr(self.train_one_batch, "__func__", None) is not Model.train_one_batch
 
     def _has_run(self) -> bool:
         return any(each._initialized for each in within(self).layers)

@@ -152,5 +152,5 @@ def _recorded_write(target: Tensor, value: Callable[[Tensor], Tensor]) -> Tensor
         old = target.clone()
     result = value(old)
     if result.shape != target.shape and result.size() == target.size():
-        return result.reshape(target.shape)
-    return result
+        result = result.reshape(target.shape)
+    return result.clone() if result.creator.gives_view else result

@@ -45,10 +45,13 @@ def no_grad():
 # Why a layer evaluates. SINGA's flag overrules a model's mode, and alone decides for a part of a
 # model that is called by itself, unless the thread is in `record()`.
 AS_LAYER, AS_MODEL, AS_PART_OF_MODEL = LAYER_EVALUATES, MODEL_EVALUATES, PART_EVALUATES
+TRAINS_ANYWAY = 256
 
 
-def evaluating(int reasons):
-    return Scope(reasons)
+def of_layer(int own, int inherited):
+    if not own and inherited == TRAINS_ANYWAY:
+        return Scope(0, LAYER_EVALUATES | MODEL_EVALUATES | PART_EVALUATES)
+    return Scope(own or inherited)
 
 
 def plain():
@@ -78,6 +81,11 @@ def records():
 def tracks():
     """Whether results may have a history at all."""
     return not bits() & (NO_GRAD | IN_OPERATOR)
+
+
+def is_explicit():
+    """Whether the thread is in `record()` or `no_grad()`."""
+    return bits() & (RECORD | NO_GRAD) != 0
 
 
 cdef bint trains_under(int bits) noexcept:
@@ -128,7 +136,8 @@ def follow_model(bint training):
 def begin_step():
     """A model in `train()` takes its step, though another one's `eval()` has cleared the flag."""
     global flag
-    flag = flag or not flag_assigned
+    if not flag_assigned and not bits() & (RECORD | NO_GRAD):
+        flag = True
 
 
 def snapshot():

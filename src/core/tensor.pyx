@@ -483,14 +483,14 @@ cdef class Tensor:
         if device.backend is not self.storage.backend:
             moved = empty(device.backend, self.dims, self.dtype, self.strides)
             moved.CopyData(self)
-            self.become(moved)
+            move_into(self, moved)
 
     def ToHost(self):
         self.ToDevice(self.device().host())
 
     def ToType(self, dtype):
         if dtype != self.dtype:
-            self.become(self.AsType(dtype))
+            move_into(self, self.AsType(dtype))
 
     def ResetLike(self, Tensor other not None):
         self.become(Tensor(other.dims, other.device(), other.dtype))
@@ -510,6 +510,12 @@ cdef class Tensor:
 
 cdef inline bint steps_by(Tensor x, Py_ssize_t axis, Py_ssize_t stride) except -1:
     return <Py_ssize_t>x.strides[axis] == stride or <Py_ssize_t>x.dims[axis] == 1
+
+
+cdef void move_into(Tensor tensor, Tensor copy):
+    """The values are the same, so this does not count as a write."""
+    copy.storage.last_write = tensor.storage.last_write
+    tensor.become(copy)
 
 
 def repeated_positions(length, counts):

@@ -1,0 +1,32 @@
+"""Which layers evaluate, behind `train()` and `eval()`.
+
+A layer's `forward` runs in a scope that its parts inherit. They are marked too, since a program may
+call one by itself, as in `teacher.backbone(x)`.
+"""
+
+from typing import Any
+
+from singa._core import mode
+from singa.layer import discovery
+from singa.layer.base import Layer
+
+
+def mark_parts(root: Layer, reason: int) -> None:
+    """Say why the layers below it evaluate, or with 0 that they no longer do."""
+    inside = discovery.inside(root)
+
+    def follows(holder: Any, name: object, value: Any) -> bool:
+        evaluates_by_itself = isinstance(value, Layer) and value._own_mode
+        return not evaluates_by_itself and inside(holder, name, value)
+
+    for link in discovery.walk(root, follows):
+        if isinstance(link.value, Layer) and link.value is not root:
+            vars(link.value)["_inherited_mode"] = reason
+
+
+def train(layer: Layer, evaluated: bool) -> None:
+    """A part that is told to train does so within a layer that evaluates."""
+    if layer._inherited_mode:
+        vars(layer)["_inherited_mode"] = mode.TRAINS_ANYWAY
+    if evaluated or layer._inherited_mode:
+        mark_parts(layer, 0)
