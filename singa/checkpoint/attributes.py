@@ -117,8 +117,8 @@ class Translator:
 
 def put(attributes: dict[Any, Any], name: Any, value: Any) -> None:
     """A container is refilled, since the program may hold it too."""
-    own = attributes.get(name)
-    if type(own) is not type(value) or not isinstance(own, MutableMapping | set | list | deque):
+    own, kind = attributes.get(name), type(value)
+    if type(own) is not kind or not isinstance(own, MutableMapping | set | list | deque):
         attributes[name] = value
     else:
         own.clear()

@@ -225,8 +225,9 @@ def _place(
     optimizer: Optimizer, attributes: Mapping[str, Any], names: Mapping[Tensor, str]
 ) -> None:
     """A tensor that is kept under a parameter's name belongs on that parameter's device."""
-    for entries in map(vars(optimizer).get, attributes):
-        for parameter, name in names.items() if isinstance(entries, dict) else ():
+    held = (vars(optimizer).get(name) for name in attributes)
+    for entries in (each for each in held if isinstance(each, dict)):
+        for parameter, name in names.items():
             if isinstance(state := entries.get(name), Tensor):
                 state.to_device(parameter.device)
 

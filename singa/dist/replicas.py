@@ -112,6 +112,8 @@ class Replicas:
         """Once in a backward pass, though `update` adopts its parameters one by one."""
         if not self._sync or self._searched_at == Group.step:
             return []
+        if self._searched_at is not None and not any(p.birth and p.birth[1] for p in parameters):
+            return []  # They belong to no layer, and a program may make such in every step.
         self._searched_at = Group.step
         networks = (each.without(self._settled) for each in self._around(parameters))
         return [each for each in networks if each.tensors()]

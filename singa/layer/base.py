@@ -101,7 +101,7 @@ class Layer:
     """Calling a layer runs `forward`. The first `forward` runs `initialize` on its arguments.
 
     It owns the layers and tensors in its attributes, lists, dicts and closures, and the `get_` and
-    `set_` methods name them by their dotted paths below the root.
+    `set_` methods name them by their dotted paths below the root. docs/models.md has the rules.
     """
 
     sep = "."
@@ -306,7 +306,10 @@ class Layer:
 
     def _overrides(self, *methods: str) -> bool:
         mine = type(self)
-        return not self._nests and any(getattr(mine, m) is not getattr(Layer, m) for m in methods)
+        for method in () if self._nests else methods:  # Several times faster than `any`.
+            if getattr(mine, method) is not getattr(Layer, method):
+                return True
+        return False
 
     def _awaits_initialize(self) -> bool:
         return not self._initialized and self._overrides("initialize")

@@ -10,17 +10,18 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from enum import Enum
 from functools import cache, partial
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
 
 from singa.autograd.operator import Operator
+from singa.backend.settings import Window
 from singa.layer.base import Layer
 from singa.tensor import Tensor
 
 _OPAQUE_PARTS = "singa.opt.", "singa.dist.", "singa.device", "singa.datasets."
 _BOOKKEEPING = frozenset(("_sublayers", "_frozen_parameters", "_buffer_paths", "_back_links"))
 _SCALARS = str, bytes, int, float, type(None)
+_PLAIN_TYPES = frozenset((*_SCALARS, bool, Window))
 _CONTAINERS = Mapping, list, tuple, deque
 
 Follows = Callable[[Any, object, Any], bool]
@@ -83,10 +84,9 @@ def walk(root: object, follows: Follows | None = None) -> Iterator[Link]:
         while path in taken and id(value) not in first:  # As for the keys 1 and "1".
             path += "_"
         taken.add(path)
+        owner, local = start.owner, f"{start.local_path}.{name}"
         if isinstance(holder, Layer):
             owner, local = holder, str(name)
-        else:
-            owner, local = start.owner, f"{start.local_path}.{name}"
         known = first.get(id(value))
         link = Link(path, value, holder, owner, local, known[0] if known else path, unusual)
         if not known:
@@ -101,12 +101,19 @@ def walk(root: object, follows: Follows | None = None) -> Iterator[Link]:
             continue
         start = unvisited.popleft()
         for place, (name, value) in enumerate(_contents(start.value)):
-            if isinstance(value, _SCALARS) or (follows and not follows(start.value, name, value)):
+            if _is_plain(value) or (follows and not follows(start.value, name, value)):
                 continue
             if isinstance(name, str | int):
                 yield link_from(start, name, value, start.by_unusual_key)
             else:
                 postponed.append((start, _spelled(name) or place, value))
+
+
+def _is_plain(value: object) -> bool:
+    """Most of a layer's attributes are numbers and shapes."""
+    if type(value) is tuple:
+        return _PLAIN_TYPES.issuperset(map(type, value))
+    return isinstance(value, _SCALARS)
 
 
 def _spelled(key: object) -> str:
@@ -119,17 +126,20 @@ def _spelled(key: object) -> str:
 
 
 def _contents(holder: Any) -> Iterator[tuple[object, Any]]:
+    """From copies of the containers, since a thread of the program's may be filling one."""
     if isinstance(holder, Layer):
         children = holder._child_layers
-        yield from children.items()
-        for name, value in vars(holder).items():
-            if name not in _BOOKKEEPING and children.get(name) is not value:
+        yield from list(children.items())
+        for name, value in list(vars(holder).items()):
+            if type(value) in _PLAIN_TYPES or name in _BOOKKEEPING:
+                continue
+            if children.get(name) is not value:
                 yield name, value
     elif isinstance(holder, list | tuple | deque):
-        yield from enumerate(holder)
+        yield from enumerate(list(holder))
     elif isinstance(holder, Mapping):
-        if not isinstance(holder, WeakValueDictionary):  # That holds nothing.
-            yield from holder.items()
+        if isinstance(holder, dict | MappingProxyType) or _stores_tensors(holder):
+            yield from list(holder.items())
     elif isinstance(holder, FunctionType):
         for name, cell in zip(holder.__code__.co_freevars, holder.__closure__ or (), strict=True):
             with suppress(ValueError):  # Never assigned.
@@ -140,7 +150,17 @@ def _contents(holder: Any) -> Iterator[tuple[object, Any]]:
     elif isinstance(holder, partial):
         yield from [("func", holder.func), *enumerate(holder.args), *holder.keywords.items()]
     elif not _is_opaque(holder):
-        yield from getattr(holder, "__dict__", {}).items()
+        yield from list(getattr(holder, "__dict__", {}).items())
+
+
+def _stores_tensors(mapping: Mapping[Any, Any]) -> bool:
+    """Other mappings may read their values from a file, or hold them weakly."""
+
+    def follows(holder: Any, name: object, value: Any) -> bool:
+        return isinstance(value, Layer | Tensor | dict | list | tuple)
+
+    links = walk(getattr(mapping, "__dict__", {}), follows)
+    return any(isinstance(link.value, Layer | Tensor) for link in links)
 
 
 def _is_opaque(value: object) -> bool:
@@ -162,10 +182,9 @@ def holdings(root: object, follows: Follows | None = None, ask: bool = True) -> 
     links = list(walk(root, follows))
     firsts = [link for link in links if link.path == link.first_path]
     layers = [each for each in (root, *(link.value for link in firsts)) if isinstance(each, Layer)]
-    parameters = {tensor for each in layers for tensor in each._frozen_parameters or ()}
-    parameters |= {tensor for each in layers for _, tensor in each._own_tensors(statistics=False)}
     listed = {id(each): _listed_states(each, ask) for each in layers}
     frozen = {tensor for each in layers for tensor in each._frozen_parameters or ()}
+    parameters = frozen | {t for each in layers for _, t in each._own_tensors(statistics=False)}
     states: dict[Tensor, Held] = {}
     buffers: dict[Tensor, Held] = {}
     for path, tensor, holder, owner, local_path, _, _ in links:

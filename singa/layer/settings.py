@@ -52,6 +52,7 @@ class Weighted(BuiltIn):
     """A layer with a `W`, and a `b` if it has a `bias`."""
 
     _absent: ClassVar = {"weight": "its weights are W"}
+    b: Tensor | None
 
     def _is_too_late(self, name: str, value: Any) -> bool:
         """A program that has replaced W may bring the sizes up to date."""

@@ -58,6 +58,9 @@ class _Sliding(BuiltIn):
 
     pad_mode: str
     kernel_size: tuple[int, int]
+    stride: tuple[int, int]
+    padding: Size
+    dilation: tuple[int, int]
 
     def _set_window(
         self, kernel_size: Size, stride: Size, padding: Size, dilation: Size, pad_mode: str
@@ -240,7 +243,7 @@ class _NamedPooling(Pooling2d):
         stride: Size | None = None,
         padding: Size = 0,
         pad_mode: str = "NOTSET",
-        odd_padding: object = None,  # Classic programs may pass it; it never had an effect.
+        odd_padding: Any = None,  # Classic programs may pass it; it never had an effect.
     ) -> None:
         if any(np.any(each) for each in (pad_mode, odd_padding) if not isinstance(each, str)):
             warnings.warn(

@@ -46,22 +46,23 @@ def _registered(root: Layer, *methods: str) -> Iterator[Layer]:
 
 def _held(root: Layer, *methods: str) -> tuple[Holdings, list[tuple[str, Layer]]]:
     """What it holds outside the layers that override the methods, and the unregistered such."""
-    is_inside, waiting = inside(root), _waiting.get()
+    is_inside, waiting, closed = inside(root), _waiting.get(), set[int]()
 
     def follows(holder: Any, name: object, value: Any) -> bool:
-        if holder is not root and isinstance(holder, Layer) and holder._overrides(*methods):
+        if id(holder) in closed or id(value) in waiting:
             return False
-        return id(value) not in waiting and is_inside(holder, name, value)
+        if value is not root and isinstance(value, Layer) and value._overrides(*methods):
+            closed.add(id(value))
+        return is_inside(holder, name, value)
 
     found = holdings(root, follows, ask=False)
-    registered = {id(each) for each in (root, *_registered(root, *methods))}
+    registered = {id(each) for each in _registered(root, *methods)} if closed else ()
     return found, [
         (root._path_to(f"{link.path}."), link.value)
         for link in found.links
-        if isinstance(link.value, Layer)
+        if id(link.value) in closed
         and link.path == link.first_path
         and id(link.value) not in registered
-        and link.value._overrides(*methods)
         and not link.value._awaits_initialize()
     ]
 
@@ -180,8 +181,8 @@ def assign(root: Layer, values: Mapping[str, Any], statistics: bool) -> None:
     left = _left_to_overrides(root, [layer for layer, _ in delegates], statistics)
     copies |= {t: value for t, value in given.items() if id(t) not in left and t not in copies}
     copy_all(list(copies.items()), root)
-    for each, theirs in delegates:
-        _passing_on(root, each.set_states if statistics else each.set_params, theirs)
+    for each, share in delegates:
+        _passing_on(root, each.set_states if statistics else each.set_params, share)
 
 
 def _share_of(

@@ -65,7 +65,7 @@ def _is_another_ranks(path: str | os.PathLike[str]) -> bool:
 
 def _has(path: str | os.PathLike[str], arrays: Arrays) -> bool:
     states, auxiliary = read(path, sum(each.size for each in arrays.values()))
-    saved = {**states, **auxiliary}
+    saved: dict[str, Any] = {**states, **auxiliary}
     return saved.keys() == arrays.keys() and all(
         np.array_equal(saved[name], array, equal_nan=True) for name, array in arrays.items()
     )

@@ -3,6 +3,7 @@
 import copy
 import enum
 import json
+from collections import UserDict
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -135,6 +136,13 @@ def test_keys_of_any_kind():
     keys = [1, "1", (0, 2), side.left, object()]
     net = holder(parts={key: layer.Linear(2, 2, False) for key in keys})
     assert list(net.get_params()) == [f"parts.{key}.W" for key in (1, "1_", "0_2", "left", 4)]
+
+
+def test_a_mapping_is_searched_unless_it_reads_from_a_file(tmp_path):
+    np.savez(tmp_path / "f.npz", a=np.ones(2))
+    with np.load(tmp_path / "f.npz") as closed:
+        net = holder(file=closed, parts=UserDict(one=layer.Linear(2, 2, False)))
+    assert list(net.get_params()) == ["parts.one.W"]
 
 
 # Programs that override the methods.
