@@ -7,7 +7,7 @@ import os
 import platform
 from collections.abc import Callable, Iterable
 from functools import cache, partial
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 from weakref import WeakSet
 
 import numpy as np
@@ -24,6 +24,7 @@ from singa.backend.gpu import CupyBackend
 from singa.errors import ArgumentError, DeviceError
 
 _HOST_ID = -1
+_KEYS_APART = 0x9E3779B97F4A7C15  # Odd, so no two ranks get one key.
 _devices: WeakSet[Device] = WeakSet()
 
 
@@ -32,6 +33,9 @@ class Device:
 
     `device` makes the back end. Classic programs pass a Device to wrap it, and get that one back.
     """
+
+    rank: ClassVar[int | None] = None
+    """This process's, once it has joined a job of several."""
 
     def __new__(cls, id: int, device: Device | Callable[[Device], ArrayBackend]) -> Device:
         return device if isinstance(device, Device) else super().__new__(cls)
@@ -74,11 +78,23 @@ class Device:
             self._random = np.random.default_rng(0 if self._id == _HOST_ID else None)
         return self._random
 
+    def noise(self) -> np.random.Generator:
+        """For one draw, such as a dropout mask, in which the ranks of a job must differ.
+
+        They each take 64 bits from `random`, so ranks that were seeded alike go on to draw the
+        same weights, whatever their batches, and a checkpoint needs no other generator.
+        """
+        shared = self.random
+        if self.rank is None:
+            return shared
+        return np.random.default_rng([shared.bit_generator.random_raw(), self.rank])
+
     def random_key(self) -> Key:
-        """The next 64 bits of `random`, from which a kernel makes as many numbers as it needs."""
+        """The same as 64 bits, from which a kernel makes as many numbers as it needs."""
 
         def draw() -> int:
-            return int(self._generator().bit_generator.random_raw()) - 2**63
+            bits = int(self._generator().bit_generator.random_raw())
+            return (bits + (self.rank or 0) * _KEYS_APART) % 2**64 - 2**63
 
         step = recording()
         if step is None:

@@ -185,7 +185,7 @@ class Unrolling:
 
     def _draw_dropout(self, dims: Shape) -> Raw:
         device, ratio = self._backend.device, self._settings.dropout
-        survives = device.random.random(dims, np.float32) >= ratio
+        survives = device.noise().random(dims, np.float32) >= ratio
         return from_array(survives / np.float32(1 - ratio), device, kFloat32)
 
 

@@ -75,7 +75,7 @@ class Dropout(Builtin):
             self.save(key, self.ratio)
             return cuda_random.dropout(x, key, self.ratio)
         mask = x.empty_like()
-        sampling.bernoulli(1 - self.ratio, mask)
+        mask.copy_from_array(x.device().noise().random(x.size, "f") < 1 - self.ratio)
         if self.ratio < 1:
             mask /= 1 - self.ratio
         self.save(mask)

@@ -33,6 +33,8 @@ class Communicator:
         self.global_rank = self.MPIRankInGlobal = self.job.group.rank
         self.world_size = self.totalMPIRanksInGlobal = self.job.group.size
         self.local_rank = self.MPIRankInLocal = self.job.local_rank
+        if self.world_size > 1:
+            Device.rank = self.global_rank
         self._staged: dict[Any, Raw] = {}
         self._running: deque[Work] = deque()
 

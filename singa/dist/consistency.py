@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from singa._core.storage import recording
 from singa._core.tensor import Tensor as Raw
 from singa.backend.array import ArrayBackend
 from singa.dist.group import Group, Round
@@ -41,6 +42,8 @@ class Consistency:
         self.steps += 1
         due = self.steps % STEPS_BETWEEN_NORMS == 0 and not self._postponed
         self._postponed, norm = False, None
+        if recording():  # A capture can read nothing on the host, and each replay will report.
+            return None
         if due and self.watches_parameters:  # Reading it waits for a GPU.
             norm = repr(norm_of(each.data for each in parameters))
         return [settings(parameters), norm]

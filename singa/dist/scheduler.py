@@ -130,11 +130,11 @@ class Scheduler:
         buffers = [bucket.buffer for bucket in plan.buckets]
         stats, self.last = self._collectives.stats, None
         exchanges, bytes_sent = stats.exchanges, stats.bytes_sent
-        if not strategy.keeps_ranks_alike:
+        report = None
+        if strategy.keeps_ranks_alike:
+            report = self.consistency.report(updater.settings, parameters)
+        else:
             self.consistency.watches_parameters = False
-        # A replay makes its own report, and a capture can read nothing on the host.
-        silent = not strategy.keeps_ranks_alike or recording()
-        report = None if silent else self.consistency.report(updater.settings, parameters)
         with self._collectives.all_or_nothing(topic, buffers, report) as agreement:
             step = Step(self._collectives, self._replicas, agreement, updater, self.consistency)
             filled = differentiate(dict(zip(parameters, plan.windows, strict=True)))

@@ -77,7 +77,8 @@ def _noting_buffers(build: Callable[..., Any]) -> Callable[..., Any]:
         given = [*tensors_of(self).values(), *args, *kwargs.values()]
         vars(self)["_building"] = True
         try:
-            return build(self, *args, **kwargs)
+            with _mode.building():
+                return build(self, *args, **kwargs)
         finally:
             vars(self).pop("_building", None)
             old = set(map(id, given))

@@ -97,7 +97,8 @@ class Model(Layer):
         if self._trained_parameters is None:
             self._synchronise()
         tensors = (each for each in (*input, *kwargs.values()) if isinstance(each, Tensor))
-        with next((each.device for each in tensors), get_default_device()).profiler.step():
+        profiler = next((each.device for each in tensors), get_default_device()).profiler
+        with profiler.step(), _mode.step():
             if self.graph_mode and self._chose_graph_mode():
                 if self._graphs is None:
                     self._graphs = Graphs(_train_one_batch, type(self).__name__)

@@ -372,19 +372,19 @@ class Tensor:
 
     def gaussian(self, mean: float, std: float, inplace: bool = True) -> Tensor:
         _only_in_place(inplace)
-        sampling.gaussian(mean, std, self.data)
+        sampling.gaussian(mean, std, self.data, is_parameter=self._stores_grad)
         history.forget(self)
         return self
 
     def uniform(self, low: float, high: float, inplace: bool = True) -> Tensor:
         _only_in_place(inplace)
-        sampling.uniform(low, high, self.data)
+        sampling.uniform(low, high, self.data, is_parameter=self._stores_grad)
         history.forget(self)
         return self
 
     def bernoulli(self, p: float, inplace: bool = True) -> Tensor:
         _only_in_place(inplace)
-        sampling.bernoulli(p, self.data)
+        sampling.bernoulli(p, self.data, is_parameter=self._stores_grad)
         history.forget(self)
         return self
 

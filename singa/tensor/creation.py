@@ -107,19 +107,19 @@ def ones_like(t: Tensor) -> Tensor:
 
 
 def gaussian(mean: float, std: float, t: Tensor) -> Tensor:
-    sampling.gaussian(mean, std, raw_of("gaussian", t))
+    sampling.gaussian(mean, std, raw_of("gaussian", t), is_parameter=t._stores_grad)
     history.forget(t)
     return t
 
 
 def uniform(low: float, high: float, t: Tensor) -> Tensor:
-    sampling.uniform(low, high, raw_of("uniform", t))
+    sampling.uniform(low, high, raw_of("uniform", t), is_parameter=t._stores_grad)
     history.forget(t)
     return t
 
 
 def bernoulli(p: float, t: Tensor) -> Tensor:
-    sampling.bernoulli(p, raw_of("bernoulli", t))
+    sampling.bernoulli(p, raw_of("bernoulli", t), is_parameter=t._stores_grad)
     history.forget(t)
     return t
 

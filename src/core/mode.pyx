@@ -64,6 +64,20 @@ def paused():
     return Scope(PAUSED)
 
 
+def step():
+    return Scope(IN_STEP)
+
+
+def building():
+    return Scope(BUILDING)
+
+
+def draws_noise():
+    """Whether a random fill belongs to one batch, rather than to a model or a data set."""
+    cdef int now = bits()
+    return not now & BUILDING and now & (RECORD | IN_STEP | WILL_BE_DIFFERENTIATED) != 0
+
+
 cdef bint keeps_under(int bits) noexcept:
     return not bits & (NO_GRAD | PAUSED) and (bits & RECORD or flag)
 

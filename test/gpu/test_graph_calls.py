@@ -1,14 +1,17 @@
 """Graphs on the simulator: its rules of capture, what a replay costs, and two ranks."""
 
+import copy
 import os
+import warnings
 import weakref
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 from gpu.simulation import host_waits, launches, named, recording, run_function
 from gpu.test_graphs import Net, batch, sgd
 
-from singa import autograd, device, model, tensor
+from singa import autograd, device, layer, model, opt, tensor
 from singa._core.driver import Event
 from singa.errors import DeviceError, DistributedError
 
@@ -193,3 +196,47 @@ def close_after_replays(first):
 
 def test_no_graph_outlives_the_communicator(tmp_path):
     assert run_function(tmp_path, close_after_replays, ranks=2) == [[False, False]] * 2
+
+
+def train_two_optimizers(first):
+    """The ranks have one batch and one seed, so only dropout tells their losses apart."""
+    gpu, found = device.create_cuda_gpu_on(first.global_rank), {}
+    for way in "eager", "skipping", "graph":
+        gpu.SetRandSeed(0)
+        front, back, skips = layer.Linear(4), layer.Linear(2), way == "skipping"
+        optimizers = copy.deepcopy(first), copy.deepcopy(first)
+        optimizers[0].opt = opt.SGD(0.1, 0.9, params=back, clip_norm=0.5, skip_nonfinite=skips)
+        optimizers[1].opt = opt.Adam(opt.CosineDecay(0.1, 9), params=front)
+
+        def step(x, front=front, back=back, optimizers=optimizers):
+            for each in optimizers:
+                with autograd.record():
+                    loss = autograd.mse_loss(back(autograd.dropout(front(x))), x)
+                each(loss)
+            return loss
+
+        x, step = tensor.random((8, 2), gpu), step if way == "eager" else model.graph(step)
+        with recording() as calls, warnings.catch_warnings(record=True) as said:
+            warnings.simplefilter("always")
+            losses = [step(x) for _ in range(5)]
+        arrays = [tensor.to_numpy(each).ravel() for each in (front.W, back.W, *losses)]
+        replays = len(named(calls, "cuGraphLaunch"))
+        found[way] = np.concatenate(arrays), replays, [str(each.message) for each in said]
+    if first.global_rank == 0:
+        optimizers[1].lr = 0.5
+    with pytest.raises(DistributedError, match=r"lr is 0\.5 on rank 0"):
+        step(x)
+    return found
+
+
+def test_a_step_with_two_optimizers_is_replayed(tmp_path):
+    ranks = run_function(tmp_path, train_two_optimizers, ranks=2)
+    for found in ranks:
+        for way in "graph", "skipping":
+            np.testing.assert_array_equal(found[way][0], found["eager"][0])
+        assert found["graph"][1:] == (3, [])
+        _, replays, (warning,) = found["skipping"]
+        assert replays == 0
+        assert "skip_nonfinite" in warning
+    same = ranks[0]["graph"][0] == ranks[1]["graph"][0]
+    assert same.tolist() == [True] * 16 + [False] * 5

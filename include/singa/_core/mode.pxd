@@ -7,6 +7,8 @@ cdef enum:
     IN_OPERATOR = 32  # In a program's own `forward` or `backward`, whose arithmetic is plain.
     WILL_BE_DIFFERENTIATED = 64
     PART_EVALUATES = 128
+    IN_STEP = 512  # Of a Model.
+    BUILDING = 1024  # In a layer's `__init__` or `initialize`.
 
 
 cdef class Scope:

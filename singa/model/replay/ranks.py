@@ -36,14 +36,19 @@ class Ranks:
         """Why its exchanges cannot be replayed."""
         if hindrance := self.hindrance():  # The step has left batches to a later one.
             return hindrance
-        self._stepping = [each for each in self._distributed if each.opt in rehearsal.optimizers]
+        self._stepping = [  # In the order of their steps.
+            each
+            for inner in rehearsal.optimizers
+            for each in self._distributed
+            if each.opt is inner
+        ]
         taken = [each.scheduler.last for each in self._stepping]
         fresh = all(last and all(last is not old for old in self._taken) for last in taken)
         self._taken = taken
         if not fresh:
             return "it exchanges by other means than one dense, half or top-K backward_and_update"
-        if len(rehearsal.agreements) > min(len(taken), 1):
-            return "it makes collective calls beside its one backward_and_update"
+        if len(rehearsal.agreements) > len(taken):
+            return "it makes collective calls beside one backward_and_update of each DistOpt"
         if rehearsal.agreements:
             assert rehearsal.backend is not None
             job = self._stepping[0].communicator.job
