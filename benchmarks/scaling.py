@@ -79,7 +79,7 @@ def bucket_times(alone: contenders.Ours, work: Workload, repeats: int) -> list[t
         plan, pairs = Plan(backward.parameters, [], None), []
         for pair in backward.run(None, retain_graph=False):
             pairs.append(pair)
-            if bucket := plan.filled_by.get(pair[0]):
+            if bucket := plan.filled_by.get(id(pair[0])):
                 alone.synchronize()
                 filled.append((bucket.size, time.perf_counter()))
         alone.sgd.opt.update_all(pairs)
