@@ -127,6 +127,8 @@ class Group:
         """The ranks whose heartbeats the watchdog misses."""
         self.take_events: Callable[[list[str]], None] = lambda events: None
         """On rank 0, gets what `send_events` sends."""
+        self.on_abort: Callable[[], None] = lambda: None
+        """Called when a GPU's exchanges are cut short. What is queued behind them runs anyway."""
         self._rounds = 0
         self._arrived: dict[int, dict[int, tuple[str, Any]]] = defaultdict(dict)
         self._departed: set[int] = set()

@@ -173,6 +173,7 @@ class NcclTransport(Transport):
             self.inspect()
             group.require_no_failure()
         except DistributedError:
+            group.on_abort()
             self._close_communicator(abort=True)
             raise
 

@@ -58,7 +58,15 @@ class Members:
 
     @classmethod
     def of(cls, job: Job) -> Members:
-        return cls._of_job.get(job) or cls._of_job.setdefault(job, cls())
+        if (members := cls._of_job.get(job)) is None:
+            members = cls._of_job[job] = cls()
+            job.group.on_abort = members._mark_half_applied
+        return members
+
+    def _mark_half_applied(self) -> None:
+        """Their steps returned once the updates were queued, and those now get unfinished sums."""
+        for member, _ in self.numbers.items():
+            member.opt.half_applied = True
 
     def note_step(self, member: DistOpt) -> None:
         number = self.numbers.get(member)

@@ -1,5 +1,6 @@
 """No trouble in NCCL hangs a job. The simulator causes it; see its nccl.cpp."""
 
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -47,6 +48,12 @@ BLOCK = "time.sleep(1000)"  # As the driver does in cudaFree, behind a kernel th
 NEVER, SOON = 1000, 2
 # The watchdog read SINGA_TIMEOUT at the start. From now on it tolerates 3 s of silence.
 IMPATIENT = "vars(sgd.communicator.job._watchdog).update(_patience=12, _period=1); "
+TRAIN = """if True:
+    singa.autograd.training = x.stores_grad = True
+    step = lambda: sgd(singa.autograd.reduce_sum(x, keepdims=1))
+    report = lambda: os.write(1, f"<{sgd.opt.half_applied}>".encode())
+    step(); read(); report(); sgd.communicator.job.group.gather("the trouble begins")
+"""
 
 
 def hang_in(function):
@@ -66,6 +73,7 @@ CASES = {  # What the ranks do after one good exchange, and SINGA_TIMEOUT.
         SILENT + "exchange(); sgd.communicator.job.group.abandon('noticed');" + BLOCK,
         SOON,
     ),
+    "reset, training": (TRAIN + RESET + "step(); read(); report()", NEVER),
     "ncclAllReduce": (hang_in("ncclAllReduce") + "exchange()", SOON),
     "ncclCommAbort": (hang_in("ncclCommAbort") + RESET + "exchange(); read()", NEVER),
     "ncclCommDestroy": (hang_in("ncclCommDestroy"), SOON),
@@ -105,6 +113,11 @@ def test_a_broken_link_is_an_error_where_the_program_waits(outcome, case, messag
     caught = [line for line in output.splitlines() if " caught: " in line]
     assert [message in line for line in caught] == [True, True], output
     assert endings == ["0.aborted", "1.aborted"]
+
+
+def test_a_step_whose_exchange_is_aborted_counts_as_half_applied(outcome):
+    _, output, _ = outcome("reset, training")
+    assert re.findall(r"<(\w+)>", output) == ["False", "False", "True", "True"], output
 
 
 @pytest.mark.parametrize(
