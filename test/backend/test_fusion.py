@@ -234,3 +234,10 @@ def test_the_variable_turns_it_off(fused, monkeypatch, value, deferred):
     monkeypatch.setenv("SINGA_FUSE", value)
     del fused.backend.fuses
     assert (norm(fused)(image(fused)).data.recipe is not None) == deferred
+
+
+def test_a_residual_written_with_plus_is_fused_too(fused):
+    x = image(fused)
+    with autograd.record():
+        total = norm(fused)(x) + x
+    assert total.data.recipe.residual is not None
