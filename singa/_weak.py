@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMappin
 from functools import partial
 from typing import Any, TypeVar
 
-K, V = TypeVar("K"), TypeVar("V")
+K = TypeVar("K")
+V = TypeVar("V")
 
 
 class WeakIdDict(MutableMapping[K, V]):
@@ -66,7 +67,7 @@ class WeakIdDict(MutableMapping[K, V]):
 
 def _drop(owner: "weakref.ref[WeakIdDict[Any, Any]]", identity: int, _: object) -> None:
     table = owner()
-    if table is not None and table._keys.pop(identity, None):
+    if table is not None and table._keys.pop(identity, None) is not None:
         value = table.by_id.pop(identity)
         if on_drop := table._on_drop and table._on_drop():
             on_drop(value)

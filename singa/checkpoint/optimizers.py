@@ -8,15 +8,12 @@ from singa.checkpoint.attributes import NotPortableError, Translator, put
 from singa.checkpoint.tree import Boxed
 from singa.errors import ArgumentError, DataError
 from singa.opt import DecayScheduler, Optimizer
+from singa.opt.base import is_bookkeeping
 from singa.tensor import Tensor
 
 Change = Callable[[], object]
 
 _ABSENT = object()
-
-
-def _is_bookkeeping(attribute: str) -> bool:
-    return attribute in vars(Optimizer(0)) or attribute == "_restored"
 
 
 class Saving:
@@ -41,7 +38,7 @@ class Saving:
         others = {
             name: value
             for name, value in vars(optimizer).items()
-            if not (name in states or _is_bookkeeping(name) or name in vars(Optimizer))
+            if not (name in states or is_bookkeeping(name))
         }
         groups: dict[int, tuple[list[str], dict[str, Any]]] = {}
         for parameter, config in optimizer._configs.items():
@@ -118,7 +115,7 @@ class Loading:
         states, attributes = dict(saved["states"]), dict(saved["attributes"])
         self._check_states(optimizer, states, saved["names"])
         if any(
-            _is_bookkeeping(k) or callable(getattr(type(optimizer), k, None)) for k in attributes
+            is_bookkeeping(k) or callable(getattr(type(optimizer), k, None)) for k in attributes
         ):
             raise DataError("its optimizer has attributes where the optimizer keeps other things")
         if saved.get("half_applied"):

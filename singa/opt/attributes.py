@@ -37,7 +37,8 @@ class Checked:
     """
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name[0] == "_" or name in self.__dict__ or name in known_names(type(self)):
+        kind: type = type(self)
+        if name[0] == "_" or name in self.__dict__ or name in known_names(kind):
             object.__setattr__(self, name, value)
         elif not self._set_elsewhere(name, value):
             self._check_new(name, value)

@@ -30,7 +30,7 @@ from singa.layer.discovery import held_states
 from singa.opt.attributes import Checked, programs_names
 from singa.opt.base import Optimizer, Pairs, check_pair
 from singa.opt.joining import Members
-from singa.opt.overrides import keep_unrecorded
+from singa.opt.overrides import wrap_overrides
 from singa.opt.schedules import DecayScheduler
 from singa.opt.sgd import SGD
 from singa.tensor import Tensor, float16, float32, int32
@@ -69,7 +69,7 @@ class DistOpt(Checked):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        keep_unrecorded(cls)
+        wrap_overrides(cls)
 
     def __init__(
         self,
@@ -232,7 +232,7 @@ class DistOpt(Checked):
             opt.update_all(pairs, scale)
             updated = True
 
-        skip = opt._skip if opt.skip_nonfinite else None
+        skip = opt._note_skip if opt._skips_nonfinite else None
         updater = Updater(update_all, bool(opt._whole_step_setting()), opt.shared_settings, skip)
         opt.names_of(parameters)  # So that names do not depend on the groups.
         try:

@@ -75,18 +75,19 @@ class FusedOptimizer(Optimizer):
         return recorded.live(make, Rule.packed, purpose)
 
     def _whole_rule(self, parameter: Tensor, grad_scale: float) -> Rule:
+        kind: type = type(self)
         # `default_config` is a plain dict, so a wrong key shows only when a step reads it.
-        for name in self.default_config.keys() - known_names(type(self)):
+        for name in self.default_config.keys() - known_names(kind):
             if name == "clip_norm" and not self._clips:
                 raise ArgumentError("default_config: call set_clip_norm to begin clipping")
             if name != "clip_norm" and setting_meant_by(name):
-                raise ArgumentError(f"default_config: {type(self).__name__} has no setting {name}")
+                raise ArgumentError(f"default_config: {kind.__name__} has no setting {name}")
         limit = self._norm_limit or 0
         return self._rule(parameter)._replace(grad_scale=grad_scale, clip_norm=limit)
 
     def shape_of_step(self) -> tuple[bool, ...]:
         """What decides the kernels and tensors of a step, rather than their numbers."""
-        return self._norm_limit is None, bool(self.skip_nonfinite)
+        return self._norm_limit is None, self._skips_nonfinite
 
     def _updates(self, pairs: Pairs, rule: Rule) -> list[Update]:
         """With second moments all is float32: float16 would lose squares and epsilon."""

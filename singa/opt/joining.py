@@ -14,7 +14,7 @@ from singa._weak import WeakIdDict
 from singa.dist.collectives import Collectives
 from singa.dist.group import Group
 from singa.dist.job import Job
-from singa.opt.base import Optimizer
+from singa.opt.base import Optimizer, is_bookkeeping
 from singa.opt.schedules import DecayScheduler
 from singa.tensor import Tensor, to_numpy
 
@@ -98,10 +98,10 @@ def _follow(member: DistOpt, leader: int, before: dict[str, object]) -> None:
     consistency = member.scheduler.consistency
     parameters = [each.data for each in member.replicas.shared()]
     collectives.broadcast(parameters, leader, "catching up")
-    own = [optimizer.iter, member.partial.calls, consistency.steps, optimizer._skips.counts()]
+    own = [optimizer.iter, member.partial.calls, consistency.steps, optimizer._skipped.counts()]
     said = collectives.group.gather("catching up", own)
     steps, member.partial.calls, consistency.steps, skips = said[leader]
-    optimizer._skips.restore(*skips)
+    optimizer._skipped.restore(*skips)
     while optimizer.iter < steps:  # A subclass refreshes its schedules there.
         earlier = optimizer.iter
         optimizer.step()
@@ -153,9 +153,10 @@ def _entries(optimizer: Optimizer) -> dict[str, _Entry]:
     states = optimizer.get_states() if names else {}
     entries = {p: e for p, e in walk("states", states, True, 0) if _is_data(e.value)}
     listed = {id(each.value) for each in entries.values()}
-    bookkeeping = (vars(Optimizer(0)).keys() | vars(Optimizer).keys()) - {"default_config"}
     for path, each in walk("", vars(optimizer), False, 0):
-        if id(each.value) not in listed and path.split("/")[1] not in bookkeeping:
+        attribute = path.split("/")[1]
+        is_own = attribute == "default_config" or not is_bookkeeping(attribute)
+        if is_own and id(each.value) not in listed:
             entries[path] = each
     return entries
 

@@ -1,6 +1,7 @@
 """An optimizer's `params`: the parameters that it updates, of which some may not exist yet."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from types import MethodType
 from typing import Any
 
 from singa import _births
@@ -73,7 +74,7 @@ def flattened(params: object, what: str) -> Iterator[object]:
     elif isinstance(params, Iterable) and not isinstance(params, str):
         for each in params.values() if isinstance(params, Mapping) else params:
             yield from flattened(each, what)
-    elif callable(params) and hasattr(params, "__self__"):
+    elif isinstance(params, MethodType):
         raise ArgumentError(f"{what} got the method {params.__name__}; call it")
     elif (found := within(params)).states or found.layers:
         if hasattr(params, "__weakref__"):

@@ -20,6 +20,12 @@ class Plain(opt.Optimizer):
         value -= gradient * self.setting("lr")
 
 
+class ByUpdate(opt.SGD):
+    def update(self, param, grad):
+        self.name_of(param)
+        param -= grad
+
+
 class Pair(model.Model):
     def __init__(self):
         self.first, self.second = layer.Linear(3), layer.Linear(2)
@@ -48,7 +54,7 @@ def by_update(optimizer):
     return lambda loss: [optimizer.update(*pair) for pair in autograd.backward(loss)]
 
 
-@pytest.mark.parametrize("kind", [*KINDS, Plain])
+@pytest.mark.parametrize("kind", [*KINDS, Plain, ByUpdate])
 @pytest.mark.parametrize("wrap", [lambda inner: inner, opt.DistOpt])
 @pytest.mark.parametrize("loop", [lambda optimizer: optimizer, by_update])
 def test_only_the_params_change(kind, wrap, loop):

@@ -146,6 +146,21 @@ def test_the_classic_sgd_keeps_the_rate_in_its_history(dev):
     assert_close(p, expected)
 
 
+def test_a_subclass_that_skips_by_itself_keeps_its_attributes():
+    class Own(opt.SGD):
+        def __init__(self):
+            super().__init__(1)
+            self.skip_nonfinite, self.skipped_steps, self.params = True, 0, []
+
+        def apply(self, name, value, gradient):
+            self.skipped_steps += 1
+
+    sgd, p = Own(), parameter([0.0])
+    step(sgd, p, np.nan)
+    sgd.update(p, p)
+    assert (sgd.skipped_steps, sgd.iter, sgd.params) == (2, 1, [])
+
+
 class CallsAndSteps(opt.Optimizer):
     def __call__(self, loss):
         self.call(loss)
