@@ -40,7 +40,10 @@ class _Job:
         self._states = {path: tensor for path, tensor, _ in self._found.states}
         self._buffers = {path: tensor for path, tensor, _ in self._found.buffers}
         self._tensors = self._states | self._buffers
-        self._translator = Translator(self._tensors, _devices(self._tensors)["model"])
+        self._cached = {path: t for path, t in self._found.cached().items() if t.stores_grad}
+        self._translator = Translator(
+            self._tensors | self._cached, _devices(self._tensors)["model"]
+        )
         self.warnings: list[str] = []
 
 
@@ -68,11 +71,14 @@ class Source(_Job):
         saving, paths = Saving(self._translator), self._translator.paths
         dist = optimizer if isinstance(optimizer, DistOpt) else None
         residuals = dist.residuals.by_parameter() if dist else {}
-        state = {
+        state: dict[str, Any] = {
             "optimizer": saving.optimizer(_inner(optimizer)),
             "residuals": {paths[id(p)]: each for p, each in residuals.items() if id(p) in paths},
             "partial_updates": dist.partial.calls if dist else 0,
         }
+        for path in self._cached:
+            state["optimizer"]["names"].pop(path, None)
+            state["residuals"].pop(path, None)
         self.warnings += saving.warnings
         return state
 
@@ -119,6 +125,8 @@ class Target(_Job):
         return lambda: [change() for change in changes]
 
     def _fitting(self, path: str, value: Any, what: str = "") -> Tensor:
+        if path in self._cached:  # The first release saved an optimizer's state for it too.
+            return self._cached[path]
         if path not in self._tensors:
             raise DataError(f"the model has no {path}; if its layers are lazy, compile it first")
         own = self._tensors[path]
@@ -133,6 +141,8 @@ class Target(_Job):
         )
         changes: list[Change] = []
         for path, value in saved.items():
+            if path in self._cached:  # The first release saved those that had `stores_grad`.
+                continue
             own = self._buffers.get(path)
             if own is not None and isinstance(value, Tensor) and value.shape != own.shape:
                 self.warnings.append(misfit_warning(path, own, value.shape))

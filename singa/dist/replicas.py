@@ -84,6 +84,8 @@ class Replicas:
             round_ = group.propose("a model's first step", _digests(offers), optional=True)
             if len(round_.active()) == group.size:
                 self._copy(self._differing(offers, round_.values(), False))
+                # Even if the models differ in structure, or only some ranks would ask again.
+                self._settled.update(dict.fromkeys(network.tensors()))
 
     def adopt(self, parameters: Iterable[Tensor]) -> None:
         """Before their first update, check that all ranks mean these, and take rank 0's values."""

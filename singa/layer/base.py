@@ -35,8 +35,12 @@ def _initializing_first(forward: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(forward)
     def run(self: Layer, *inputs: Any, **settings: Any) -> Any:
         if not self._initialized:
+            before = dict(vars(self))
             self.initialize(*inputs, **settings)
             self._initialized = True
+            results = run(self, *inputs, **settings)
+            self._note_cached_inputs(before, (*inputs, *settings.values()))
+            return results
         if self._own_mode or self._inherited_mode:
             with _mode.of_layer(self._own_mode, self._inherited_mode):
                 results = forward(self, *inputs, **settings)
@@ -118,6 +122,7 @@ class Layer:
     _own_mode = _inherited_mode = 0  # Why it evaluates: see `modes`.
     _building = False  # Whether a program's `__init__` or `initialize` is running.
     _buffer_paths: frozenset[str] = frozenset()
+    _cached_inputs: frozenset[str] = frozenset()  # The attributes in which a call keeps its inputs.
     _back_links: frozenset[str] = frozenset()  # The attributes that refer to a layer above.
     _nests = False  # Whether it is part of a classic network, whose `get_params` nests.
     _frozen_parameters: tuple[Tensor, ...] | None = None  # None unless the layer is frozen.
@@ -267,6 +272,13 @@ class Layer:
         for attribute in self.parameter_names + (self.statistic_names if statistics else ()):
             if isinstance(tensor := getattr(self, attribute, None), Tensor):
                 yield attribute, tensor
+
+    def _note_cached_inputs(self, before: Mapping[str, Any], inputs: tuple[Any, ...]) -> None:
+        """An input may have `stores_grad`, as for a saliency map, and is still no parameter."""
+        given = {id(each) for each in inputs if isinstance(each, Tensor)}
+        own = vars(self)
+        if names := {k for k, v in own.items() if id(v) in given and before.get(k) is not v}:
+            own["_cached_inputs"] = self._cached_inputs | names
 
     def _separate_namesakes(self) -> None:
         """Layers that had their names before they joined this tree may bring equal ones."""

@@ -19,7 +19,7 @@ from singa.layer.base import Layer
 from singa.tensor import Tensor
 
 _OPAQUE_PARTS = "singa.opt.", "singa.dist.", "singa.device", "singa.datasets."
-_BOOKKEEPING = frozenset(("_sublayers", "_frozen_parameters", "_buffer_paths", "_back_links"))
+_BOOKKEEPING = "_sublayers", "_frozen_parameters", "_buffer_paths", "_cached_inputs", "_back_links"
 _SCALARS = str, bytes, int, float, type(None)
 _PLAIN_TYPES = frozenset((*_SCALARS, bool, Window))
 _CONTAINERS = Mapping, list, tuple, deque
@@ -63,6 +63,12 @@ class Holdings(NamedTuple):
     parameters: set[Tensor]
     layers: list[Layer]
     links: list[Link]
+
+    def cached(self) -> dict[str, Tensor]:
+        """The tensors that are no state, by their paths."""
+        kept = {held.tensor for held in (*self.states, *self.buffers)}
+        tensors = (link for link in self.links if isinstance(link.value, Tensor))
+        return {link.path: link.value for link in tensors if link.value not in kept}
 
     def optional(self) -> set[Tensor]:
         """What a file may lack, since the first release did not look for it."""
@@ -190,14 +196,21 @@ def holdings(root: object, follows: Follows | None = None, ask: bool = True) -> 
     for path, tensor, holder, owner, local_path, _, _ in links:
         if not isinstance(tensor, Tensor):
             continue
-        if tensor.stores_grad:
+        if trains := tensor.stores_grad and not _is_cached(tensor, owner, local_path):
             parameters.add(tensor)
-        if tensor.stores_grad or tensor in frozen or tensor in listed.get(id(holder), ()):
+        if trains or tensor in frozen or tensor in listed.get(id(holder), ()):
             states.setdefault(tensor, Held(path, tensor, owner))
         elif owner is not None and local_path in owner._buffer_paths and _is_leaf(tensor):
             buffers.setdefault(tensor, Held(path, tensor, owner))
     others = [held for tensor, held in buffers.items() if tensor not in states]
     return Holdings(list(states.values()), others, parameters, layers, links)
+
+
+def _is_cached(tensor: Tensor, owner: Layer | None, local_path: str) -> bool:
+    """Whether it is an input or an activation, whose gradient the program may want to look at."""
+    if tensor.origin is not None and tensor.origin.node.learns:
+        return True
+    return owner is not None and local_path in owner._cached_inputs
 
 
 def _is_leaf(tensor: Tensor) -> bool:

@@ -94,8 +94,10 @@ class Model(Layer):
         if _mode.is_explicit() and not self._has_step():
             return self.forward(*input, **kwargs)
         _mode.begin_step()
+        before = None
         if self._trained_parameters is None:
             self._synchronise()
+            before = dict(vars(self))
         tensors = (each for each in (*input, *kwargs.values()) if isinstance(each, Tensor))
         profiler = next((each.device for each in tensors), get_default_device()).profiler
         with profiler.step(), _mode.step():
@@ -105,7 +107,8 @@ class Model(Layer):
                 results = self._graphs.call((self, *input), kwargs)
             else:
                 results = self.train_one_batch(*input, **kwargs)
-        if self._trained_parameters is None:
+        if before is not None:
+            self._note_cached_inputs(before, (*input, *kwargs.values()))
             self._trained_parameters = weakref.WeakValueDictionary(
                 (id(p), p) for p in _parameters_of(results)
             )
@@ -202,8 +205,9 @@ class Model(Layer):
         names = {
             each: f"{each.name} {each.shape}" for each in (self._trained_parameters or {}).values()
         }
-        names |= {each: path for path, each, _ in holdings(self).states}
-        reached = set(map(id, saved))
+        found = holdings(self)
+        names |= {each: path for path, each, _ in found.states}
+        reached = {*map(id, saved), *map(id, found.cached().values())}
         return [name for t, name in names.items() if t.stores_grad and id(t) not in reached]
 
 

@@ -95,6 +95,30 @@ def test_an_attribute_that_takes_activations_is_no_buffer():
     assert list(net.get_states()) == ["dense.W", "dense.b"]
 
 
+@pytest.mark.parametrize("way", WAYS)
+def test_inputs_and_activations_whose_gradients_are_wanted_are_no_parameters(way, tmp_path):
+    class Inspected(model.Model):
+        def __init__(self):
+            self.dense, self.latent = layer.Linear(3, 3, False), parameter(1)
+
+        def forward(self, x, z):
+            self.x, self.z, self.features = x, z, self.dense(autograd.add(x, z))
+            self.features.stores_grad = True
+            return self.features
+
+        def train_one_batch(self, x, y):
+            self.y = y
+            return autograd.mse_loss(self.forward(x, self.latent), batch(len(x)))
+
+    net, other = Inspected(), Inspected()
+    for each, rows in (net, 2), (other, 5):
+        each.train()
+        each(parameter(1, (rows, 3)), parameter(0))
+    assert list(net.get_params()) == ["dense.W", "latent"]
+    WAYS[way](net, other, tmp_path / "f")
+    assert_equal(other.dense.W, tensor.to_numpy(net.dense.W))
+
+
 def test_the_first_releases_states_load_and_name_what_they_lack():
     net = trained(0)
     with pytest.warns(RuntimeWarning, match="lacks offset, .* which keep their values"):
