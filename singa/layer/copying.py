@@ -29,6 +29,13 @@ def deep_copy(layer: Layer, memo: dict[Any, Any]) -> Any:
             copy.deepcopy(each, memo) if id(each) in leading else each
             for each in function.__defaults__
         )
+    for name, value in vars(layer).items():  # `copy` does not ask functions, as `model.graph`'s.
+        if (
+            isinstance(value, FunctionType)
+            and "__deepcopy__" in vars(value)
+            and name in vars(result)
+        ):
+            vars(result)[name] = vars(value)["__deepcopy__"](memo)
     return result
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
@@ -52,4 +53,6 @@ def graph(step: Callable[_Arguments, _Results]) -> Callable[_Arguments, _Results
     def replayed(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Results:
         return cast(_Results, graphs.call(args, kwargs))
 
+    # For the copy of a layer that keeps this in an attribute.
+    vars(replayed)["__deepcopy__"] = lambda memo: graph(copy.deepcopy(step, memo))
     return replayed

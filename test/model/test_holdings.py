@@ -2,7 +2,9 @@
 
 import copy
 import enum
+import gc
 import json
+import weakref
 from collections import UserDict
 from pathlib import Path
 from types import SimpleNamespace
@@ -306,6 +308,25 @@ def test_a_closure_over_the_model_follows_the_copy():
 
     twin = copy.deepcopy(Calling(log := []))
     assert [*map(id, twin.parts())] == [id(twin), id(twin.dense), id(log)]
+
+
+def test_a_graphed_method_follows_the_copy():
+    net = trained(0)
+    net.step = model.graph(net.train_one_batch)
+    (twin := copy.deepcopy(net)).step(batch())
+    assert (net.optimizer.iter, twin.optimizer.iter) == (0, 1)
+
+
+def test_looking_at_a_model_does_not_keep_it_alive():
+    gc.disable()
+    try:
+        net = trained(1)
+        net.set_states(copy.deepcopy(net).get_states())
+        assert str(net)
+        net = weakref.ref(net)
+        assert net() is None
+    finally:
+        gc.enable()
 
 
 def test_printing():
