@@ -1,6 +1,7 @@
 """What one process asks of CUDA, as the simulator records it."""
 
 import multiprocessing
+import os
 
 import numpy as np
 import pytest
@@ -91,9 +92,35 @@ def convolve():
     ],
 )
 def test_convolutions_take_the_first_acceptable_engine(tmp_path, variables, engines):
-    """The engines are listed in simulator/library/cudnn.cpp."""
+    """simulator/library/cudnn.cpp first lists some that are inexact, or do not build or run."""
     expected = dict(zip(("FORWARD", "BWD_DATA", "BWD_FILTER"), engines, strict=True))
     assert run_function(tmp_path, convolve, **variables) == [(expected, [])] * len(CONVOLUTIONS)
+
+
+def convolve_while_engines_fail():
+    x, convolution = tensor.ones((1, 4, 5, 5), device.create_cuda_gpu()), autograd.Conv2d(4, 8, 3)
+    outcomes = []
+    for failing in True, False, True, False:
+        os.environ.pop("SIMULATOR_NO_ENGINE_RUNS", None)
+        if failing:
+            os.environ["SIMULATOR_NO_ENGINE_RUNS"] = "1"
+        try:
+            with recording() as calls:
+                convolution(x)
+            outcomes += [call.engine for call in named(calls, "cudnnBackendExecute")]
+        except DeviceError as error:
+            outcomes.append(str(error).strip())
+    return outcomes
+
+
+def test_only_a_plan_that_has_never_run_is_replaced(tmp_path):
+    none, first, later, again = run_function(
+        tmp_path, convolve_while_engines_fail, SINGA_PRECISION="tf32"
+    )
+    assert later == "cudnnBackendExecute failed: CUDNN_STATUS_NOT_SUPPORTED"
+    assert none.startswith("cuDNN has no tf32 plan to convolve (1, 4, 5, 5) with (8, 4, 3, 3)")
+    assert none.endswith(later)
+    assert first == again == 5
 
 
 def alternate_gpus():

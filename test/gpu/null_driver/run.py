@@ -61,7 +61,8 @@ def compile_into(folder, sources, weak):
     unit = "".join(f'#include "{each}"\n' for each in sources if each.suffix == ".c")
     (folder / "unit.c").write_text(unit)
     (folder / "fallbacks.c").write_text(weak)
-    link("libcuda.so.1", *(f"-isystem{each}" for each in INCLUDES), "unit.c", "fallbacks.c", "-ldl")
+    options = [f"-isystem{each}" for each in INCLUDES] + ["-finstrument-functions"]  # For gil.c.
+    link("libcuda.so.1", *options, "unit.c", "fallbacks.c", "-ldl")
     for name in LIBRARIES:  # These are empty: dlsym finds their functions in what they depend on.
         link(name, "libcuda.so.1")
 

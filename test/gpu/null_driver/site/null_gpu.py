@@ -1,6 +1,8 @@
 """The null driver's counters and settings."""
 
 import ctypes
+from contextlib import contextmanager
+from itertools import count, takewhile
 
 _FIELDS = (
     # The work that has been queued, in a capture or not.
@@ -19,8 +21,23 @@ class _State(ctypes.Structure):
     _fields_ = [(name, ctypes.c_int64) for name in _FIELDS]
 
 
-state = _State.in_dll(ctypes.CDLL("libcuda.so.1"), "null_state")
+_library = ctypes.CDLL("libcuda.so.1")
+_library.null_called.restype = ctypes.c_char_p
+
+state = _State.in_dll(_library, "null_state")
 
 
 def counts():
     return {name: getattr(state, name) for name in _FIELDS}
+
+
+@contextmanager
+def watching_the_gil():
+    """Gives two sets, filled at the end: the functions called with the GIL, and those without."""
+    held, released, watches = set(), set(), ctypes.c_int.in_dll(_library, "null_watches_gil")
+    watches.value = 1
+    yield held, released
+    watches.value = 0
+    for with_gil, found in enumerate([released, held]):
+        names = (_library.null_called(with_gil, number) for number in count())
+        found.update(name.decode() for name in takewhile(lambda n: n is not None, names) if name)
