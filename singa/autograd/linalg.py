@@ -41,7 +41,8 @@ class Matmul(Builtin):
 
 
 def _transposed(matrices: Raw) -> Raw:
-    return matrices.permuted((*range(len(matrices.dims) - 2), -1, -2))
+    rank = len(matrices.dims)
+    return matrices.permuted(None if rank == 2 else (*range(rank - 2), -1, -2))
 
 
 class Product(Matmul):

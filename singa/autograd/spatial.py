@@ -1,6 +1,7 @@
 """Convolution and pooling of NCHW images."""
 
 import math
+from functools import lru_cache
 
 from singa._core.tensor import Tensor as Raw
 from singa.autograd.operator import Builtin
@@ -10,14 +11,38 @@ from singa.ops import checks
 from singa.tensor import Tensor
 
 
-def _output_shape(what: str, x: Raw, channels: int, window: Window) -> Shape:
-    dims = window.output_shape(x.dims, channels)
+def _output_shape(what: str, x: Shape, channels: int, window: Window) -> Shape:
+    dims = window.output_shape(x, channels)
     if min(dims) < 1:
         raise ArgumentError(
             f"{what}: a kernel of {window.extent(0)}x{window.extent(1)} does not fit in"
-            f" the input {x.dims} with padding {window.padding}"
+            f" the input {x} with padding {window.padding}"
         )
     return dims
+
+
+@lru_cache(maxsize=1024)
+def _convolved_shape(x: Shape, w: Shape, window: Window, groups: int) -> Shape:
+    have, need = x[1], w[1] * groups
+    if have != need:
+        raise ArgumentError(
+            f"conv2d: input {x} has {have} channel{'s' * (have != 1)} but weight {w} needs {need}"
+        )
+    if w[2:] != window.kernel or w[0] % groups:
+        raise ArgumentError(
+            f"conv2d: weight {w} does not suit kernel {window.kernel} and group={groups}"
+        )
+    return _output_shape("conv2d", x, w[0], window)
+
+
+@lru_cache(maxsize=1024)
+def _pooled_shape(x: Shape, window: Window) -> Shape:
+    top, bottom, left, right = window.padding
+    if max(top, bottom) >= window.kernel[0] or max(left, right) >= window.kernel[1]:
+        raise ArgumentError(
+            f"pooling: padding {window.padding} must be less than the kernel {window.kernel}"
+        )
+    return _output_shape("pooling", x, x[1], window)
 
 
 class Convolution(Builtin):
@@ -35,20 +60,10 @@ class Convolution(Builtin):
         checks.rank("conv2d", "input", x, 4)
         checks.rank("conv2d", "weight", w, 4)
         checks.same_floats("conv2d", x, w, b)
-        have, need = x.dims[1], w.dims[1] * self.groups
-        if have != need:
-            raise ArgumentError(
-                f"conv2d: input {x.dims} has {have} channel{'s' * (have != 1)}"
-                f" but weight {w.dims} needs {need}"
-            )
-        if w.dims[2:] != self.window.kernel or w.dims[0] % self.groups:
-            raise ArgumentError(
-                f"conv2d: weight {w.dims} does not suit kernel {self.window.kernel}"
-                f" and group={self.groups}"
-            )
+        dims = _convolved_shape(x.dims, w.dims, self.window, self.groups)
         if b is not None:
             checks.one_per_channel("conv2d", "bias", b, w.dims[0])
-        return _output_shape("conv2d", x, w.dims[0], self.window)
+        return dims
 
     def forward(self, x: Raw, w: Raw, b: Raw | None = None) -> Raw:
         self.output_shape = self.check(x, w, b)
@@ -82,18 +97,12 @@ class Pooling(Builtin):
 
     def check(self, x: Raw) -> Shape:
         """The shape of the result."""
-        window = self.window
         checks.rank("pooling", "input", x, 4)
         checks.same_floats("pooling", x)
-        top, bottom, left, right = window.padding
-        if max(top, bottom) >= window.kernel[0] or max(left, right) >= window.kernel[1]:
-            raise ArgumentError(
-                f"pooling: padding {window.padding} must be less than the kernel {window.kernel}"
-            )
-        return _output_shape("pooling", x, x.dims[1], window)
+        return _pooled_shape(x.dims, self.window)
 
     def forward(self, x: Raw) -> Raw:
-        self.check(x)
+        self.output_shape = self.check(x)
         self.input_shape = x.dims
         if not self.is_max:
             return x.backend.avg_pool(x, self.window)
@@ -104,7 +113,7 @@ class Pooling(Builtin):
     def backward(self, dy: Raw) -> Raw:
         dims, window = self.input_shape, self.window
         kept = self.saved[0] if self.is_max else dy
-        checks.gradient_of("pooling", dy, window.output_shape(dims, dims[1]), kept)
+        checks.gradient_of("pooling", dy, self.output_shape, kept)
         if self.is_max:
             return dy.backend.max_pool_grad(dy, kept, dims, window)
         return dy.backend.avg_pool_grad(dy, dims, window)

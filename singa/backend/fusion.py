@@ -27,7 +27,8 @@ class Fusion(ArrayBackend):
 
     def _defers(self, *tensors: Raw) -> bool:
         # A profile of the operations would charge deferred work to the wrong one.
-        return self.fuses and tunable(*tensors) and not _profiling.times_operations()
+        timed = _profiling.active and _profiling.times_operations()
+        return self.fuses and not timed and tunable(*tensors)
 
     def batch_norm(
         self, x: Raw, mean: Raw, variance: Raw, scale: Raw, bias: Raw, epsilon: float

@@ -2,12 +2,16 @@
 
 A deferred tensor is channels-last float32, and is `backend.follow(recipe)`, computed when needed.
 The functions here take tensors that the tuned kernels do; singa/backend/fusion.py sees to that.
+A recipe is in no cycle, since its inputs refer to it weakly, so the garbage collector skips it.
 """
+
+cimport cython
 
 from singa._core.storage cimport Storage, unallocated
 from singa._core.tensor cimport FLOAT32, Tensor, channels_last, over
 
 
+@cython.no_gc
 cdef class Norm:
     """(x - mean) * scale / sqrt(variance + epsilon), by channel."""
 
@@ -18,6 +22,7 @@ cdef class Norm:
         self.epsilon = epsilon
 
 
+@cython.no_gc
 cdef class Affine:
     """The recipe relu(norm(x) + bias + residual). x and the residual are channels-last."""
 
@@ -32,6 +37,7 @@ cdef class Affine:
         return Affine(self.x, self.norm, self.bias, self.residual, True)
 
 
+@cython.no_gc
 cdef class Flow:
     """The recipe of a gradient: first + second where gate > 0, else 0. All are channels-last."""
 

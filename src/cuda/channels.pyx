@@ -22,6 +22,7 @@ cdef inline Py_ssize_t parts(Py_ssize_t whole, Py_ssize_t part) except -1:
 
 
 @cython.final
+@cython.no_gc
 cdef class Grid:
     """The kernels for a tensor, and their threads: one wave of resident blocks, or fewer where the
     rows run out. Matrices stay in float32."""
@@ -54,6 +55,7 @@ cdef class Grid:
 
 
 @cython.final
+@cython.no_gc
 cdef class Signs:
     """What a fused ReLU leaves on its result for the backward pass."""
 
@@ -64,6 +66,7 @@ cdef class Signs:
 
 
 @cython.final
+@cython.no_gc
 cdef class Gradient:
     """first + second where the mask is set, as a kernel reads them."""
 

@@ -189,16 +189,19 @@ cdef class Descriptor:
             if element == CUDNN_TYPE_BACKEND_DESCRIPTOR:
                 values = [<size_t>(<Descriptor?>each).handle for each in values]
             packed = array(ELEMENTS[element], values)
-            check(
-                cudnnBackendSetAttribute(
-                    self.handle, name, element, len(packed), address_of(packed)),
-                "cudnnBackendSetAttribute",
-            )
-        cdef int status
+            self.set(name, element, len(packed), address_of(packed))
         if attributes:
-            with nogil:
-                status = cudnnBackendFinalize(self.handle)
-            check(status, "cudnnBackendFinalize")
+            self.finalize()
+
+    cdef int set(self, int name, int element, int64_t count, const void* values) except -1:
+        cdef int status = cudnnBackendSetAttribute(self.handle, name, element, count, values)
+        return check(status, "cudnnBackendSetAttribute")
+
+    cdef int finalize(self) except -1:
+        cdef int status
+        with nogil:
+            status = cudnnBackendFinalize(self.handle)
+        return check(status, "cudnnBackendFinalize")
 
     def __dealloc__(self):
         if self.handle:
@@ -277,6 +280,18 @@ cdef Descriptor describe_plan(Handle cudnn, Descriptor config):
         (CUDNN_ATTR_EXECUTION_PLAN_HANDLE, CUDNN_TYPE_HANDLE, [<size_t>cudnn.handle]),
         (CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, CUDNN_TYPE_BACKEND_DESCRIPTOR, [config]),
     )
+
+
+cdef Descriptor describe_pack(tuple tensors, size_t workspace):
+    """Filled from C arrays, since a step whose addresses vary makes one for each convolution."""
+    cdef Descriptor pack = Descriptor(CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR)
+    cdef int64_t[3] uids = [0, 1, 2]
+    cdef size_t[3] pointers = tensors
+    pack.set(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, CUDNN_TYPE_INT64, 3, uids)
+    pack.set(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, CUDNN_TYPE_VOID_PTR, 3, pointers)
+    pack.set(CUDNN_ATTR_VARIANT_PACK_WORKSPACE, CUDNN_TYPE_VOID_PTR, 1, &workspace)
+    pack.finalize()
+    return pack
 
 
 cdef bint acceptable(Descriptor config, int direction, bint strict) except -1:
@@ -381,16 +396,11 @@ cdef class Convolution:
 
     cdef int run(self, Descriptor plan, workspace_size, tuple tensors) except -1:
         workspace = self.cudnn.scratch(workspace_size)
-        # The pool gives each step the same addresses, and a pack costs as much as the call.
+        # The pool often gives a step the same addresses, and a pack costs as much as the call.
         addresses = tensors, workspace.ptr
         cdef Descriptor pack = self.packs.get(addresses)
         if pack is None:
             if len(self.packs) >= PACKS_KEPT:
                 self.packs.clear()
-            pack = self.packs[addresses] = Descriptor(
-                CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR,
-                (CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, CUDNN_TYPE_INT64, [0, 1, 2]),
-                (CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, CUDNN_TYPE_VOID_PTR, tensors),
-                (CUDNN_ATTR_VARIANT_PACK_WORKSPACE, CUDNN_TYPE_VOID_PTR, [workspace.ptr]),
-            )
+            pack = self.packs[addresses] = describe_pack(tensors, workspace.ptr)
         return self.cudnn.execute(plan, pack)
