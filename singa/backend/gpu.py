@@ -18,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from singa._core import driver
+from singa._core.block_cache import BlockCache, for_cupy
 from singa._core.storage import recording
 from singa._core.tensor import NUMPY_TYPES
 from singa._core.tensor import Tensor as Raw
@@ -29,6 +30,9 @@ from singa.backend.uploads import Uploader
 if TYPE_CHECKING:
     from singa.backend.capture import Executable, Graph
     from singa.device import Device
+
+CACHED_BYTES = 32 << 20
+"""The most dropped memory that a GPU keeps back from CuPy's pool."""
 
 
 class CupyBackend(ArrayBackend):
@@ -46,9 +50,8 @@ class CupyBackend(ArrayBackend):
         """Its stream is that one, except during the capture of a graph."""
         self._uncaptured = driver.Context(device.id(), self.stream.ptr)
         """For copies and waits, which would spoil a capture that another thread has begun."""
-        self.allocate = allocator = driver.Allocator(
-            self.context, cupy.cuda.alloc, self.allocate_when_short
-        )
+        allocator = driver.Allocator(self.context, cupy.cuda.alloc, self.allocate_when_short)
+        self.allocate = self.block_cache = BlockCache(allocator, CACHED_BYTES)
         self.scratch = allocator.scratch
         if_there_is_room = out_of_memory.guard_allocator(cupy)
         self._uploader = Uploader(self._uncaptured, cupy.cuda, if_there_is_room, self._wait_until)
@@ -83,6 +86,7 @@ class CupyBackend(ArrayBackend):
         self._uploader.release()
         self.release_graphs()
         gc.collect()
+        self.block_cache.clear()
         try:
             return (allocate or self.xp.cuda.alloc)(nbytes)
         except MemoryError:
@@ -109,7 +113,8 @@ class CupyBackend(ArrayBackend):
                 self._forgetting.release()
 
     def view(self, owner: Any, offset: int, shape: Shape, strides: Shape | None, dtype: Any) -> Any:
-        return self.xp.ndarray(shape, dtype, owner + offset if offset else owner, strides)
+        memory = for_cupy(owner)
+        return self.xp.ndarray(shape, dtype, memory + offset if offset else memory, strides)
 
     def upload(self, target: Raw, array: NDArray[Any]) -> None:
         if step := recording():

@@ -62,6 +62,7 @@ def held(driver, gpu, cupy):
     def measure():
         gc.collect()
         gpu.Sync()
+        gpu.backend.block_cache.clear()
         cupy.get_default_memory_pool().free_all_blocks()
         return driver.device_bytes
 

@@ -2,6 +2,7 @@
 
 import gc
 import pickle
+import queue
 
 import pytest
 
@@ -176,3 +177,23 @@ def test_a_deferred_argument_may_need_the_graphs_memory(driver, gpu, held):
         step(autograd.add_bias(x, bias))
     driver.capacity = held() + 8 * MIB
     assert step(autograd.add_bias(x, bias)).shape == x.shape
+
+
+def test_cached_blocks_give_way_to_a_tensor(driver, gpu, held):
+    driver.capacity = held() + 8 * MIB
+    dropped = [mebibytes(1, gpu) for _ in range(8)]
+    dropped.clear()
+    assert mebibytes(4, gpu).size() == MIB
+
+
+def test_a_graph_takes_no_cached_block_and_leaves_none(gpu):
+    """Its replays would write over the tensor that got that block next."""
+    addresses = queue.SimpleQueue()  # The guards do not look into it.
+    step = model.graph(lambda x: addresses.put((x + 1).data.read_address()))
+    x = mebibytes(1, gpu)
+    for _ in range(3):
+        mebibytes(1, gpu)
+        step(x)
+    _, captured = [addresses.get() for _ in range(addresses.qsize())]
+    later = [mebibytes(1, gpu) for _ in range(40)]
+    assert captured not in [each.data.read_address() for each in later]

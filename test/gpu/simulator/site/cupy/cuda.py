@@ -8,6 +8,10 @@ import weakref as _weakref
 
 from simulated import library
 
+from singa.backend import gpu as _gpu
+
+_gpu.CACHED_BYTES = 0  # Like the default pool here, so that the use of freed memory is noticed.
+
 _thread = _threading.local()
 
 
