@@ -58,7 +58,8 @@ class Members:
 
     @classmethod
     def of(cls, job: Job) -> Members:
-        if (members := cls._of_job.get(job)) is None:
+        members: Members | None = cls._of_job.get(job)
+        if members is None:
             members = cls._of_job[job] = cls()
             job.group.on_abort = members._mark_half_applied
         return members
