@@ -21,7 +21,10 @@ def mark_parts(root: Layer, reason: int) -> None:
 
     for link in discovery.walk(root, follows):
         if isinstance(link.value, Layer) and link.value is not root:
-            vars(link.value)["_inherited_mode"] = reason
+            if reason:
+                vars(link.value)["_inherited_mode"] = reason
+            else:  # As it was before, so that a graph's guards see no change.
+                vars(link.value).pop("_inherited_mode", None)
 
 
 def train(layer: Layer, evaluated: bool) -> None:
