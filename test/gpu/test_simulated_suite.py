@@ -21,11 +21,12 @@ def cupy_calls(tmp_path_factory):
 
 
 def test_the_gpu_tests_pass(tmp_path, cupy_calls):
-    options = "-q", "-p", "no:cacheprovider", "--basetemp", tmp_path / "pytest"
+    options = "-rfEs", "-p", "no:cacheprovider", "--basetemp", tmp_path / "pytest"
     command = sys.executable, "-m", "pytest", "-m", "gpu and not real_gpu", *options
     output = run_command(tmp_path, *command, timeout=1200, SIMULATOR_CUPY_CALLS=str(cupy_calls))
     assert " passed" in output
     assert ": no GPU" not in output
+    assert "test/dist/test_collectives.py ." in output  # NCCL's are among them.
 
 
 def test_the_real_cupy_agrees_on_all_their_operations(tmp_path, cupy_calls):
