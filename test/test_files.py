@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from support.devices import require_module
 
-from singa import autograd, checkpoint, layer, model, snapshot, sonnx, tensor, zoo
+from singa import autograd, checkpoint, layer, model, sonnx, tensor, zoo
 from singa._files import replacing
 from singa.errors import ArgumentError
 from singa.model import safetensors_file
@@ -31,13 +31,6 @@ def filled(value):
     return net
 
 
-def through_snapshot(net, path):
-    with snapshot.Snapshot(str(path), True) as writer:
-        for name, each in net.get_params().items():
-            writer.write(name, each)
-    net.set_params(snapshot.Snapshot(str(path), False).read())
-
-
 def together(work, nets):
     start = threading.Barrier(len(nets))
     with ThreadPoolExecutor(len(nets)) as pool:
@@ -49,9 +42,8 @@ def together(work, nets):
     [
         lambda net, path: (checkpoint.save(path, net, None), checkpoint.load(path, net, None)),
         lambda net, path: (zoo.save_weights(net, path), zoo.load_weights(net, path)),
-        through_snapshot,
     ],
-    ids=["checkpoint", "safetensors", "snapshot"],
+    ids=["checkpoint", "safetensors"],
 )
 def test_each_reads_what_one_of_them_wrote(tmp_path, round_trip):
     for _ in range(10):

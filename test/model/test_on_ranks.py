@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from support.ranks import worlds
 
-from singa import autograd, checkpoint, layer, model, opt, tensor, zoo
+from singa import autograd, checkpoint, layer, model, opt, snapshot, tensor, zoo
 from singa.errors import ArgumentError
 
 pytestmark = worlds(2, transports=["shm"])
@@ -159,6 +159,10 @@ def test_all_ranks_may_write_one_file(ranks, tmp_path):
             checkpoint.load(tmp_path / "checkpoint", net, None)
             zoo.save_weights(net, tmp_path / "weights")
             zoo.load_weights(net, tmp_path / "weights")
+            with snapshot.Snapshot(str(tmp_path / "snapshot"), True) as writer:
+                for name, each in net.get_params().items():
+                    writer.write(name, each)
+            net.set_params(snapshot.Snapshot(str(tmp_path / "snapshot"), False).read())
             net.save_states(tmp_path / str(step))
             net.load_states(tmp_path / str(step))
         with pytest.raises(ArgumentError, match="already exists"):
@@ -172,4 +176,4 @@ def test_all_ranks_may_write_one_file(ranks, tmp_path):
         return values(net)
 
     assert_allclose(ranks(run), [values(seeded(0))] * 2)
-    assert len(list(tmp_path.iterdir())) == 18
+    assert len(list(tmp_path.iterdir())) == 20
