@@ -26,6 +26,7 @@ from singa.tensor import Tensor
 
 ROOT = Path(__file__).resolve().parents[1]
 BATCHES = {"resnet50": (32, 3, 224, 224), "mnist": (64, 1, 28, 28)}
+STEPS = {"resnet50": 20, "mnist": 300}
 LAUNCHES = "kernels", "convolutions", "products", "copies"
 
 
@@ -143,9 +144,8 @@ def report(name: str, args: argparse.Namespace) -> None:
     with ExitStack() as stack:
         checkouts = [Checkout(folder, name, stack) for folder in folders]
         counts = [each.ask(count) for each in checkouts]
-        rounds = [
-            [each.ask(milliseconds, args.steps) for each in checkouts] for _ in range(args.rounds)
-        ]
+        steps = args.steps or STEPS[name]
+        rounds = [[each.ask(milliseconds, steps) for each in checkouts] for _ in range(args.rounds)]
         profile = checkouts[0].ask(costliest, args.profile) if args.profile else []
     print(f"{name}, batch {BATCHES[name][0]}")
     for folder, figures, times in zip(folders, counts, zip(*rounds, strict=True), strict=True):
@@ -164,13 +164,13 @@ def main() -> None:
     add("network", nargs="?", choices=BATCHES, help="by default, each in turn")
     add("--against", type=Path, metavar="FOLDER", help="another checkout, built in place")
     add("--rounds", type=int, default=25, help="in which the checkouts take turns")
-    add("--steps", type=int, default=20, help="in each round")
+    add("--steps", type=int, help=f"in each round; by default {STEPS}")
     add("--profile", type=int, metavar="N", help="list the N costliest functions")
     add("--serve", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.against and not any(args.against.glob("singa/_core/tensor.*.so")):
         parser.error(f"{args.against} is not a checkout of singa that has been built in place")
-    if min(args.rounds, args.steps) < 1:
+    if args.rounds < 1 or (args.steps is not None and args.steps < 1):
         parser.error("--rounds and --steps must be at least 1")
     if args.serve:
         return serve(args.network)

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 from singa._core import channels, cublas, cudnn
 from singa._core.convolution import Passes
 from singa._core.driver import BLOCK_THREADS
-from singa._core.recipes import Affine, Flow, Norm
+from singa._core.recipes import Flow
 from singa._core.tensor import Tensor as Raw
-from singa._core.tensor import kFloat16, kFloat32, kInt, tunable
+from singa._core.tensor import kFloat16, kFloat32, kInt, result_for, tunable
 from singa.backend import grids, stem
 from singa.backend.cuda_channels import CudaChannels
 from singa.backend.cuda_elements import AMPERE
@@ -18,7 +18,7 @@ from singa.backend.cuda_ordered import CudaOrdered
 from singa.backend.cuda_pooling import CudaPooling
 from singa.backend.cuda_updates import CudaUpdates
 from singa.backend.fusion import Fusion
-from singa.backend.settings import OutPair, Shape, Window
+from singa.backend.settings import Shape, Window
 from singa.errors import DeviceError
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ class UnfusedCudaBackend(CudaChannels, CudaPooling, CudaOrdered):
     def matmul(self, a: Raw, b: Raw, out: Raw | None = None) -> Raw:
         if not (len(a.dims) == len(b.dims) == 2 and tunable(a, b)):
             return super().matmul(a, b, out)
-        out = self.result((a.dims[0], b.dims[1]), kFloat32, out)
+        out = result_for(self, (a.dims[0], b.dims[1]), kFloat32, out)
         if self.mixed:
             a, b = a.narrowed(), b.narrowed()
         self._cublas.matmul(a, b, out)
@@ -133,18 +133,13 @@ class CudaBackend(Fusion, UnfusedCudaBackend):
     def updates(self) -> CudaUpdates:
         return CudaUpdates(self)
 
-    def affine(self, recipe: Affine) -> Raw:
-        return channels.affine(recipe)
+    affine = staticmethod(channels.affine)
+    flow_through_norm = staticmethod(channels.norm_grad)
+    flow_sum = staticmethod(channels.bias_grad)
 
     def flow(self, recipe: Flow) -> Raw:
         narrow = len(recipe.dims) == 4 and self.mixed
         return self.gated_sum(recipe.first, recipe.second, recipe.gate, narrow)
-
-    def flow_through_norm(self, dy: Raw, x: Raw, norm: Norm, out: OutPair) -> tuple[Raw, Raw, Raw]:
-        return channels.norm_grad(dy, x, norm, out)
-
-    def flow_sum(self, dy: Raw, out: Raw | None) -> Raw:
-        return channels.bias_grad(dy, out)
 
 
 @lru_cache(maxsize=1024)

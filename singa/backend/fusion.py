@@ -8,7 +8,7 @@ gate computes a recipe when its tensor is used in any other way, or before an in
 
 from functools import cached_property
 
-from singa import _profiling, _settings
+from singa import _settings
 from singa._core import recipes
 from singa._core.recipes import Affine, Flow, Norm
 from singa._core.tensor import Tensor as Raw
@@ -25,22 +25,14 @@ class Fusion(ArrayBackend):
     def fuses(self) -> bool:
         return _settings.fuse()
 
-    def _defers(self, *tensors: Raw) -> bool:
-        # A profile of the operations would charge deferred work to the wrong one.
-        timed = _profiling.active and _profiling.times_operations()
-        return self.fuses and not timed and tunable(*tensors)
-
     def batch_norm(
         self, x: Raw, mean: Raw, variance: Raw, scale: Raw, bias: Raw, epsilon: float
     ) -> Raw:
-        if not self._defers(x, mean, variance, scale, bias):
-            return super().batch_norm(x, mean, variance, scale, bias, epsilon)
-        return recipes.defer_affine(x, Norm(mean, variance, scale, epsilon), bias)
+        y = recipes.defer_affine(x, Norm(mean, variance, scale, epsilon), bias)
+        return y or super().batch_norm(x, mean, variance, scale, bias, epsilon)
 
     def add_bias(self, x: Raw, bias: Raw) -> Raw:
-        if not self._defers(x, bias):
-            return super().add_bias(x, bias)
-        return recipes.defer_affine(x, None, bias)
+        return recipes.defer_affine(x, None, bias) or super().add_bias(x, bias)
 
     def binary(
         self, name: str, left: Raw | float, right: Raw | float, dims: Shape, out: Raw | None
@@ -58,12 +50,10 @@ class Fusion(ArrayBackend):
         return self.affine(affine.with_relu())  # Nothing more can be fused with it.
 
     def add_gradients(self, first: Raw, second: Raw) -> Raw:
-        total = self._defers(first) and recipes.defer_sum(first, second)
-        return total or super().add_gradients(first, second)
+        return recipes.defer_sum(first, second) or super().add_gradients(first, second)
 
     def relu_grad(self, dy: Raw, y: Raw) -> Raw:
-        dx = self._defers(y) and recipes.defer_gate(dy, y)
-        return dx or super().relu_grad(dy, y)
+        return recipes.defer_gate(dy, y) or super().relu_grad(dy, y)
 
     def batch_norm_grad(
         self, dy: Raw, x: Raw, mean: Raw, variance: Raw, scale: Raw, epsilon: float,

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from singa._core import mode as _mode
-from singa.device import create_cpu_device, get_default_device
+from singa.device import Device, create_cpu_device, get_default_device
 from singa.errors import ArgumentError, DataError
 from singa.layer import modes
 from singa.layer.base import Layer
@@ -98,9 +98,7 @@ class Model(Layer):
         if self._trained_parameters is None:
             self._synchronise()
             before = dict(vars(self))
-        tensors = (each for each in (*input, *kwargs.values()) if isinstance(each, Tensor))
-        profiler = next((each.device for each in tensors), get_default_device()).profiler
-        with profiler.step(), _mode.step():
+        with _device_of(*input, *kwargs.values()).profiler.step(), _mode.step():
             if self.graph_mode and self._chose_graph_mode():
                 if self._graphs is None:
                     self._graphs = Graphs(_train_one_batch, type(self).__name__)
@@ -209,6 +207,13 @@ class Model(Layer):
         names |= {each: path for path, each, _ in found.states}
         reached = {*map(id, saved), *map(id, found.cached().values())}
         return [name for t, name in names.items() if t.stores_grad and id(t) not in reached]
+
+
+def _device_of(*arguments: object) -> Device:
+    for each in arguments:
+        if isinstance(each, Tensor):
+            return each.device
+    return get_default_device()
 
 
 def _train_one_batch(model: Model, /, *input: Any, **kwargs: Any) -> Any:

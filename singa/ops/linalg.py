@@ -15,6 +15,8 @@ def check_factors(what: str, a: Raw, b: Raw) -> None:
     columns, rows = a.dims[-1], b.dims[-2:][0]
     if columns != rows:
         raise ArgumentError(f"{what}: {a.dims} has {columns} columns but {b.dims} has {rows} rows")
+    if len(a.dims) <= 2:
+        return
     for first, second in zip(a.dims[-3::-1], b.dims[-3::-1], strict=False):
         if first != second and 1 not in (first, second):
             raise ArgumentError(

@@ -1,7 +1,7 @@
 """The recipes of fusion, and the deferred tensors that stand for them.
 
 A deferred tensor is channels-last float32, and is `backend.follow(recipe)`, computed when needed.
-The functions here take tensors that the tuned kernels do; singa/backend/fusion.py sees to that.
+Each `defer_` function gives None where it cannot defer, and the caller then computes at once.
 A recipe is in no cycle, since its inputs refer to it weakly, so the garbage collector skips it.
 """
 
@@ -9,6 +9,8 @@ cimport cython
 
 from singa._core.storage cimport Storage, unallocated
 from singa._core.tensor cimport FLOAT32, Tensor, channels_last, over
+
+from singa import _profiling
 
 
 @cython.no_gc
@@ -46,11 +48,16 @@ cdef class Flow:
 
 
 def defer_affine(Tensor x not None, Norm norm, Tensor bias not None):
+    if not (defers(x) and is_tunable(bias)):
+        return None
+    if norm is not None:
+        if not (is_tunable(norm.mean) and is_tunable(norm.variance) and is_tunable(norm.scale)):
+            return None
     return deferred_affine(Affine(x.as_channels_last().handle(), norm, bias.handle()))
 
 
 def defer_residual(Tensor branch not None, Tensor residual not None):
-    """Their sum, if the branch is a recipe that can take it in; otherwise None."""
+    """Their sum, if the branch is a recipe that can take it in."""
     recipe = branch.own_recipe()
     if type(recipe) is not Affine or not alike(branch, residual):
         return None
@@ -61,20 +68,31 @@ def defer_residual(Tensor branch not None, Tensor residual not None):
 
 
 def defer_sum(Tensor first not None, Tensor second not None):
-    """The sum of two gradients, or None if their layouts do not suit."""
-    if not alike(first, second):
+    """The sum of two gradients."""
+    if not (defers(first) and alike(first, second)):
         return None
     return deferred_flow(Flow(first.handle(), second.handle(), None))
 
 
 def defer_gate(Tensor dy not None, Tensor y not None):
-    """ReLU's gradient, or None if the layouts do not suit."""
-    if not alike(y, dy):
+    """ReLU's gradient."""
+    if not (defers(y) and alike(y, dy)):
         return None
     recipe = dy.own_recipe()
     if type(recipe) is Flow and (<Flow>recipe).gate is None:
         return deferred_flow(Flow((<Flow>recipe).first, (<Flow>recipe).second, y.handle()))
     return deferred_flow(Flow(dy.handle(), None, y.handle()))
+
+
+cdef bint defers(Tensor x) except -1:
+    # A profile of the operations would charge deferred work to the wrong one.
+    if _profiling.active and _profiling.times_operations():
+        return False
+    return x.storage.backend.fuses and is_tunable(x)
+
+
+cdef inline bint is_tunable(Tensor x) noexcept:
+    return x.dtype == FLOAT32 and x.size > 0
 
 
 cdef bint alike(Tensor first, Tensor second) except -1:

@@ -12,6 +12,7 @@ overwritten after an operator had used it.
 While a step is being recorded for a CUDA graph, the gate tells the recording of every access.
 """
 
+cimport cython
 from cpython.pythread cimport PyThread_get_thread_ident
 from cpython.weakref cimport PyWeakref_NewRef
 
@@ -73,6 +74,7 @@ cdef Storage allocated(backend, Py_ssize_t nbytes):
     return storage
 
 
+@cython.freelist(64)
 cdef class Storage:
     cdef int own(self, owner) except -1:
         self.pointer = <char*><size_t>owner.ptr
