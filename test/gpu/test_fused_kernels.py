@@ -17,6 +17,7 @@ from gpu.comparing import (
 )
 from support.arrays import assert_equal, normal
 
+from singa import tensor
 from singa._core.tensor import combine, widened
 from singa.backend.cuda import UnfusedCudaBackend
 from singa.backend.settings import Window
@@ -193,3 +194,9 @@ def test_an_old_gpu_refuses_bfloat16(gpu, monkeypatch):
     monkeypatch.setattr(gpu.backend, "precision", "bf16")
     with pytest.raises(DeviceError, match=r"capability 8\.0 or more, but .* has 7\.5; use tf32"):
         call(gpu, "matmul", normal(2, 2), normal(2, 2))
+
+
+def test_mult_stays_in_float32(gpu, mixed):
+    a, b = normal(5, 40), normal(3, 40)
+    product = tensor.mult(tensor.from_numpy(a, gpu), tensor.from_numpy(b, gpu).transpose())
+    assert_sums_close(tensor.to_numpy(product), a.astype(np.float64) @ b.T)

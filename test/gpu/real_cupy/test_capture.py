@@ -81,6 +81,7 @@ FUNCTIONS = {
     "the gradient of a diagonal": (diagonal_with_gradient, CUBLAS),
     "tensordot": (lambda x: tensor.tensordot(x, x, ([1], [1])), None),
     "mult": (lambda x: tensor.mult(x, x.transpose()), None),
+    "batched mult": (lambda x: x.reshape((3, 3, 4)) @ x.reshape((3, 4, 3)), CUBLAS),
     "mult by a vector": (lambda x: tensor.mult(x, tensor.sum(x, 0)), CUBLAS),
     "a norm": (lambda x: x * x.l2(), READS),
 }

@@ -123,6 +123,26 @@ def test_a_step_that_fits_only_eagerly_runs_eagerly(driver, gpu, held):
     assert len(caught) == 1
 
 
+def test_so_does_one_whose_temporaries_do_not_fit_in_a_graph(driver, gpu, held):
+    step, x = model.graph(lambda x: (grow(x[:1]), autograd.sigmoid(x))[1]), mebibytes(50, gpu)
+    driver.capacity = held() + 200 * MIB
+    with pytest.warns(RuntimeWarning, match="no room for .* bytes of a CUDA graph"):
+        for _ in range(6):
+            assert step(x).shape == x.shape
+
+
+def test_a_released_graph_keeps_its_memory_while_it_may_be_running(driver, gpu, held):
+    step, x = model.graph(grow), tensor.ones((1,), gpu)
+    start, driver.busy = held(), 1
+    for _ in range(3):
+        step(x)
+    for graph in list(gpu.backend.graphs):
+        graph.release()
+    gc.collect()
+    assert driver.device_bytes - start >= 90 * MIB
+    assert held() == start
+
+
 def test_a_smaller_batch_is_replayed_after_a_larger_did_not_fit(driver, gpu, held):
     step = model.graph(grow)
     driver.capacity = held() + 100 * MIB
