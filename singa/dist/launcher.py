@@ -4,6 +4,7 @@ import atexit
 import ctypes
 import os
 import re
+import signal
 import sys
 import time
 from collections.abc import Iterable
@@ -197,6 +198,8 @@ def _end_job(what: str, hydra: Hydra | None) -> None:
         abort_at_exit()
     elif hydra:
         hydra.abort()
+    elif "PMI_PORT" in os.environ:  # We have no line to Hydra, which overlooks a mere exit.
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 def unlink_mpi_memory() -> None:

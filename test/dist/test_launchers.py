@@ -40,6 +40,21 @@ def test_mpiexec_with_a_pmi_port_starts_one_job(ranks):
     assert outcome == (0, f"<{ranks} of {ranks}>" * ranks)
 
 
+@pytest.mark.parametrize("before", ["pass", "singa.opt.DistOpt()"])
+def test_an_exception_ends_a_job_with_a_pmi_port(before):
+    code = f"""if True:
+        import os, time, singa
+        {before}
+        1 / int(os.environ["PMI_ID"])
+        singa.opt.DistOpt()
+        time.sleep(1000)
+    """
+    jobs.require_mpich("-pmi-port is MPICH's")
+    status, output = jobs.python(code, *jobs.mpiexec(2), "-pmi-port")
+    assert (status != 0, "has waited" in output) == (True, False), output
+    assert "since rank 0 raised ZeroDivisionError" in output
+
+
 @pytest.mark.parametrize(
     ("variables", "claim"), [({"SLURM_STEP_NUM_TASKS": "4"}, 4), ({"PMI_ID": "1"}, "several")]
 )
