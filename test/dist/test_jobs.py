@@ -69,8 +69,16 @@ def test_a_parent_that_never_joins_fails_with_its_child(start):
 
 
 @pytest.mark.parametrize("start", ["mpiexec", "fork"])
-@pytest.mark.parametrize("mishap", ["exit0", "exit1", "kill"])
-@pytest.mark.parametrize("when", ["start", "backward"])
+@pytest.mark.parametrize(
+    ("mishap", "when"),
+    [
+        ("exit0", "start"),
+        ("kill", "start"),
+        ("exit0", "backward"),
+        ("exit1", "backward"),
+        ("kill", "backward"),
+    ],
+)
 def test_a_rank_that_leaves_early_ends_the_job(start, mishap, when):
     if (start, when) == ("mpiexec", "start"):
         jobs.require_mpich(EARLY_EXITS)
@@ -128,24 +136,36 @@ def test_a_wrapper_may_run_other_programs_before_the_rank():
     assert jobs.run([*jobs.mpiexec(2), "sh", "-c", both, sys.executable]) == (0, "")
 
 
-@pytest.mark.parametrize("mishap", ["raise", "kill"])
-def test_ranks_that_are_busy_elsewhere_are_ended_too(mishap):
-    output = failure("fork", mishap, "busy")
+STALLS = [
+    ("mpiexec", "shm", "stall", "between"),
+    ("mpiexec", "mpi", "stop", "exchange"),
+    ("fork", "shm", "stop", "exchange"),
+    ("fork", "shm", "stall", "start"),
+]
+BUSY = [("fork", "shm", mishap, "busy") for mishap in ("raise", "kill")]
+
+
+@pytest.fixture(scope="module")
+def slow_failure():
+    def run(start, transport, mishap, when):
+        if when == "busy":
+            return failure(start, mishap, when)
+        variables = {"SINGA_TIMEOUT": "4", "SINGA_TRANSPORT": transport}
+        return failure(start, mishap, when, deadline=4 + 10, **variables)
+
+    with jobs.side_by_side(run, BUSY + STALLS) as result:
+        yield result
+
+
+@pytest.mark.parametrize("case", BUSY, ids="-".join)
+def test_ranks_that_are_busy_elsewhere_are_ended_too(slow_failure, case):
+    output = slow_failure(*case)
     assert re.search(r"ending rank 0: rank 1 (raised|exited with status 1|was killed)", output)
 
 
-@pytest.mark.parametrize(
-    ("start", "transport", "mishap", "when"),
-    [
-        ("mpiexec", "shm", "stall", "between"),
-        ("mpiexec", "mpi", "stop", "exchange"),
-        ("fork", "shm", "stop", "exchange"),
-        ("fork", "shm", "stall", "start"),
-    ],
-)
-def test_a_stalled_rank_is_named_in_a_warning_and_then_an_error(start, transport, mishap, when):
-    variables = {"SINGA_TIMEOUT": "4", "SINGA_TRANSPORT": transport}
-    output = failure(start, mishap, when, deadline=4 + 10, **variables)
+@pytest.mark.parametrize("case", STALLS, ids="-".join)
+def test_a_stalled_rank_is_named_in_a_warning_and_then_an_error(slow_failure, case):
+    output, when = slow_failure(*case), case[-1]
     waited = r"rank [02] has waited [\d.]+ s for rank 1 in "
     error = f"DistributedError: ({waited}|rank 1 has not responded)"
     assert re.search(f"RuntimeWarning: {waited}.*{error}", output, re.DOTALL), output

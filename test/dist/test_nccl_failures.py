@@ -2,7 +2,6 @@
 
 import re
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from gpu.simulation import environment, run_command
@@ -86,19 +85,19 @@ CASES = {  # What the ranks do after one good exchange, and SINGA_TIMEOUT.
 
 @pytest.fixture(scope="module")
 def outcome(tmp_path_factory):
-    """A case's status, its output, and how its communicators ended. They wait side by side."""
+    """A case's status, its output, and how its communicators ended."""
 
-    def run(case, scratch, variables):
+    folders = {case: tmp_path_factory.mktemp("nccl") for case in CASES}
+    variables = {case: environment(each) for case, each in folders.items()}
+
+    def run(case):
         launcher = jobs.mpiexec(2) if "mpiexec" in case else []
-        status, output = jobs.run([*launcher, sys.executable, "-c", JOB, *CASES[case]], **variables)
-        return status, output, sorted(each.name for each in scratch.glob("nccl-*/*.*"))
+        command = [*launcher, sys.executable, "-c", JOB, *CASES[case]]
+        status, output = jobs.run(command, **variables[case])
+        return status, output, sorted(each.name for each in folders[case].glob("nccl-*/*.*"))
 
-    with ThreadPoolExecutor(4) as pool:
-        folders = {case: tmp_path_factory.mktemp("nccl") for case in CASES}
-        running = {
-            case: pool.submit(run, case, each, environment(each)) for case, each in folders.items()
-        }
-        yield lambda case: running[case].result()
+    with jobs.side_by_side(run, [(case,) for case in CASES]) as result:
+        yield result
 
 
 NETWORK_ERROR = "remote process exited or there was a network error"

@@ -5,7 +5,8 @@ import shutil
 import signal
 import subprocess
 import sys
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -57,6 +58,14 @@ def stop(process):
         with suppress(subprocess.TimeoutExpired):
             return process.communicate(timeout=5)[0]
     return "(the job could not be ended)"
+
+
+@contextmanager
+def side_by_side(function, cases):
+    """For jobs that mostly wait: yields a function that gives `function(*case)` when it is done."""
+    with ThreadPoolExecutor(4) as pool:
+        running = {case: pool.submit(function, *case) for case in cases}
+        yield lambda *case: running[case].result()
 
 
 def python(code, *launcher, **variables):

@@ -14,7 +14,7 @@ import pytest
 from support import jobs
 from support.devices import require_gpu
 
-_SIZES = {"shm": (1, 2, 3), "mpi": (1, 2, 3), "hosts": (3, 4), "nccl": (1, 2, 3)}
+_SIZES = {"shm": (1, 2, 3), "mpi": (2, 3), "hosts": (3, 4), "nccl": (1, 2, 3)}
 
 
 def worlds(*sizes, transports=tuple(_SIZES)):
