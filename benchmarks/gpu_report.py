@@ -36,12 +36,8 @@ class Report:
         self._end = self._part_began + 60 * args.minutes
         self._writing = threading.Lock()
         self.interrupted = threading.Event()
-        self._outcomes: list[str] = []
+        self.outcomes: list[str] = []
         """The status of each chosen task so far."""
-
-    @property
-    def has_passed(self) -> bool:
-        return set(self._outcomes) <= {PASSED, SKIPPED}
 
     def run(self, fixed: list[Task]) -> None:
         for task in [*fixed, tasks.collect([])]:
@@ -49,14 +45,14 @@ class Report:
         if not self._set_up():
             return
         for part in PARTS:
-            before = len(self._outcomes)
+            before = len(self.outcomes)
             if part == "tests":
                 self._run_tests()
             else:
                 for task in fixed:
                     if task.part == part and self._is_chosen(task):
                         self._continue(task)
-            if len(self._outcomes) > before:
+            if len(self.outcomes) > before:
                 self._part_began = time.monotonic()
 
     def _set_up(self) -> bool:
@@ -65,7 +61,7 @@ class Report:
                 return False
         if (earlier := self._document.facts.setdefault("gpu", verdict.summary)) != verdict.summary:
             self._record(task, Verdict(FAILED, f"this report is of {earlier}; use another OUT"))
-            self._outcomes.append(FAILED)
+            self.outcomes.append(FAILED)
             return False
         self._document.save()
         return True
@@ -97,7 +93,7 @@ class Report:
         if self._args.again or not is_current or known["status"] in (NOT_RUN, SKIPPED):
             self._run(task)
         else:
-            self._outcomes.append(known["status"])
+            self.outcomes.append(known["status"])
 
     def _run(self, task: Task) -> Verdict:
         left = min(self._part_began + PART_SECONDS, self._end) - time.monotonic()
@@ -121,7 +117,7 @@ class Report:
         self._say(f"{task.name}: {verdict.status} ({seconds:.0f} s) {verdict.summary:.200}")
         if seconds or not self._document.results.get(task.name, {}).get("seconds"):
             self._record(task, verdict, seconds)  # What has not run replaces no result.
-        self._outcomes.append(verdict.status)
+        self.outcomes.append(verdict.status)
         return verdict
 
     def _record(self, task: Task, verdict: Verdict, seconds: float = 0) -> None:
@@ -196,7 +192,9 @@ def main() -> int:
             signal.signal(number, lambda *_: report.interrupted.set())
         report.run(fixed)
     print(f"\n{document.summary()}\n\nThe whole report is {args.out / 'report.md'}.")
-    return int(not report.has_passed)
+    if NOT_RUN in report.outcomes:
+        print("Some tasks have not run. The same command, without --again, goes on with them.")
+    return int(not set(report.outcomes) <= {PASSED, SKIPPED})
 
 
 if __name__ == "__main__":
