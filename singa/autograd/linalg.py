@@ -34,10 +34,12 @@ class Matmul(Builtin):
         checks.gradient_of("matmul", dy, self.output_shape, x)
         dx = dw = None
         if self.wants(0):
-            dx = backend.sum_to(backend.matmul(dy, _transposed(w), self.destination(0)), x.dims)
+            dx = backend.matmul(dy, _transposed(w), self.destination(0))
         if self.wants(1):
-            dw = backend.sum_to(backend.matmul(_transposed(x), dy, self.destination(1)), w.dims)
-        return dx, dw
+            dw = backend.matmul(_transposed(x), dy, self.destination(1))
+        if len(dy.dims) == 2:  # Nothing was broadcast.
+            return dx, dw
+        return dx and backend.sum_to(dx, x.dims), dw and backend.sum_to(dw, w.dims)
 
 
 def _transposed(matrices: Raw) -> Raw:

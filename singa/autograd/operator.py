@@ -100,6 +100,9 @@ class Operator:
 
     __call__ = graph.call
     save = graph.save
+    release = graph.release
+    wants = graph.wants
+    destination = graph.destination
 
     @property
     def saved(self) -> tuple[Any, ...]:
@@ -109,18 +112,6 @@ class Operator:
                 " or an optimizer has passed over it without retain_graph=True"
             )
         return self._saved
-
-    def release(self) -> None:
-        self._saved = None
-
-    def wants(self, index: int) -> bool:
-        """Whether `backward` must return the gradient of this input."""
-        return self.requests is None or self.requests[index] is not False
-
-    def destination(self, index: int) -> Raw | None:
-        """Where that gradient will end up. Computing it there saves a copy."""
-        request = None if self.requests is None else self.requests[index]
-        return request if isinstance(request, Raw) else None
 
 
 class Builtin(Operator):

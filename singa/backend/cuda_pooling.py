@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from singa._core.operands import activation, packed, published
 from singa._core.tensor import Tensor as Raw
-from singa._core.tensor import kFloat16, kFloat32, kInt, tunable
+from singa._core.tensor import empty, kFloat16, kFloat32, kInt, tunable
 from singa.backend.cuda_elements import CudaElements
 from singa.backend.settings import Shape, Window
 
@@ -39,7 +39,7 @@ class CudaPooling(CudaElements):
             y, winners = self.max_pool(x.AsType(kFloat32), window)
             return y.AsType(kFloat16), winners
         plan = _plan(self, x.dims, window, self.precision)
-        winners, count = self.result(plan.winners_dims, kInt), plan.y_threads
+        winners, count = empty(self, plan.winners_dims, kInt), plan.y_threads
         y = activation(self, plan.y_dims, plan.narrow)
         plan.kernels.max_pool(count, packed(x, plan.narrow), y, winners, count, plan.pooling)
         return published(y), winners

@@ -333,13 +333,13 @@ class Layer:
         """Parameters take the input's device and type, and keep their identity."""
         if not isinstance(x, Tensor):
             return  # The operator says what is wrong.
-        raw = x.data
+        backend, dtype = x.data.backend, x.data.dtype
         for parameter in parameters:
             if parameter is not None:
-                if parameter.data.backend is not raw.backend:
+                if parameter.data.backend is not backend:
                     parameter.to_device(x.device)
-                if parameter.data.dtype != raw.dtype != int32:
-                    parameter.to_type(raw.dtype)
+                if parameter.data.dtype != dtype != int32:
+                    parameter.to_type(dtype)
 
     def _channels(self, x: Tensor, *ranks: int) -> int:
         if not isinstance(x, Tensor):

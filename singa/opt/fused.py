@@ -82,8 +82,10 @@ class FusedOptimizer(Optimizer):
                 raise ArgumentError("default_config: call set_clip_norm to begin clipping")
             if name != "clip_norm" and setting_meant_by(name):
                 raise ArgumentError(f"default_config: {kind.__name__} has no setting {name}")
-        limit = self._norm_limit or 0
-        return self._rule(parameter)._replace(grad_scale=grad_scale, clip_norm=limit)
+        rule, limit = self._rule(parameter), self._norm_limit or 0
+        if rule.grad_scale == grad_scale and rule.clip_norm == limit:
+            return rule
+        return rule._replace(grad_scale=grad_scale, clip_norm=limit)
 
     def shape_of_step(self) -> tuple[bool, ...]:
         """What decides the kernels and tensors of a step, rather than their numbers."""

@@ -97,7 +97,8 @@ class Settings(Checked):
         """Its value at this step. Schedules run on the host, so a GPU is not waited for."""
         if self._shown:
             self._take_writes()
-        if parameter is not None and name in self._configs.by_id.get(id(parameter), ()):
+        configs = self._configs.by_id
+        if configs and parameter is not None and name in configs.get(id(parameter), ()):
             return value_at(self.iter, name, self._configs[parameter][name])
         return self._common_setting(name)
 

@@ -133,7 +133,9 @@ cdef class Schedule:
                 requests.append(request_for(edge.parameter, self.flows_on(edge), gradients, slots))
             else:
                 requests.append(self.flows_on(edge))
-        for edge, request, dx in zip(node.edges, requests, differentiate(node, flowing, requests)):
+        dxs = differentiate(node, flowing, requests)
+        for index in range(len(requests)):
+            edge, request, dx = node.edges[index], requests[index], dxs[index]
             if request is False:
                 continue
             if dx is not None and (type(dx) is not Raw or (<Raw>dx).dims != edge.dims):

@@ -1,4 +1,4 @@
-"""The graph that calling operators records. `call` and `save` are methods of `Operator`."""
+"""The graph that calling operators records. Functions of `self` are methods of `Operator`."""
 
 cimport cython
 from cpython.weakref cimport PyWeakref_NewRef
@@ -221,6 +221,23 @@ def save(self, *values):
     if keeps():
         # Handles of our own, since `to_device` and `to_type` change a tensor in place.
         self._saved = tuple([own_handle(each) if type(each) is Raw else each for each in values])
+
+
+def release(self):
+    self._saved = None
+
+
+def wants(self, index):
+    """Whether `backward` must return the gradient of this input."""
+    requests = self.requests
+    return requests is None or requests[index] is not False
+
+
+def destination(self, index):
+    """Where that gradient will end up. Computing it there saves a copy."""
+    requests = self.requests
+    request = None if requests is None else requests[index]
+    return request if isinstance(request, Raw) else None
 
 
 def bring_together(str what, *tensors):

@@ -20,21 +20,21 @@ cdef class Bin:
     def __cinit__(self, size_t largest, size_t capacity):
         self.largest, self.capacity, self.by_size = largest, capacity, {}
 
-    cdef object take(self, size_t nbytes):
+    cdef object take(self, nbytes):
         cdef list idle = self.by_size.get(nbytes)
         if not idle:
             return None
-        self.held -= nbytes
+        self.held -= <size_t>nbytes
         return idle.pop()
 
-    cdef int put(self, size_t nbytes, memory) except -1:
-        while self.held + nbytes > self.capacity:
+    cdef int put(self, nbytes, memory) except -1:
+        while self.held + <size_t>nbytes > self.capacity:
             self.clear()
         cdef list idle = self.by_size.get(nbytes)
         if idle is None:
             idle = self.by_size.setdefault(nbytes, [])
         idle.append(memory)
-        self.held += nbytes
+        self.held += <size_t>nbytes
         return 0
 
     cdef int clear(self) except -1:
@@ -49,9 +49,8 @@ cdef class Bin:
 cdef class Block:
     """The owner of memory that goes back to a bin."""
 
-    cdef readonly size_t ptr
-    cdef size_t nbytes
-    cdef object memory
+    cdef readonly object ptr
+    cdef object nbytes, memory
     cdef Bin home
 
     def __dealloc__(self):
@@ -90,12 +89,13 @@ cdef class BlockCache:
         if not 0 < rounded <= self.large.largest or recording() is not None:
             return self.allocate(nbytes)
         cdef Bin home = self.small if rounded <= self.small.largest else self.large
-        memory = home.take(rounded)
+        cdef object size = rounded
+        memory = home.take(size)
         if memory is None:
-            memory = self.allocate(rounded)
+            memory = self.allocate(size)
         cdef Block block = Block.__new__(Block)
         block.ptr = memory.ptr
-        block.nbytes, block.memory, block.home = rounded, memory, home
+        block.nbytes, block.memory, block.home = size, memory, home
         return block
 
     def clear(self):

@@ -72,7 +72,10 @@ cdef extern from "singa/cudnn.h" nogil:
     int cudnnBackendFinalize(void*)
     int cudnnBackendExecute(void*, void*, void*)
 
-FORWARD, INPUT_GRAD, WEIGHT_GRAD = range(3)
+cdef enum:
+    GIVES_Y, GIVES_X, GIVES_W
+
+FORWARD, INPUT_GRAD, WEIGHT_GRAD = GIVES_Y, GIVES_X, GIVES_W
 
 # For each pass: its descriptor, then the names of alpha, beta, the geometry, x, w and y.
 cdef tuple PASSES = (
@@ -306,7 +309,7 @@ cdef bint acceptable(Descriptor config, int direction, bint strict) except -1:
     if strict:
         banned.add(CUDNN_NUMERICAL_NOTE_TENSOR_CORE)
         index, = engine.get(CUDNN_ATTR_ENGINE_GLOBAL_INDEX, CUDNN_TYPE_INT64, [0])
-        if direction == WEIGHT_GRAD and index == INEXACT_WEIGHT_GRAD_ENGINE:
+        if direction == GIVES_W and index == INEXACT_WEIGHT_GRAD_ENGINE:
             return False
     return banned.isdisjoint(
         engine.get(CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, CUDNN_TYPE_NUMERICAL_NOTE, [0] * 16))
@@ -365,9 +368,9 @@ cdef class Convolution:
     def __call__(self, Tensor x, Tensor w, Tensor y):
         """Queue the one of x, w and y that this pass gives from the other two."""
         tensors = (
-            <size_t>(x.write_pointer() if self.direction == INPUT_GRAD else x.read_pointer()),
-            <size_t>(w.write_pointer() if self.direction == WEIGHT_GRAD else w.read_pointer()),
-            <size_t>(y.write_pointer() if self.direction == FORWARD else y.read_pointer()),
+            <size_t>(x.write_pointer() if self.direction == GIVES_X else x.read_pointer()),
+            <size_t>(w.write_pointer() if self.direction == GIVES_W else w.read_pointer()),
+            <size_t>(y.write_pointer() if self.direction == GIVES_Y else y.read_pointer()),
         )
         step = recording()
         if step is not None:  # A plan may own its kernels, and a cache may drop it.
