@@ -109,8 +109,13 @@ class Contender:
         self._dev.Sync()
 
     def peak_gpu_bytes(self) -> int:
-        """The most that is allocated during one more step, as PyTorch counts it."""
-        cupy = self._dev.backend.xp
+        """The most that is allocated during one more step, as PyTorch counts it.
+
+        What the step drops into our small cache in front of the pool still counts, against us.
+        """
+        backend = cast(CudaBackend, self._dev.backend)
+        backend.block_cache.clear()
+        cupy = backend.xp
         used, seen = cupy.get_default_memory_pool().used_bytes, []
 
         class Watcher(cupy.cuda.MemoryHook):  # type: ignore[misc, name-defined]
