@@ -51,13 +51,14 @@ def test_it_ends_despite_a_contender_that_crashes_or_hangs(tmp_path):
 
 FALLING_BACK = """
 import cupy, pytest
-from singa import _profiling
+from singa import _profiling, device
 from workloads import WORKLOADS, ours
 
 work = WORKLOADS["mnist"]
 eager, graph = (ours.Contender(work, "cuda", mode, "tf32") for mode in ("eager", "graph"))
 eager.step()
 cupy.empty(1 << 30, "u1")  # The pool keeps it, but it is not allocated.
+device.create_cuda_gpu().backend.block_cache.clear()
 between_steps = cupy.get_default_memory_pool().used_bytes()
 first_activation = 4 * 64 * 20 * 24 * 24
 assert between_steps + first_activation < eager.peak_gpu_bytes() < 1 << 30
