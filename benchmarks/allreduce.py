@@ -23,7 +23,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from singa import opt, tensor
-from singa.dist.host import HostTransport
+from singa.dist.transport.host import HostTransport
 
 SIZES = 4_096, 65_536, 1_724_320, 16_000_000, 100_000_000  # The third is the MNIST network's.
 

@@ -20,7 +20,8 @@ from typing import Any, NamedTuple
 import cifar10_work as recipe
 from cli import EXCHANGES, Parser, brief_errors, fail, positive, seed
 
-from singa import _host, singa_wrap, tensor
+from singa import singa_wrap, tensor
+from singa._runtime import cores
 
 ROWS = *EXCHANGES, "torch"
 
@@ -105,7 +106,7 @@ def main() -> None:
         fail("the row torch needs PyTorch, which is not installed; choose others with --rows")
     if not (steps := recipe.Work(0, args).steps):
         fail(f"--batch-size {args.batch_size} is more than a rank's images")
-    threads = os.environ["OMP_NUM_THREADS"] = str(max(1, _host.threads() // recipe.RANKS))
+    threads = os.environ["OMP_NUM_THREADS"] = str(max(1, cores.threads() // recipe.RANKS))
 
     print(
         f"ResNet-18, {recipe.RANKS} ranks of {threads} thread(s), {args.epochs} epochs of {steps}"

@@ -14,7 +14,7 @@ from workloads import MOMENTUM, WEIGHT_DECAY, Workload, ours
 
 from singa import autograd, device, opt, tensor
 from singa._core.tensor import Tensor as Raw
-from singa.dist.scheduler import Differentiate, Scheduler, Strategy
+from singa.dist.step.scheduler import Differentiate, Scheduler, Strategy
 from singa.tensor import Tensor
 
 ROWS = {

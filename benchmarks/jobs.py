@@ -89,9 +89,10 @@ def take_turns(
 def save(path: Path | None, args: argparse.Namespace, **results: Any) -> None:
     if path is None:
         return
-    from singa import __version__, _host
+    from singa import __version__
+    from singa._runtime import cores
 
-    machine = {"host": socket.gethostname(), "cpu": _cpu_name(), "cores": len(_host.cores())}
+    machine = {"host": socket.gethostname(), "cpu": _cpu_name(), "cores": len(cores.cores())}
     versions = {"python": platform.python_version(), "singa": __version__}
     versions |= {
         name: each.version

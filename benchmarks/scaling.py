@@ -20,9 +20,10 @@ import jobs
 import numpy as np
 from workloads import LR, WORKLOADS, Workload, ours
 
-from singa import _host, device, opt, tensor
+from singa import device, opt, tensor
+from singa._runtime import cores
 from singa.autograd.engine import BackwardPass
-from singa.dist.buckets import Plan
+from singa.dist.step.buckets import Plan
 
 DENSE = "dense", "no-fused-sgd", "no-overlap", "no-gradient-fusion", "ddp"
 LOSS_TOLERANCE = {"cpu": 1e-3, "cuda": 2e-2}  # Relative. GPUs convolve in TF32.
@@ -156,7 +157,7 @@ def main() -> None:
     args.device = args.device or ("cuda" if device.get_num_gpus() else "cpu")
     args.batch = args.batch or WORKLOADS[args.workload].batch
     args.steps = args.steps or (1 if (args.workload, args.device) == ("resnet50", "cpu") else 20)
-    most = device.get_num_gpus() if args.device == "cuda" else _host.threads() // args.threads
+    most = device.get_num_gpus() if args.device == "cuda" else cores.threads() // args.threads
     counts = sorted({max(most, 1), *(1 << power for power in range(most.bit_length()))})
     args.ranks = args.ranks or ([2] if args.rate else counts)
     if args.rate and (args.device == "cuda" or any(ranks % 2 for ranks in args.ranks)):

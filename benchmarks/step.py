@@ -102,7 +102,8 @@ def main() -> None:
     counts = args.batch, args.steps, args.rounds, args.deadline
     if any(each is not None and each < 1 for each in counts):
         parser.error("--batch, --steps, --rounds and --deadline must be at least 1")
-    from singa import _host, device  # Not in PyTorch's processes.
+    from singa import device  # Not in PyTorch's processes.
+    from singa._runtime import cores  # Not in PyTorch's processes.
 
     args.device = args.device or ("cuda" if device.get_num_gpus() else "cpu")
     work, setting = WORKLOADS[args.workload], (args.workload, args.device)
@@ -114,7 +115,7 @@ def main() -> None:
     elif set(args.ours or ()) - {"eager"}:
         parser.error("on the CPU, our only mode is eager")
     rules = Rules(work, args.device, args.precision, checked, args.rounds, steps, args.deadline)
-    threads = os.environ["OMP_NUM_THREADS"] = str(args.threads or _host.threads())
+    threads = os.environ["OMP_NUM_THREADS"] = str(args.threads or cores.threads())
     names = [REFERENCE, *(f"singa {mode}" for mode in args.ours or OUR_MODES[args.device])]
     names += [f"torch {mode}" for mode in args.modes or TORCH_MODES[args.device]]
     results = race(list(dict.fromkeys(names)), rules)

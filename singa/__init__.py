@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 try:
     from singa import autograd, device, initializer, layer, model, opt, singa_wrap, tensor
     from singa.compat import v1 as _v1
-    from singa.dist import launcher as _launcher
+    from singa.dist.launch import launcher as _launcher
 except ImportError as error:
     if not (error.name or "").startswith("singa._core"):
         raise

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from singa._images import eight_bit
+from singa._io.deep_images import eight_bit
 from singa.errors import ArgumentError, DataError
 
 if TYPE_CHECKING:

@@ -12,16 +12,16 @@ from weakref import WeakSet
 
 import numpy as np
 
-from singa import _host, _settings
 from singa._core import tensor as _raw
 from singa._core.storage import recording
-from singa._profiling import Profiler
-from singa.backend import cuda
+from singa._runtime import cores, environment
 from singa.backend.array import ArrayBackend
-from singa.backend.cpu import CpuBackend
-from singa.backend.cuda_random import Key
-from singa.backend.gpu import CupyBackend
+from singa.backend.cpu.backend import CpuBackend
+from singa.backend.cuda import backend as cuda
+from singa.backend.cuda.memory import CupyBackend
+from singa.backend.cuda.random import Key
 from singa.errors import ArgumentError, DeviceError
+from singa.profiling.timing import Profiler
 
 _HOST_ID = -1
 _KEYS_APART = 0x9E3779B97F4A7C15  # Odd, so no two ranks get one key.
@@ -178,10 +178,10 @@ def set_default_device(device: Device) -> None:
 
 def set_precision(precision: str) -> None:
     """As SINGA_PRECISION, for every device: "tf32", "fp32" or "bf16"."""
-    if precision not in _settings.PRECISIONS:
-        choices = ", ".join(_settings.PRECISIONS)
+    if precision not in environment.PRECISIONS:
+        choices = ", ".join(environment.PRECISIONS)
         raise ArgumentError(f"set_precision: {precision!r} is not one of {choices}")
-    _settings.chosen_precision = precision
+    environment.chosen_precision = precision
     for device in _devices:
         device.backend.precision = precision
 
@@ -193,7 +193,7 @@ def get_precision() -> str:
 def get_num_gpus() -> int:
     """How many GPUs can be used. Counting starts CUDA, which a child forked later cannot use."""
     try:
-        return 0 if _settings.cpu_only() else cuda.count_gpus()
+        return 0 if environment.cpu_only() else cuda.count_gpus()
     except DeviceError:
         return 0
 
@@ -207,7 +207,7 @@ def create_cuda_gpu_on(device_id: int, set_default: bool = False) -> Device:
     device_id = operator.index(device_id)
     if device_id < 0:
         raise DeviceError(f"there is no GPU {device_id}: ids start at 0")
-    device = _host_device if _settings.cpu_only() else _gpu(_usable_id(device_id))
+    device = _host_device if environment.cpu_only() else _gpu(_usable_id(device_id))
     if set_default:
         set_default_device(device)
     return device
@@ -275,9 +275,9 @@ def _usable_id(device_id: int) -> int:
         raise DeviceError(
             f"no usable GPU: {error}. Set SINGA_DEVICE=cpu to run this program on the CPU."
         ) from None
-    if device_id < count or _settings.share_gpu():
+    if device_id < count or environment.share_gpu():
         return device_id % count
-    ranks = f" for {_host.local_ranks} ranks" if _host.local_ranks > count else ""
+    ranks = f" for {cores.local_ranks} ranks" if cores.local_ranks > count else ""
     raise DeviceError(
         f"there is no GPU {device_id}: this host has {count} GPU{'s' * (count > 1)}{ranks}."
         " Set SINGA_SHARE_GPU=1 to let ranks share GPUs, or SINGA_DEVICE=cpu to run on the CPU."

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from singa._images import eight_bit
+from singa._io.deep_images import eight_bit
 from singa.errors import ArgumentError, DataError
 
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ import weakref
 from multiprocessing.util import Finalize
 from typing import BinaryIO
 
-from singa._files import replacing
+from singa._io.atomic import replacing
 from singa.device import create_cpu_device
 from singa.errors import ArgumentError, DataError
 from singa.proto import tensor_message

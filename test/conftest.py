@@ -5,7 +5,7 @@ from hypothesis import settings
 from support.devices import require_gpu
 
 from singa import autograd, device
-from singa.backend.cpu import NumpyBackend
+from singa.backend.cpu.backend import NumpyBackend
 
 pytest_plugins = ["support.fixtures"]
 

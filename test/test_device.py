@@ -7,8 +7,9 @@ from types import SimpleNamespace
 import pytest
 from support.devices import require_gpu
 
-from singa import _host, device, tensor
-from singa.backend import cuda
+from singa import device, tensor
+from singa._runtime import cores as _cores
+from singa.backend.cuda import backend as cuda
 from singa.errors import ArgumentError, DeviceError
 
 
@@ -177,8 +178,8 @@ EIGHT = list(range(8))
 def test_ranks_divide_the_cores(monkeypatch, ranks, quota, asked, threads):
     monkeypatch.setenv("OMP_NUM_THREADS", asked)
     monkeypatch.setattr("threadpoolctl.threadpool_limits", lambda *_, **__: None)
-    monkeypatch.setattr(_host, "_threads", 0)
-    monkeypatch.setattr(_host, "local_ranks", 1)
+    monkeypatch.setattr(_cores, "_threads", 0)
+    monkeypatch.setattr(_cores, "local_ranks", 1)
     limits = [{"cores": cores, "quotas": {"container": quota}} for cores in ranks]
-    _host.share_with(limits[0], limits)
-    assert _host.threads() == threads
+    _cores.share_with(limits[0], limits)
+    assert _cores.threads() == threads

@@ -12,8 +12,8 @@ from support import jobs
 from support.ranks import worlds
 
 import singa
-from singa.backend import cuda
-from singa.dist.processes import has_ended
+from singa.backend.cuda import backend as cuda
+from singa.dist.control.processes import has_ended
 from singa.doctor import gpus, host, mpi, probes, variables
 from singa.doctor import ranks as together
 from singa.doctor.findings import OK, PROBLEM, WARNING, ok

@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 from support.devices import require_module
 
 from singa import autograd, checkpoint, layer, model, sonnx, tensor, zoo
-from singa._files import replacing
+from singa._io.atomic import replacing
 from singa.errors import ArgumentError
 from singa.model import safetensors_file
 

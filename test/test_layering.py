@@ -10,7 +10,7 @@ import singa
 
 PACKAGE = Path(singa.__file__).parent
 TIERS = [
-    ["errors", "_core", *(path.stem for path in PACKAGE.glob("_[!_]*.py"))],
+    ["errors", "_core", "_io", "_runtime", "profiling"],
     ["backend"],
     ["device"],
     ["ops"],

@@ -2,9 +2,10 @@
 
 import pytest
 
-from singa import _profiling, device
-from singa.backend.cpu import NumpyBackend
+from singa import device
+from singa.backend.cpu.backend import NumpyBackend
 from singa.errors import ArgumentError
+from singa.profiling import timing
 
 
 class Machine:
@@ -18,7 +19,7 @@ class Machine:
 @pytest.fixture
 def machine(monkeypatch):
     machine = Machine()
-    monkeypatch.setattr(_profiling, "perf_counter", lambda: machine.now)
+    monkeypatch.setattr(timing, "perf_counter", lambda: machine.now)
     return machine
 
 
@@ -31,7 +32,7 @@ def host(machine):
 
 def train(host, machine, *scales):
     def work(name, seconds, **kind):
-        with _profiling.operation(name, **kind):
+        with timing.operation(name, **kind):
             machine.queued += seconds
 
     for scale in scales:
@@ -39,7 +40,7 @@ def train(host, machine, *scales):
         with host.profiler.step(), host.profiler.step():
             work("Matmul", scale)
             work("Matmul", 2 * scale)
-            with _profiling.phase("backward"), _profiling.phase("backward"):
+            with timing.phase("backward"), timing.phase("backward"):
                 work("Matmul backward", 4 * scale)
                 work("all_reduce", 8 * scale, communication=True)
 
@@ -87,10 +88,10 @@ def test_five_steps_are_skipped_by_default(host, machine):
 def test_a_step_that_fails_is_not_counted(host, machine):
     host.SetVerbosity(1)
     host.SetSkipIteration(0)
-    with pytest.raises(KeyError), host.profiler.step(), _profiling.phase("backward"):
-        assert _profiling.active
+    with pytest.raises(KeyError), host.profiler.step(), timing.phase("backward"):
+        assert timing.active
         raise KeyError
-    assert not _profiling.active
+    assert not timing.active
     train(host, machine, 1)
     assert "Backward Propagation Time : 12 sec" in host.profiler.report()
 

@@ -31,12 +31,12 @@ _PYTHON, _EXAMPLES = sys.executable, "examples/autograd"
 _ON_RANKS = ("SINGA_SHARE_GPU", "1"), ("SINGA_TIMEOUT", "60")
 _PYTEST = (
     *(_PYTHON, "-m", "pytest", "-m", "gpu", "-p", "no:cacheprovider", "--tb=short", "--color=no"),
-    *("-W", "ignore::UserWarning:singa.backend.cpu"),  # That oneDNN is missing.
+    *("-W", "ignore::UserWarning:singa.backend.cpu.backend"),  # That oneDNN is missing.
     *(("-p", "xdist") if util.find_spec("xdist") else ()),
 )
 _FOR_PYTEST = (
     ("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1"),  # Others' plug-ins warn, and warnings are errors.
-    ("PYTHONWARNINGS", "ignore::UserWarning:singa.backend.cpu"),
+    ("PYTHONWARNINGS", "ignore::UserWarning:singa.backend.cpu.backend"),
     ("OMP_NUM_THREADS", "2"),
 )
 

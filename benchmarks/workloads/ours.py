@@ -6,8 +6,8 @@ from typing import Any, cast
 from unittest import mock
 
 from singa import autograd, device, layer, model, opt, tensor, zoo
-from singa.backend.capture import Graph
-from singa.backend.cuda import CudaBackend
+from singa.backend.cuda.backend import CudaBackend
+from singa.backend.cuda.capture import Graph
 from singa.tensor import Tensor
 from workloads import LR, MOMENTUM, WEIGHT_DECAY, Workload, first_value
 
@@ -72,7 +72,7 @@ def build_step(
 
 def exchanging_alone(gpu: device.Device) -> "opt.DistOpt":
     """A world of one that fills its buckets and calls NCCL, which it would otherwise skip."""
-    from singa.dist.nccl import NcclTransport
+    from singa.dist.transport.nccl import NcclTransport
 
     sgd = opt.DistOpt(build_sgd())
     job, backend = sgd.communicator.job, cast(CudaBackend, gpu.backend)

@@ -1,5 +1,5 @@
 from singa._core.tensor import Tensor
-from singa.backend.cuda import UnfusedCudaBackend
+from singa.backend.cuda.backend import UnfusedCudaBackend
 from singa.backend.settings import Shape, Window
 
 class Passes:

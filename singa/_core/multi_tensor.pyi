@@ -1,5 +1,5 @@
 from singa._core.tensor import Tensor
-from singa.backend.kernels import Kernels
+from singa.backend.cuda.kernels import Kernels
 from singa.backend.updates import Update
 
 def step(

@@ -1,7 +1,7 @@
 from typing import Any, Protocol
 
 from singa.backend.array import ArrayBackend
-from singa.backend.recording import Recording
+from singa.backend.cuda.recording import Recording
 
 CREATE: int
 READ: int

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any
 
-from singa import _profiling
 from singa._core.backward import Schedule
 from singa._core.tensor import Tensor as Raw
 from singa.autograd import lost_gradients
 from singa.errors import ArgumentError
+from singa.profiling import timing
 from singa.tensor import Tensor, from_raw_tensor
 
 pass_listeners: list[Callable[[Sequence[Tensor]], None]] = []
@@ -75,7 +75,7 @@ def backward(y: Tensor, dy: Tensor | float | None = None) -> Iterator[tuple[Tens
 
     Pairs come lazily, roughly last layer first, and the caller may overwrite both at once.
     """
-    with _profiling.phase("backward"):
+    with timing.phase("backward"):
         for parameter, gradient in BackwardPass(y).run(dy):
             for listener in gradient_listeners:
                 listener(parameter, gradient)

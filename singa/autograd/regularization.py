@@ -10,8 +10,8 @@ from singa._core import mode
 from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import combine
 from singa.autograd.operator import Builtin
-from singa.backend import cuda_random
-from singa.backend.gpu import CupyBackend
+from singa.backend.cuda import random as cuda_random
+from singa.backend.cuda.memory import CupyBackend
 from singa.ops import checks, sampling
 from singa.tensor import Tensor
 

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from singa import _settings
 from singa._core.recipes import Affine, Flow
 from singa._core.storage import Storage
 from singa._core.tensor import Tensor as Raw
@@ -24,6 +23,7 @@ from singa._core.tensor import (
     kInt,
     result_for,
 )
+from singa._runtime import environment
 from singa.backend import windows
 from singa.backend.settings import OutPair, Shape, Window
 from singa.backend.updates import Updates
@@ -49,7 +49,7 @@ class ArrayBackend(ABC):
     @cached_property
     def precision(self) -> str:
         """That of convolutions: fp32, tf32 or bf16. A device that lacks one computes in float32."""
-        return _settings.precision()
+        return environment.precision()
 
     @cached_property
     def updates(self) -> Updates:

@@ -8,11 +8,11 @@ gate computes a recipe when its tensor is used in any other way, or before an in
 
 from functools import cached_property
 
-from singa import _settings
 from singa._core import recipes
 from singa._core.recipes import Affine, Flow, Norm
 from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import tunable
+from singa._runtime import environment
 from singa.backend.array import ArrayBackend
 from singa.backend.settings import OutPair, Shape
 
@@ -23,7 +23,7 @@ class Fusion(ArrayBackend):
 
     @cached_property
     def fuses(self) -> bool:
-        return _settings.fuse()
+        return environment.fuse()
 
     def batch_norm(
         self, x: Raw, mean: Raw, variance: Raw, scale: Raw, bias: Raw, epsilon: float

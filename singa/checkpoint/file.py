@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from singa import _archives
-from singa._files import replacing
+from singa._io import archives
+from singa._io.atomic import replacing
 from singa.checkpoint.tree import Arrays, arrays_in, decode, key_of
 from singa.dist.collectives import Collectives
 from singa.errors import DataError
@@ -53,15 +53,15 @@ def write(
     manifest = json.dumps({"format": FORMAT, "version": VERSION, "ranks": trees})
     if len(manifest) > LONGEST_MANIFEST:
         raise DataError(f"checkpoint: over {LONGEST_MANIFEST >> 20} MiB of lists; use arrays")
-    with replacing(path) as file, _archives.create(file) as archive:
+    with replacing(path) as file, archives.create(file) as archive:
         archive.writestr(MANIFEST, manifest)
         for key, array in arrays:
-            _archives.write_array(archive, key, array)
+            archives.write_array(archive, key, array)
 
 
 @contextmanager
 def opened(path: str | os.PathLike[str], model_size: int) -> Iterator["Saved"]:
-    with _archives.reading(path) as archive:
+    with archives.reading(path) as archive:
         try:
             yield Saved(archive, 16 * model_size + MOST_EXTRA_ELEMENTS)
         except DataError:
@@ -75,7 +75,7 @@ class Saved:
         self._archive, self._limit = archive, limit
         if MANIFEST not in archive.namelist():
             raise DataError("it is not a checkpoint; Model.load_states reads those of save_states")
-        manifest = _archives.read_json(archive, MANIFEST, LONGEST_MANIFEST)
+        manifest = archives.read_json(archive, MANIFEST, LONGEST_MANIFEST)
         match manifest:
             case {"format": str(kind), "version": int(version)} if kind == FORMAT:
                 if not 1 <= version <= VERSION:
@@ -110,7 +110,7 @@ class Saved:
 
     def _read(self, entry: list[Any]) -> NDArray[Any]:
         key, dtype, shape = entry
-        array = _archives.read_array(self._archive, key, math.prod(shape))
+        array = archives.read_array(self._archive, key, math.prod(shape))
         if (array.dtype.name, list(array.shape), key_of(array)) != (dtype, shape, key):
             raise DataError(f"its array {key} is not the one that the manifest describes")
         return array

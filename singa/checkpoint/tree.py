@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from singa._archives import is_shape
+from singa._io.archives import is_shape
 from singa.device import create_cpu_device
 from singa.errors import ArgumentError, DataError
 from singa.tensor import Tensor, from_numpy, to_numpy

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, Protocol
 
-from singa._files import replacing
+from singa._io.atomic import replacing
 from singa.datasets.transfer import complete
 from singa.errors import ArgumentError, DataError
 

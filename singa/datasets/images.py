@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from singa._extras import require
-from singa._images import eight_bit
+from singa._io.deep_images import eight_bit
+from singa._runtime.extras import require
 from singa.errors import DataError
 
 # Pillow reads the last three with plug-ins. Without, they are named rather than silently left out.

@@ -7,14 +7,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar
 
-from singa import _host
+from singa._runtime import cores
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 
 def usual_workers() -> int:
-    return min(_host.threads(), 8)
+    return min(cores.threads(), 8)
 
 
 def prefetched(

@@ -13,17 +13,18 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from singa import _profiling
 from singa._core.tensor import NUMPY_TYPES, empty, from_array, kFloat32, kInt
 from singa._core.tensor import Tensor as Raw
 from singa.device import create_cpu_device
-from singa.dist import exchanges, tracing, uneven
-from singa.dist.codec import BLOCK
-from singa.dist.exchanges import Described, Selection
-from singa.dist.group import Round
+from singa.dist import uneven
+from singa.dist.control.group import Round
 from singa.dist.job import Job
-from singa.dist.transport import Stats, Work
+from singa.dist.transport import exchanges, tracing
+from singa.dist.transport.base import Stats, Work
+from singa.dist.transport.codec import BLOCK
+from singa.dist.transport.exchanges import Described, Selection
 from singa.errors import ArgumentError
+from singa.profiling import timing
 
 
 def fingerprint(description: object) -> str:
@@ -93,9 +94,9 @@ class Collectives:
         if self.job.uneven:
             uneven.announce(self.job, exchange, vectors[0])
         start = partial(transport.start, tracing.traced(exchange, vectors[0]), vectors, agreement)
-        if _profiling.times_operations():
+        if timing.times_operations():
             name = f"exchange of {vectors[0].size} elements"
-            with _profiling.operation(name, communication=True):
+            with timing.operation(name, communication=True):
                 work = start(self.stats)
                 work.wait()
         else:

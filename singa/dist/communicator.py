@@ -8,10 +8,10 @@ from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import kInt
 from singa.device import Device
 from singa.dist.collectives import Collectives
-from singa.dist.exchanges import Selection
 from singa.dist.job import join_launched, join_local
-from singa.dist.summed import sums
-from singa.dist.transport import Work
+from singa.dist.step.summed import sums
+from singa.dist.transport.base import Work
+from singa.dist.transport.exchanges import Selection
 from singa.errors import ArgumentError
 from singa.tensor import Tensor, unwrap
 

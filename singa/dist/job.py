@@ -9,22 +9,23 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from singa import _host, _settings
 from singa._core.process import cancel_alarms, set_alarm
-from singa.backend.cuda import CudaBackend
+from singa._runtime import cores, environment
+from singa.backend.cuda.backend import CudaBackend
 from singa.device import Device
-from singa.dist import launcher, supervisor, tracing
-from singa.dist.codec import HostCodec
-from singa.dist.gpu_codec import GpuCodec
-from singa.dist.group import Alone, Channel, Group
-from singa.dist.host import HostTransport, Wire
-from singa.dist.mpi import MpiChannel
-from singa.dist.mpi_wire import Hosts, Mpi
-from singa.dist.nccl import NcclTransport
-from singa.dist.rendezvous import NcclIdHolder, SocketChannel
-from singa.dist.shared_memory import SharedMemory
-from singa.dist.transport import NoTransport, Transport
-from singa.dist.watchdog import GRACE_SECONDS, Watchdog
+from singa.dist.control.group import Alone, Channel, Group
+from singa.dist.control.watchdog import GRACE_SECONDS, Watchdog
+from singa.dist.launch import launcher, supervisor
+from singa.dist.launch.mpi import MpiChannel
+from singa.dist.launch.rendezvous import NcclIdHolder, SocketChannel
+from singa.dist.transport import tracing
+from singa.dist.transport.base import NoTransport, Transport
+from singa.dist.transport.codec import HostCodec
+from singa.dist.transport.gpu_codec import GpuCodec
+from singa.dist.transport.host import HostTransport, Wire
+from singa.dist.transport.mpi_wire import Hosts, Mpi
+from singa.dist.transport.nccl import NcclTransport
+from singa.dist.transport.shared_memory import SharedMemory
 from singa.errors import ArgumentError, DistributedError
 
 
@@ -42,14 +43,14 @@ class Job:
         multiprocessing.util.Finalize(None, self._leave, exitpriority=1)  # Children skip atexit.
         if isinstance(channel, MpiChannel):
             channel.before_finalize(self._leave)
-        limits = _host.limits()
+        limits = cores.limits()
         places = self.group.gather("start-up", [_host_identity(), limits, tracing.wish()])
         self.hosts = [host for host, _, _ in places]
         self.group.history.hosts = [host.split("\n")[0] for host in self.hosts]
         here = self.hosts[channel.rank]
         self.local_rank = self.hosts[: channel.rank].count(here)
         if channel.size > 1:
-            _host.share_with(limits, [theirs for host, theirs, _ in places if host == here])
+            cores.share_with(limits, [theirs for host, theirs, _ in places if host == here])
             tracing.begin(self.group, self.hosts, places[0][2])
 
     def transport(self, device: Device) -> Transport:
@@ -70,7 +71,7 @@ class Job:
         return NoTransport(HostCodec) if group.size == 1 else HostTransport(group, self._wire())
 
     def _wire(self) -> Wire:
-        group, wanted = self.group, _settings.host_transport()
+        group, wanted = self.group, environment.host_transport()
         hosts = len(set(self.hosts))
         if hosts == 1 and wanted != "mpi":
             return SharedMemory(group, range(group.size))

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 
 from singa._core.tensor import Tensor as Raw
-from singa._weak import WeakIdDict
-from singa.dist import exchanges
-from singa.dist.accumulation import Accumulation
-from singa.dist.buckets import Bucket, Plan
-from singa.dist.exchanges import Selection
-from singa.dist.scheduler import Step, Strategy
+from singa._runtime.weak import WeakIdDict
+from singa.dist.step.accumulation import Accumulation
+from singa.dist.step.buckets import Bucket, Plan
+from singa.dist.step.scheduler import Step, Strategy
+from singa.dist.transport import exchanges
+from singa.dist.transport.exchanges import Selection
 from singa.tensor import Tensor, from_raw_tensor
 
 

@@ -5,10 +5,10 @@ from typing import Any
 
 from singa._core.tensor import Tensor as Raw
 from singa.device import Device, create_cpu_device
-from singa.dist.exchanges import Described, from_description
-from singa.dist.group import IDLE, Round
+from singa.dist.control.group import IDLE, Round
 from singa.dist.job import Job
-from singa.dist.transport import Stats, Work
+from singa.dist.transport.base import Stats, Work
+from singa.dist.transport.exchanges import Described, from_description
 
 
 def announce(job: Job, exchange: Described, vector: Raw) -> None:

@@ -10,10 +10,10 @@ import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
-from singa import _settings
 from singa._core.process import cancel_alarms, set_alarm
-from singa.dist import launcher
+from singa._runtime import environment
 from singa.dist.communicator import Communicator
+from singa.dist.launch import launcher
 from singa.doctor import gpus, host, mpi, probes, ranks, variables
 from singa.doctor.findings import OK, PROBLEM, Finding, Report, ok, problem
 from singa.errors import SingaError
@@ -40,7 +40,7 @@ def examine(seconds: float) -> int:
     with ThreadPoolExecutor() as pool:
         cpu_probe = pool.submit(probes.apart, host.onednn, "oneDNN", host.REINSTALL_ONEDNN, seconds)
         mpi_probe = pool.submit(probes.apart, mpi.library, "MPI library", mpi.GET_MPI, seconds)
-        if _settings.cpu_only():
+        if environment.cpu_only():
             on_gpus = [ok("GPUs", "not used, since SINGA_DEVICE=cpu")]
         else:
             local_rank = _number(_LOCAL_RANK)
@@ -65,7 +65,7 @@ def examine(seconds: float) -> int:
 
 
 def _examine_local_job(report: Report, use_gpus: bool, seconds: float) -> None:
-    if _settings.host_transport() == "mpi":  # That is for jobs under a launcher.
+    if environment.host_transport() == "mpi":  # That is for jobs under a launcher.
         del os.environ["SINGA_TRANSPORT"]
     os.environ["SINGA_TIMEOUT"] = str(seconds)
     check = ranks.on_two_local_ranks

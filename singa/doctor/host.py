@@ -12,8 +12,9 @@ from pathlib import Path
 
 import numpy as np
 
-from singa import _host, autograd, device, layer, tensor
-from singa.backend import cpu
+from singa import autograd, device, layer, tensor
+from singa._runtime import cores as _cores
+from singa.backend.cpu import backend as cpu
 from singa.doctor.findings import Finding, ok, problem, warning
 
 PACKAGE = Path(__file__).parents[1]
@@ -48,7 +49,7 @@ def processor() -> Iterator[Finding]:
     flags = facts.get("flags", facts.get("Features", "")).split()
     features = " ".join(each for each in _FEATURES if each in flags) or "features unknown"
     yield ok("CPU", f"{facts.get('model name', platform.machine())}: {features}")
-    cores, threads = len(_host.cores()), _host.threads()
+    cores, threads = len(_cores.cores()), _cores.threads()
     text = f"{threads}, on {cores} of this host's {os.cpu_count()} cores"
     if threads > cores:
         yield warning("Threads", f"{text}: they will take turns", "unset or lower OMP_NUM_THREADS")

@@ -11,10 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from singa import _host, _settings, device, tensor
+from singa import device, tensor
+from singa._runtime import cores as _cores
+from singa._runtime import environment
 from singa.dist.communicator import Communicator
-from singa.dist.history import naming
-from singa.dist.rendezvous import NcclIdHolder
+from singa.dist.control.history import naming
+from singa.dist.launch.rendezvous import NcclIdHolder
 from singa.doctor import host, probes
 from singa.doctor.findings import OK, Finding, ok, problem, warning
 from singa.errors import SingaError
@@ -35,8 +37,8 @@ def compare(talk: Communicator, own: Sequence[Finding], settings: str) -> Iterat
         "facts": versions | lesser,
         "findings": [each for each in own if each.level != OK],
         "host": socket.gethostname(),
-        "cores": _host.cores(),
-        "threads": _host.threads(),
+        "cores": _cores.cores(),
+        "threads": _cores.threads(),
         "all cores": os.cpu_count() or 1,
     }
     everyone: list[Any] = talk.job.group.gather("the doctor's findings", mine)
@@ -82,7 +84,7 @@ def crowding(name: str, ranks: Sequence[Any]) -> Iterator[Finding]:
 def all_reduce(talk: Communicator, use_gpus: bool, launched: bool) -> Iterator[Finding]:
     yield _add_up(talk, device.create_cpu_device())
     count = device.get_num_gpus() if use_gpus else 0
-    enough = talk.local_rank < count or (count > 0 and _settings.share_gpu())
+    enough = talk.local_rank < count or (count > 0 and environment.share_gpu())
     everyone = talk.job.group.gather("counting GPUs", [count, enough])
     short = [rank for rank, (_, has_one) in enumerate(everyone) if not has_one]
     if not short:

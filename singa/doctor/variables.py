@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from singa import _settings
+from singa._runtime import environment
 from singa.doctor.findings import Finding, ok, problem, warning
 from singa.errors import ArgumentError
 
@@ -18,14 +18,14 @@ def _timeline() -> None:
 
 
 READERS: dict[str, Callable[[], object]] = {
-    "SINGA_DETERMINISTIC": _settings.deterministic,
-    "SINGA_DEVICE": _settings.cpu_only,
-    "SINGA_FUSE": _settings.fuse,
-    "SINGA_PRECISION": _settings.precision,
-    "SINGA_SHARE_GPU": _settings.share_gpu,
+    "SINGA_DETERMINISTIC": environment.deterministic,
+    "SINGA_DEVICE": environment.cpu_only,
+    "SINGA_FUSE": environment.fuse,
+    "SINGA_PRECISION": environment.precision,
+    "SINGA_SHARE_GPU": environment.share_gpu,
     "SINGA_TIMELINE": _timeline,
-    "SINGA_TIMEOUT": _settings.timeout,
-    "SINGA_TRANSPORT": _settings.host_transport,
+    "SINGA_TIMEOUT": environment.timeout,
+    "SINGA_TRANSPORT": environment.host_transport,
 }
 
 

@@ -10,9 +10,9 @@ from importlib import import_module
 from typing import Any, ClassVar
 from weakref import WeakValueDictionary
 
-from singa import _births
 from singa._core import mode as _mode
 from singa._core.tensor import channels_last, empty
+from singa._runtime import serials
 from singa.backend.settings import Shape
 from singa.device import Device
 from singa.errors import ArgumentError
@@ -143,7 +143,7 @@ class Layer:
         all_layers[serial] = layer
         if cls.parameter_names or cls.initialize is not Layer.initialize:
             # Lazy parameters are made in the order of their use, which may differ between ranks.
-            layer._birth_number = _births.take_number()
+            layer._birth_number = serials.take_number()
         return layer
 
     def __getstate__(self) -> dict[str, Any]:

@@ -6,7 +6,7 @@ A step sees only a loss, so the layers around its parameters are looked up among
 import gc
 from collections.abc import Iterator, Sequence
 
-from singa.dist.replicas import Network
+from singa.dist.step.replicas import Network
 from singa.layer.base import Layer, all_layers
 from singa.layer.discovery import Holdings, holdings, inside, within
 from singa.layer.normalization import SyncBatchNorm2d

@@ -7,10 +7,10 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 
-from singa import _profiling
 from singa._core.storage import recording
-from singa.backend.gpu import CupyBackend
+from singa.backend.cuda.memory import CupyBackend
 from singa.errors import ArgumentError
+from singa.profiling import timing
 
 if TYPE_CHECKING:
     from singa.model.replay.policy import Policy
@@ -29,9 +29,9 @@ class Graphs:
         self._policy: Policy | None = None
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        _profiling.timeline()  # Until it has been looked for, profiling counts as active.
+        timing.timeline()  # Until it has been looked for, profiling counts as active.
         # A replay has no operations to time, and a step within another is part of that one.
-        if not CupyBackend.in_use or _profiling.active or recording():
+        if not CupyBackend.in_use or timing.active or recording():
             return self._step(*args, **kwargs)
         if self._policy is None:
             from singa.model.replay.policy import Policy

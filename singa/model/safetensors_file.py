@@ -9,8 +9,8 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from singa._extras import require
-from singa._files import replacing
+from singa._io.atomic import replacing
+from singa._runtime.extras import require
 from singa.errors import ArgumentError, DataError
 
 _NUMPY_TYPES = {"F64", "F32", "F16", "I64", "I32", "I16", "I8", "U64", "U32", "U16", "U8", "BOOL"}

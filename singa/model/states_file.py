@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from singa import _archives
 from singa._core.tensor import NUMPY_TYPES
-from singa._files import replacing
+from singa._io import archives
+from singa._io.atomic import replacing
 from singa.device import create_cpu_device
 from singa.errors import ArgumentError, DataError
 from singa.tensor import Tensor, from_numpy
@@ -83,23 +83,23 @@ def _create(path: str | os.PathLike[str], states: Arrays, auxiliary: Arrays) -> 
                 f"save_states: {name!r} is not a printable name of 1 to 1000 letters"
             )
     inner = io.BytesIO()
-    with _archives.create(inner) as npz:
+    with archives.create(inner) as npz:
         for name, array in {**states, **auxiliary}.items():
-            _archives.write_array(npz, name, array)
-    with replacing(path, exclusive=True) as file, _archives.create(file, deflate=True) as archive:
+            archives.write_array(npz, name, array)
+    with replacing(path, exclusive=True) as file, archives.create(file, deflate=True) as archive:
         archive.writestr(ARRAYS, inner.getbuffer())
         archive.writestr(INDEX, json.dumps(index))
 
 
 def read(path: str | os.PathLike[str], model_size: int) -> tuple[Arrays, dict[str, Tensor]]:
     """The model's arrays, and the auxiliary tensors."""
-    with _archives.reading(path) as archive:
-        index = _archives.read_json(archive, _find(archive, INDEX), _LONGEST_INDEX)
+    with archives.reading(path) as archive:
+        index = archives.read_json(archive, _find(archive, INDEX), _LONGEST_INDEX)
         sizes = _declared_sizes(index, model_size + MOST_EXTRA_ELEMENTS)
         room = sum(8 * size + 8 * len(name) + _MOST_OVERHEAD for name, size in sizes.items())
-        inner = _archives.read_member(archive, _find(archive, ARRAYS), room + _MOST_OVERHEAD)
-        with _archives.open_zip(io.BytesIO(inner)) as npz:
-            arrays = {name: _archives.read_array(npz, name, size) for name, size in sizes.items()}
+        inner = archives.read_member(archive, _find(archive, ARRAYS), room + _MOST_OVERHEAD)
+        with archives.open_zip(io.BytesIO(inner)) as npz:
+            arrays = {name: archives.read_array(npz, name, size) for name, size in sizes.items()}
         states = {name: arrays.pop(name) for name in index if index[name]["state_type"] == MODEL}
         return states, {name: _tensor(name, array) for name, array in arrays.items()}
 
@@ -118,7 +118,7 @@ def _declared_sizes(index: Any, limit: int) -> dict[str, int]:
     sizes, total = {}, 0
     for name, entry in index.items():
         match entry:
-            case {"state_type": 0 | 1, "shape": [*shape]} if _archives.is_shape(shape):
+            case {"state_type": 0 | 1, "shape": [*shape]} if archives.is_shape(shape):
                 sizes[name] = math.prod(shape) if shape else 1
             case _:
                 raise DataError(f"the entry {name!r} of its {INDEX} is malformed")

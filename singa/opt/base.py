@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from singa import _profiling
 from singa._core.storage import recording
 from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import combine, from_array
@@ -18,6 +17,7 @@ from singa.opt.overrides import wrap_overrides
 from singa.opt.parameters import Parameters
 from singa.opt.schedules import Setting
 from singa.opt.state import State
+from singa.profiling import timing
 from singa.tensor import Tensor, float32, from_raw_tensor, int32
 from singa.tensor.base import follow_first
 
@@ -113,9 +113,9 @@ class Optimizer(State):
         self(loss, retain_graph=True) if retain_graph else self(loss)
 
     def call(self, loss: Tensor, retain_graph: bool = False) -> None:
-        with _profiling.phase("backward"):
+        with timing.phase("backward"):
             pairs = list(self._backward_pass(loss).run(retain_graph=retain_graph))
-            with _profiling.operation("update"):
+            with timing.operation("update"):
                 self.update_all(pairs)
         if self._skipping:
             self._skipped.report(type(self).__name__, self.iter)

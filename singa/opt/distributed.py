@@ -9,21 +9,21 @@ from functools import partial
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
-from singa import _profiling
 from singa._core.storage import recording
 from singa.autograd import engine
-from singa.dist import launcher, strategies, uneven
-from singa.dist.accumulation import Accumulation
-from singa.dist.buckets import DEFAULT_THRESHOLD
+from singa.dist import strategies, uneven
 from singa.dist.collectives import fingerprint
 from singa.dist.communicator import AnyTensor, Communicator
-from singa.dist.exchanges import Selection
-from singa.dist.group import Group
-from singa.dist.history import naming
-from singa.dist.rendezvous import NcclIdHolder
-from singa.dist.replicas import Replicas
-from singa.dist.scheduler import Differentiate, Scheduler, Strategy, Updater
-from singa.dist.summed import sums
+from singa.dist.control.group import Group
+from singa.dist.control.history import naming
+from singa.dist.launch import launcher
+from singa.dist.launch.rendezvous import NcclIdHolder
+from singa.dist.step.accumulation import Accumulation
+from singa.dist.step.buckets import DEFAULT_THRESHOLD
+from singa.dist.step.replicas import Replicas
+from singa.dist.step.scheduler import Differentiate, Scheduler, Strategy, Updater
+from singa.dist.step.summed import sums
+from singa.dist.transport.exchanges import Selection
 from singa.errors import ArgumentError
 from singa.layer import replication
 from singa.layer.discovery import held_states
@@ -33,6 +33,7 @@ from singa.opt.joining import Members
 from singa.opt.overrides import wrap_overrides
 from singa.opt.schedules import DecayScheduler
 from singa.opt.sgd import SGD
+from singa.profiling import timing
 from singa.tensor import Tensor, float16, float32, int32
 
 
@@ -217,7 +218,7 @@ class DistOpt(Checked):
         differentiate: Differentiate = partial(backward.run, None, retain_graph=retain_graph)
         Members.of(self.communicator.job).note_step(self)
         if self._accumulation.deferring:
-            with _profiling.phase("backward"):
+            with timing.phase("backward"):
                 self._accumulation.add(parameters, differentiate)
             return
         if self.accumulating:
@@ -236,7 +237,7 @@ class DistOpt(Checked):
         updater = Updater(update_all, bool(opt._whole_step_setting()), opt.shared_settings, skip)
         opt.names_of(parameters)  # So that names do not depend on the groups.
         try:
-            with _profiling.phase("backward"):
+            with timing.phase("backward"):
                 self.scheduler.step(strategy, parameters, differentiate, updater, threshold)
         except BaseException:
             opt.half_applied |= updated
@@ -284,7 +285,7 @@ class DistOpt(Checked):
             scale = 1
         self.replicas.adopt([param])
         gradient.storage.settle()
-        with _profiling.operation("update"):
+        with timing.operation("update"):
             self.opt.update_all([(param, gradient)], scale)
 
     def _agree_on_updates(self, parameter: Tensor) -> None:

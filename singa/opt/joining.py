@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from singa._weak import WeakIdDict
+from singa._runtime.weak import WeakIdDict
 from singa.dist.collectives import Collectives
-from singa.dist.group import Group
+from singa.dist.control.group import Group
 from singa.dist.job import Job
 from singa.opt.base import Optimizer, is_bookkeeping
 from singa.opt.schedules import DecayScheduler

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from types import MethodType
 from typing import Any
 
-from singa import _births
-from singa._weak import WeakIdDict
+from singa._runtime import serials
+from singa._runtime.weak import WeakIdDict
 from singa.errors import ArgumentError
 from singa.layer.base import Layer
 from singa.layer.discovery import within
@@ -37,7 +37,7 @@ class Parameters:
     def __contains__(self, parameter: Any) -> bool:
         is_member = self._is_member.by_id.get(id(parameter))
         if is_member is None:
-            if self._searched_at != _births.count:
+            if self._searched_at != serials.count:
                 self._search()
             is_member = self._is_member.setdefault(parameter, False)
         return is_member
@@ -64,7 +64,7 @@ class Parameters:
                 searched.update(map(id, found.layers))
                 self._holders.update((each, None) for each in found.layers)
                 self._is_member.update((held.tensor, True) for held in found.states)
-        self._searched_at = _births.count
+        self._searched_at = serials.count
 
 
 def flattened(params: object, what: str) -> Iterator[object]:

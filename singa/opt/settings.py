@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from singa._weak import WeakIdDict
+from singa._runtime.weak import WeakIdDict
 from singa.device import create_cpu_device
 from singa.errors import ArgumentError
 from singa.layer.base import Layer

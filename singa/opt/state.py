@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from singa._weak import WeakIdDict
+from singa._runtime.weak import WeakIdDict
 from singa.opt.attributes import is_built_in
 from singa.opt.settings import Settings
 from singa.opt.skipping import Skips

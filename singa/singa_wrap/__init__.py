@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from singa import device as _device
 from singa._core.tensor import Tensor, kFloat16, kFloat32, kInt
 from singa.autograd.handles import BatchNormHandle, ConvHandle, PoolingHandle
-from singa.backend.cpu import has_dnnl as _has_dnnl
+from singa.backend.cpu.backend import has_dnnl as _has_dnnl
 from singa.compat.rnn_calls import (
     CudnnRNNHandle,
     GpuRNNBackwardW,
@@ -141,7 +141,7 @@ from singa.tensor import sizeof as SizeOf
 
 if TYPE_CHECKING:
     from singa.dist.communicator import Communicator
-    from singa.dist.rendezvous import NcclIdHolder
+    from singa.dist.launch.rendezvous import NcclIdHolder
 
 __all__ = [
     "SINGA_VERSION", "USE_DIST", "USE_OPENCL", "Abs", "Acos", "Acosh", "Add", "AddColumn",
@@ -186,7 +186,7 @@ else:
         if name == "Communicator":
             return import_module("singa.dist.communicator").Communicator
         if name == "NcclIdHolder":
-            return import_module("singa.dist.rendezvous").NcclIdHolder
+            return import_module("singa.dist.launch.rendezvous").NcclIdHolder
         if name in ("USE_CUDA", "USE_CUDNN"):
             return _device.get_num_gpus() > 0
         if name == "USE_DNNL":

@@ -8,7 +8,7 @@ from typing import IO, Any
 import onnx
 from onnx import external_data_helper, serialization
 
-from singa._files import replacing, taking_turns
+from singa._io.atomic import replacing, taking_turns
 from singa.errors import ArgumentError, DataError
 from singa.sonnx.errors import warn_of_ignored
 

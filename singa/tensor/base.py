@@ -9,9 +9,9 @@ from typing import Any, ClassVar, NoReturn
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from singa import _births
 from singa._core import tensor as _raw
 from singa._core.tensor import Tensor as CTensor
+from singa._runtime import serials
 from singa.backend.settings import Shape
 from singa.device import Device, get_default_device
 from singa.errors import ArgumentError
@@ -74,7 +74,7 @@ class Tensor:
     data: CTensor
     requires_grad: bool = True
     birth: tuple[int, str] | None = None
-    """Of a parameter: its number or its layer's, from `singa._births`, and its role there."""
+    """Of a parameter: its number or its layer's, in the order of creation, and its role there."""
 
     # singa.autograd sets these two: what computed this tensor, and how a leaf gets its creator.
     origin: Any = None
@@ -132,7 +132,7 @@ class Tensor:
     def stores_grad(self, stores_grad: bool) -> None:
         self._stores_grad = stores_grad
         if stores_grad and self.birth is None:
-            self.birth = _births.take_number(), ""
+            self.birth = serials.take_number(), ""
 
     def __float__(self) -> float:
         return checks.number("float", "tensor", self.data)

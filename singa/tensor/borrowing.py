@@ -8,7 +8,7 @@ import numpy as np
 
 from singa._core.tensor import NUMPY_TYPES, borrowed, channels_last, empty, flat, row_major
 from singa._core.tensor import Tensor as Raw
-from singa.backend.gpu import CupyBackend
+from singa.backend.cuda.memory import CupyBackend
 from singa.backend.settings import Shape
 from singa.device import Device
 from singa.errors import ArgumentError

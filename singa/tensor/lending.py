@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from singa import _settings
 from singa._core import driver
 from singa._core.tensor import NUMPY_TYPES
 from singa._core.tensor import Tensor as Raw
-from singa.backend.gpu import CupyBackend
+from singa._runtime import environment
+from singa.backend.cuda.memory import CupyBackend
 from singa.device import Device, create_cpu_device, create_cuda_gpu_on
 from singa.errors import ArgumentError
 from singa.tensor import shared_ranges
@@ -37,7 +37,7 @@ def device_for(what: str, kind: int, number: int) -> Device:
         return create_cpu_device()
     if kind not in (CUDA, _MANAGED):
         raise SharingError(f"{what}: DLPack's device {int(kind)} is neither the CPU nor a CUDA GPU")
-    if _settings.cpu_only():
+    if environment.cpu_only():
         raise SharingError(f"{what}: cannot use GPU {number} under SINGA_DEVICE=cpu")
     return create_cuda_gpu_on(number)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from singa._extras import require
+from singa._runtime.extras import require
 from singa.errors import ArgumentError, DataError
 from singa.model import safetensors_file
 

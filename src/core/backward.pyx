@@ -6,7 +6,7 @@ from singa._core.tensor cimport Tensor as Raw
 
 from operator import attrgetter
 
-from singa import _profiling
+from singa.profiling import timing
 from singa._core.tensor import empty, kInt
 from singa.errors import GraphError
 
@@ -199,8 +199,8 @@ cdef differentiate(Node node, dict flowing, list requests):
         dys.append(dy)
     operator.requests = requests
     try:
-        if _profiling.active:
-            with _profiling.operation(f"{type(operator).__name__} backward"):
+        if timing.active:
+            with timing.operation(f"{type(operator).__name__} backward"):
                 dxs = backward(operator, dys)
         else:
             dxs = backward(operator, dys)

@@ -13,7 +13,7 @@ from singa._core.tensor cimport Tensor as Raw
 import copy
 from collections import deque
 
-from singa import _profiling
+from singa.profiling import timing
 from singa.errors import ArgumentError
 
 cdef object Tensor = None
@@ -167,8 +167,8 @@ def call(self, *xs):
         bring_together(type(self).__name__, *raws)
     learns = learns and requires_grad and self.differentiable
     self.requires_grad, self._saved, self._edges = requires_grad, None, ()
-    if _profiling.active:
-        with _profiling.operation(type(self).__name__, evaluating=not keeps_under(mode)):
+    if timing.active:
+        with timing.operation(type(self).__name__, evaluating=not keeps_under(mode)):
             results = forward(self, raws, learns and differentiated)
     else:
         results = forward(self, raws, learns and differentiated)

@@ -10,7 +10,7 @@ cimport cython
 from singa._core.storage cimport Storage, unallocated
 from singa._core.tensor cimport FLOAT32, Tensor, channels_last, over
 
-from singa import _profiling
+from singa.profiling import timing
 
 
 @cython.no_gc
@@ -86,7 +86,7 @@ def defer_gate(Tensor dy not None, Tensor y not None):
 
 cdef bint defers(Tensor x) except -1:
     # A profile of the operations would charge deferred work to the wrong one.
-    if _profiling.active and _profiling.times_operations():
+    if timing.active and timing.times_operations():
         return False
     return x.storage.backend.fuses and is_tunable(x)
 

@@ -1,5 +1,5 @@
 # cython: boundscheck=False, wraparound=False, cdivision=True
-"""The host's loops for half-precision and sparse exchange. singa.dist.codec says what they do.
+"""The host's loops for half-precision and sparse exchange. singa.dist.transport.codec says what they do.
 
 They run beside backward, on the exchange thread alone. float16 comes as uint16.
 """

@@ -5,11 +5,12 @@ import pytest
 from support.arrays import assert_close, assert_equal, normal
 from support.devices import require_module
 
-from singa import _host, device, tensor
+from singa import device, tensor
 from singa._core import dnnl, pooling, winograd
 from singa._core.memory import HostBlock
-from singa.backend import cpu_convolution
-from singa.backend.cpu import has_dnnl
+from singa._runtime import cores
+from singa.backend.cpu import convolution
+from singa.backend.cpu.backend import has_dnnl
 from singa.backend.settings import Window
 
 torch = require_module("torch")
@@ -64,10 +65,10 @@ def test_winograd(monkeypatch, lanes, x_dims, outputs, padding):
     calls = count_calls(monkeypatch, winograd, "convolve", "weight_grad")
     window = Window((3, 3), padding=padding)
     arrays = case(x_dims, (outputs, x_dims[1], 3, 3), window)
-    monkeypatch.setattr(_host, "_threads", 1)
+    monkeypatch.setattr(cores, "_threads", 1)
     check(alone := ours(arrays, window), arrays, window)
     assert len(calls) == 3
-    monkeypatch.setattr(_host, "_threads", 3)
+    monkeypatch.setattr(cores, "_threads", 3)
     for together, expected in zip(ours(arrays, window), alone, strict=True):
         assert_equal(together, expected)
 
@@ -82,8 +83,8 @@ def test_fp32_forbids_winograd(monkeypatch):
 
 @pytest.mark.parametrize("window", [Window((5, 5)), Window((2, 3), (3, 2), (4, 0, 1, 5))])
 def test_the_input_gradient_by_patches_in_several_pieces(monkeypatch, window):
-    monkeypatch.setattr(cpu_convolution, "_PATCHES_AT_ONCE", 1 << 15)
-    monkeypatch.setattr(_host, "_threads", 2)
+    monkeypatch.setattr(convolution, "_PATCHES_AT_ONCE", 1 << 15)
+    monkeypatch.setattr(cores, "_threads", 2)
     calls = count_calls(monkeypatch, pooling, "add_patches")
     arrays = case((13, 20, 12, 12), (50, 20, *window.kernel), window)
     check(ours(arrays, window), arrays, window)
@@ -154,10 +155,10 @@ def fill_the_pool_with_nan():
 )
 def test_bfloat16_where_onednn_has_faults(monkeypatch, x_dims, w_dims, window):
     monkeypatch.setattr(BACKEND, "precision", "bf16")
-    monkeypatch.setattr(_host, "_threads", 3)
-    convolve = cpu_convolution._by_dnnl
+    monkeypatch.setattr(cores, "_threads", 3)
+    convolve = convolution._by_dnnl
     monkeypatch.setattr(
-        cpu_convolution, "_by_dnnl", lambda *a: fill_the_pool_with_nan() or convolve(*a)
+        convolution, "_by_dnnl", lambda *a: fill_the_pool_with_nan() or convolve(*a)
     )
     arrays = [rounded(each) for each in case(x_dims, w_dims, window)]  # Exact in either type.
     check(ours(arrays, window), arrays, window)
@@ -168,9 +169,9 @@ def test_bfloat16_where_onednn_has_faults(monkeypatch, x_dims, w_dims, window):
 def test_onednn_never_gathers_pixels_of_few_channels(monkeypatch, precision, x_dims):
     """For the weights' gradient it would write past its scratch memory, which no value shows."""
     monkeypatch.setattr(BACKEND, "precision", precision)
-    strides, plan = {}, cpu_convolution._plan
+    strides, plan = {}, convolution._plan
     monkeypatch.setattr(
-        cpu_convolution, "_plan", lambda *a: strides.update({a[0]: a[4].stride}) or plan(*a)
+        convolution, "_plan", lambda *a: strides.update({a[0]: a[4].stride}) or plan(*a)
     )
     window = Window((1, 1), (3, 2))
     arrays = [rounded(each) for each in case(x_dims, (7, x_dims[1], 1, 1), window)]

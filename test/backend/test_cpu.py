@@ -6,11 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.arrays import assert_close, assert_equal, normal
 
-from singa import _host, device, tensor
+from singa import device, tensor
 from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import combine
-from singa.backend import cpu
-from singa.backend.cpu import NumpyBackend
+from singa._runtime import cores
+from singa.backend.cpu import backend as cpu
+from singa.backend.cpu.backend import NumpyBackend
 from singa.backend.settings import Window
 
 TUNED, PLAIN = device.create_cpu_device(), device.Device(-1, NumpyBackend)
@@ -159,7 +160,7 @@ def test_overlapping_windows_read_the_old_values(shift):
 @pytest.mark.parametrize(("side", "teams"), [(64, [1, 1]), (128, [3, 3])])
 def test_only_large_products_wake_other_threads(monkeypatch, side, teams):
     seen = []
-    monkeypatch.setattr(_host, "_threads", 3)
+    monkeypatch.setattr(cores, "_threads", 3)
     monkeypatch.setattr(cpu, "has_dnnl", lambda: True)
     for name in "matmul", "convolve_by_pixel":
         monkeypatch.setattr(cpu.dnnl, name, lambda *arguments: seen.append(arguments[-1]))
@@ -186,7 +187,7 @@ def test_our_loops_do_not_depend_on_the_thread_count(monkeypatch):
     ]
 
     def results(threads):
-        monkeypatch.setattr(_host, "_threads", threads)
+        monkeypatch.setattr(cores, "_threads", threads)
         return [array for each in calls for array in call(TUNED, *each)]
 
     for alone, together in zip(results(1), results(3), strict=True):

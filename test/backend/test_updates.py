@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from support.arrays import assert_close, assert_equal, normal
 
-from singa import _host, device
+from singa import device
 from singa._core.tensor import empty, flat, from_array, kBFloat16, kFloat32
+from singa._runtime import cores
 from singa.backend.updates import Rule, Updates
 
 SIZES = [1, 31, 1024, 2051, 17000]
@@ -52,7 +53,7 @@ def test_the_norm_does_not_depend_on_the_threads(monkeypatch):
     host, norms = device.create_cpu_device(), set()
     tensors = [vector(np.exp(5 * normal(70001, seed=seed)), host) for seed in range(3)]
     for threads in 1, 2, 3:
-        monkeypatch.setattr(_host, "_threads", threads)
+        monkeypatch.setattr(cores, "_threads", threads)
         norms.add(host.backend.updates.norm(tensors).to_array().item())
     assert len(norms) == 1
 

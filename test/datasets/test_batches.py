@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support.devices import require_module
 
 from singa import device, tensor
-from singa.backend.cpu import NumpyBackend
+from singa.backend.cpu.backend import NumpyBackend
 from singa.datasets import Batches
 from singa.errors import ArgumentError
 

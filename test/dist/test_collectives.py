@@ -10,7 +10,7 @@ from support.exchange import assert_identical, flat, normal, selected, values
 from support.ranks import worlds
 
 from singa import autograd, singa_wrap, tensor
-from singa.dist import mpi_wire
+from singa.dist.transport import mpi_wire
 from singa.errors import ArgumentError, DistributedError
 
 SHAPES = [(3, 5), (1,), (2, 3, 4, 5), (0,), (1000,)]

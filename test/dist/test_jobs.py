@@ -14,7 +14,7 @@ from support import jobs
 from support.jobs import python
 
 from singa import opt, singa_wrap
-from singa.dist.processes import has_ended
+from singa.dist.control.processes import has_ended
 from singa.errors import ArgumentError
 
 EARLY_EXITS = "under Open MPI, an exit before MPI has started shows only at SINGA_TIMEOUT"
@@ -436,7 +436,8 @@ def test_a_failed_job_does_not_end_another_of_the_same_parent():
 def test_an_exit_hook_learns_of_a_childs_exception_on_any_python(tmp_path, start):
     (script := tmp_path / "script.py").write_text(f"""if True:
         import multiprocessing.util
-        from singa.dist import launcher, supervisor
+        from singa.dist.launch import launcher
+        from singa.dist.launch import supervisor
 
         def child():
             status = supervisor.exit_status_reader()

@@ -6,7 +6,7 @@ import pytest
 from support import jobs
 from support.devices import require_module
 
-from singa.dist import launcher
+from singa.dist.launch import launcher
 from singa.errors import DistributedError
 
 SUM = """if True:

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from support.exchange import normal, selected
 
-from singa.dist.codec import HostCodec
+from singa.dist.transport.codec import HostCodec
 
 SIZE = 50_021
 (NORMAL,) = normal([SIZE], 0)

@@ -7,8 +7,8 @@ import pytest
 import threadpoolctl
 from support.ranks import worlds
 
-from singa import _host
 from singa._core import shm
+from singa._runtime import cores
 
 
 @pytest.fixture
@@ -32,7 +32,7 @@ def host(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)), raising=False)
     monkeypatch.setattr(threadpoolctl, "threadpool_limits", lambda *_, **__: None)
     for name, value in ("_SELF", tmp_path), ("_threads", 0), ("local_ranks", 1):
-        monkeypatch.setattr(_host, name, value)
+        monkeypatch.setattr(cores, name, value)
     return lay_out
 
 
@@ -75,25 +75,25 @@ QUOTAS = {
 def test_threads_fit_the_tightest_quota(host, case):
     *layout, threads = QUOTAS[case]
     host(*layout)
-    assert _host.threads() == threads
+    assert cores.threads() == threads
 
 
 def test_without_control_groups_the_affinity_counts(host):
-    assert _host.threads() == 16
+    assert cores.threads() == 16
 
 
 @pytest.mark.parametrize(("text", "threads"), [("12", 12), ("6,2", 6), ("", 1), ("many", 1)])
 def test_omp_num_threads_wins(host, monkeypatch, text, threads):
     host(*QUOTAS["a container's"][:3])
     monkeypatch.setenv("OMP_NUM_THREADS", text)
-    _host.share_with(own := _host.limits(), [own] * 2)
-    assert _host.threads() == threads
+    cores.share_with(own := cores.limits(), [own] * 2)
+    assert cores.threads() == threads
 
 
 def test_ranks_divide_only_what_they_share(host):
     def share(*ranks):
-        _host.share_with(ranks[0], ranks)
-        return _host.threads()
+        cores.share_with(ranks[0], ranks)
+        return cores.threads()
 
     def rank(start, stop, **quotas):
         return {"cores": list(range(start, stop)), "quotas": quotas}

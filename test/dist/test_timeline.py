@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 from support import jobs
 
-from singa import _profiling, _timeline, autograd, layer, model, opt, tensor
+from singa import autograd, layer, model, opt, tensor
+from singa.profiling import timeline, timing
 
 
 def read(path):
@@ -32,7 +33,7 @@ def trace(tmp_path):
     """Records this process. Call it for the names of the spans."""
     path = tmp_path / "trace.json"
     path.write_text("an earlier run's")
-    recorder = _profiling.record_to(str(path))
+    recorder = timing.record_to(str(path))
 
     def names():
         recorder.close()
@@ -40,7 +41,7 @@ def trace(tmp_path):
         return [name for name, *_ in spans]
 
     yield names
-    _profiling.record_to(None)
+    timing.record_to(None)
 
 
 class Network(model.Model):
@@ -83,17 +84,17 @@ def test_evaluation_is_no_part_of_forward(trace):
 
 
 def test_a_name_stays_text(trace):
-    with _profiling.operation(name := 'a"},\n\\'):
+    with timing.operation(name := 'a"},\n\\'):
         pass
     assert name in trace()
 
 
 def test_spans_leave_memory_and_end_at_the_limit(monkeypatch, request, tmp_path):
-    monkeypatch.setattr(_timeline, "MOST_SPANS", 30)
-    monkeypatch.setattr(_timeline, "_BATCH", 9)
+    monkeypatch.setattr(timeline, "MOST_SPANS", 30)
+    monkeypatch.setattr(timeline, "_BATCH", 9)
     trace = request.getfixturevalue("trace")
     for count in range(1, 100):
-        with _profiling.operation("update"):
+        with timing.operation("update"):
             pass
         assert (tmp_path / "trace.json").read_text().count("update") == min(count // 10 * 10, 30)
     assert trace() == ["update"] * 30 + ["the timeline is full"]
@@ -102,11 +103,11 @@ def test_spans_leave_memory_and_end_at_the_limit(monkeypatch, request, tmp_path)
 @pytest.mark.parametrize("name", ["missing/trace.json", "pipe"])
 def test_training_goes_on_without_a_file(tmp_path, capsys, name):
     os.mkfifo(tmp_path / "pipe")
-    _profiling.record_to(str(tmp_path / name))
+    timing.record_to(str(tmp_path / name))
     network = Network()
     for _ in range(2):
         network(tensor.ones((1, 2)))
-    _profiling.record_to(None)
+    timing.record_to(None)
     assert network.sgd.iter == 2
     assert capsys.readouterr().err.count("the timeline stops: cannot write") == 1
 

@@ -11,8 +11,8 @@ from support.ranks import worlds
 
 from singa import autograd, device, opt, tensor
 from singa._core.memory import pool_statistics
-from singa.dist.buckets import Plan, default_groups
-from singa.dist.group import Group
+from singa.dist.control.group import Group
+from singa.dist.step.buckets import Plan, default_groups
 from singa.errors import ArgumentError, DistributedError
 
 BATCH, STEPS = 4, 3

@@ -10,7 +10,8 @@ import time
 import numpy as np
 from support.exchange import loss_with
 
-from singa import _timeline, autograd, opt, singa_wrap, tensor
+from singa import autograd, opt, singa_wrap, tensor
+from singa.profiling import timeline
 
 START, *EXTRAS = sys.argv[1:]
 
@@ -21,7 +22,7 @@ def train(**place):
 
         if MPI.COMM_WORLD.rank:  # Another host, with another clock and no variable.
             socket.gethostname = lambda: "far"
-            _timeline.now = lambda: time.perf_counter() + 1000
+            timeline.now = lambda: time.perf_counter() + 1000
             del os.environ["SINGA_TIMELINE"]
     sgd = opt.DistOpt(opt.SGD(), **place)
     parameters = [tensor.Tensor((size,), stores_grad=True) for size in (4, 5)]

@@ -6,7 +6,7 @@ from support.arrays import assert_close
 from singa import device, tensor
 from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import channels_last
-from singa.backend.cpu import NumpyBackend
+from singa.backend.cpu.backend import NumpyBackend
 
 PLAIN = device.Device(-1, NumpyBackend)
 LAYOUTS = ["row-major", "channels-last", "misaligned"]

@@ -2,7 +2,7 @@ import pytest
 from support.devices import require_gpu
 
 from singa import device
-from singa.backend.capture import Graph
+from singa.backend.cuda.capture import Graph
 
 
 @pytest.fixture

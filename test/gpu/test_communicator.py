@@ -12,7 +12,7 @@ from gpu.training import Trainer
 from support import jobs
 
 from singa import autograd, device, tensor
-from singa.dist import exchanges, nccl
+from singa.dist.transport import exchanges, nccl
 from singa.errors import DeviceError, DistributedError
 
 COMPUTE = 0

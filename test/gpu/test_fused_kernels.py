@@ -19,7 +19,7 @@ from support.arrays import assert_equal, normal
 
 from singa import tensor
 from singa._core.tensor import combine, widened
-from singa.backend.cuda import UnfusedCudaBackend
+from singa.backend.cuda.backend import UnfusedCudaBackend
 from singa.backend.settings import Window
 from singa.errors import DeviceError
 

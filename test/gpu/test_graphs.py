@@ -301,7 +301,7 @@ def test_another_thread_may_wait_for_the_gpu_during_a_capture(gpu, replays):
 
 
 def test_a_graph_keeps_its_convolutions_plans(gpu, replays, monkeypatch):
-    from singa.backend import cuda
+    from singa.backend.cuda import backend as cuda
 
     class Plan(cuda.cudnn.Convolution):
         def __init__(self, *args):

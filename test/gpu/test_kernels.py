@@ -180,7 +180,7 @@ def test_loss(gpu, rows, classes):
 
 
 def test_dropout_is_philox(gpu):
-    from singa.backend.cuda_random import Key, dropout
+    from singa.backend.cuda.random import Key, dropout
 
     # Philox4x32-10's published answer for a key and a counter of zeros.
     bits, ones = [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8], tensor.ones((4,), gpu).data

@@ -7,7 +7,8 @@ import pytest
 from gpu import null
 from gpu.simulation import ROOT
 
-from singa.backend import cuda, formulas
+from singa.backend import formulas
+from singa.backend.cuda import backend as cuda
 
 CUPYS_MODULES = {"xp", "_xp", "cupy", "_cupy", "cuda", "_cuda", "runtime"}
 

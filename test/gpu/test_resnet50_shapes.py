@@ -15,7 +15,7 @@ from support.arrays import normal
 
 from singa import autograd, tensor, zoo
 from singa._core.tensor import combine
-from singa.backend.cpu import NumpyBackend
+from singa.backend.cpu.backend import NumpyBackend
 from singa.backend.settings import Window
 from singa.device import Device
 

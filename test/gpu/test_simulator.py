@@ -7,9 +7,9 @@ from gpu.simulation import host_waits, recording, run_function
 from singa import device, tensor
 from singa._core.driver import Kernel
 from singa._core.tensor import empty, kInt
-from singa.backend import kernels
-from singa.dist import exchanges
-from singa.dist.transport import Stats
+from singa.backend.cuda import kernels
+from singa.dist.transport import exchanges
+from singa.dist.transport.base import Stats
 
 
 def failure_of(action):

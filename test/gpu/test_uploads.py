@@ -7,7 +7,7 @@ from gpu.simulation import host_waits, named, recording
 
 from singa import device, model, tensor
 from singa._core.tensor import NUMPY_TYPES, empty
-from singa.backend import uploads
+from singa.backend.cuda import uploads
 
 MIB = 1 << 20
 

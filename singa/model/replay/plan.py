@@ -10,8 +10,8 @@ from singa._core import mode
 from singa._core.storage import Storage, start_recording, stop_recording
 from singa.autograd import engine
 from singa.autograd.operator import Node, Operator, Origin
-from singa.backend.capture import Capture, CaptureFailed, Graph
-from singa.backend.recording import Recording
+from singa.backend.cuda.capture import Capture, CaptureFailed, Graph
+from singa.backend.cuda.recording import Recording
 from singa.errors import DistributedError, GraphError
 from singa.model.replay.guards import Guards
 from singa.model.replay.probes import Probes

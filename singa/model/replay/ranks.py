@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from singa.backend.recording import Recording
+from singa.backend.cuda.recording import Recording
 
 if TYPE_CHECKING:
-    from singa.dist.nccl import NcclTransport
+    from singa.dist.transport.nccl import NcclTransport
     from singa.opt.distributed import DistOpt
 
 _CAPTURE = "capture"

@@ -7,7 +7,7 @@ import numpy as np
 
 from singa._core import mode
 from singa._core.tensor import Tensor as Raw
-from singa.backend.gpu import CupyBackend
+from singa.backend.cuda.memory import CupyBackend
 from singa.device import get_precision
 from singa.tensor import Tensor
 

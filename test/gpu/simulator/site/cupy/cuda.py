@@ -8,7 +8,7 @@ import weakref as _weakref
 
 from simulated import library
 
-from singa.backend import gpu as _gpu
+from singa.backend.cuda import memory as _gpu
 
 _gpu.CACHED_BYTES = 0  # Like the default pool here, so that the use of freed memory is noticed.
 

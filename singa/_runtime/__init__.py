@@ -1,0 +1,1 @@
+"""This process's environment, cores and optional packages."""

@@ -1,0 +1,43 @@
+"""Under SINGA_DETERMINISTIC, the operations whose CuPy versions race: the launches of ordered.cu.
+
+They go in the order that NumPy takes.
+"""
+
+import math
+
+from singa._core.tensor import Tensor as Raw
+from singa._core.tensor import empty, kFloat32, kInt
+from singa._runtime import environment
+from singa.backend.cuda.elementwise import CudaElements
+from singa.backend.settings import Shape
+
+_THREADS_OF_MULTIPROCESSOR = 1024
+
+
+class CudaOrdered(CudaElements):
+    def take_grad(self, dy: Raw, indices: Raw, axis: int, x_dims: Shape) -> Raw:
+        if not (dy.size and environment.deterministic()):
+            return super().take_grad(dy, indices, axis, x_dims)
+        outer, length, inner = math.prod(x_dims[:axis]), x_dims[axis], math.prod(x_dims[axis + 1 :])
+        room = _THREADS_OF_MULTIPROCESSOR * self.multiprocessors // (outer * inner)
+        parts = 1 << max(1, min(room, length)).bit_length() - 1
+        dx = empty(self, x_dims, kFloat32)
+        self.fill(dx, 0)
+        self.kernels.add_in_order(
+            outer * parts * inner, _as(dy, kFloat32).as_row_major(), indices, dx,
+            outer, indices.size, length, inner, parts,
+        )  # fmt: skip
+        return _as(dx, dy.dtype)
+
+    def put(self, x: Raw, positions: Raw, values: Raw | None) -> Raw:
+        if values is not None and values.size and environment.deterministic():
+            # Then all who write to one position write the same value.
+            last = empty(self, (x.size,), kInt)
+            self.fill(last, 0)
+            self.kernels.find_last(positions.size, positions, last, positions.size)
+            values = self.take(values, self.take(last, positions, 0), 0)
+        return super().put(x, positions, values)
+
+
+def _as(x: Raw, dtype: int) -> Raw:
+    return x if x.dtype == dtype else x.AsType(dtype)

@@ -1,0 +1,71 @@
+"""Pooling on a GPU: the launches of pooling.cu."""
+
+import math
+import struct
+from functools import lru_cache
+
+from singa._core.operands import activation, packed, published
+from singa._core.tensor import Tensor as Raw
+from singa._core.tensor import empty, kFloat16, kFloat32, kInt, tunable
+from singa.backend.cuda.elementwise import CudaElements
+from singa.backend.settings import Shape, Window
+
+
+class _Plan:
+    """What the shapes decide. A thread takes one access of the tensor that its kernel writes."""
+
+    def __init__(self, backend: CudaElements, x_dims: Shape, window: Window, _: str) -> None:
+        """The last argument is the backend's precision, for the cache to tell apart."""
+        self.narrow, width = variant = backend.variant_for(x_dims)
+        self.kernels = backend.kernels_for[variant]
+        self.y_dims = y_dims = window.output_shape(x_dims, x_dims[1])
+        self.x_threads, self.y_threads = math.prod(x_dims) // width, math.prod(y_dims) // width
+        # Max pooling remembers a cell of its window by a byte where that is enough.
+        winner_bytes = 1 if math.prod(window.kernel) <= 256 else 4
+        self.winners_dims = (-(-math.prod(y_dims) * winner_bytes // 4),)
+        sizes = *x_dims[1:], *y_dims[2:], *window.kernel, *window.stride, *window.padding[0::2]
+        self.pooling = struct.pack("11i", *sizes)  # The Pooling of pooling.cu.
+
+
+_plan = lru_cache(maxsize=1024)(_Plan)
+
+
+class CudaPooling(CudaElements):
+    def max_pool(self, x: Raw, window: Window) -> tuple[Raw, Raw]:
+        """The winners are packed, and only for `max_pool_grad` to read."""
+        if not x.size:
+            return super().max_pool(x, window)
+        if x.dtype == kFloat16:  # The plain gradient would scatter, in no fixed order.
+            y, winners = self.max_pool(x.AsType(kFloat32), window)
+            return y.AsType(kFloat16), winners
+        plan = _plan(self, x.dims, window, self.precision)
+        winners, count = empty(self, plan.winners_dims, kInt), plan.y_threads
+        y = activation(self, plan.y_dims, plan.narrow)
+        plan.kernels.max_pool(count, packed(x, plan.narrow), y, winners, count, plan.pooling)
+        return published(y), winners
+
+    def max_pool_grad(self, dy: Raw, winners: Raw, x_dims: Shape, window: Window) -> Raw:
+        if 0 in x_dims:
+            return super().max_pool_grad(dy, winners, x_dims, window)
+        if dy.dtype != kFloat32:
+            return self.max_pool_grad(dy.AsType(kFloat32), winners, x_dims, window).AsType(dy.dtype)
+        plan = _plan(self, x_dims, window, self.precision)
+        dx, count = activation(self, x_dims, plan.narrow), plan.x_threads
+        plan.kernels.max_pool_grad(count, packed(dy, plan.narrow), winners, dx, count, plan.pooling)
+        return published(dx)
+
+    def avg_pool(self, x: Raw, window: Window) -> Raw:
+        if not tunable(x):
+            return super().avg_pool(x, window)
+        plan = _plan(self, x.dims, window, self.precision)
+        y, count = activation(self, plan.y_dims, plan.narrow), plan.y_threads
+        plan.kernels.avg_pool(count, packed(x, plan.narrow), y, count, plan.pooling)
+        return published(y)
+
+    def avg_pool_grad(self, dy: Raw, x_dims: Shape, window: Window) -> Raw:
+        if not tunable(dy):
+            return super().avg_pool_grad(dy, x_dims, window)
+        plan = _plan(self, x_dims, window, self.precision)
+        dx, count = activation(self, x_dims, plan.narrow), plan.x_threads
+        plan.kernels.avg_pool_grad(count, packed(dy, plan.narrow), dx, count, plan.pooling)
+        return published(dx)

@@ -1,0 +1,30 @@
+"""Random numbers that a GPU makes itself, from a key and each element's place."""
+
+from typing import TYPE_CHECKING, NamedTuple, cast
+
+from singa._core.tensor import Tensor as Raw
+from singa._core.tensor import kFloat32
+
+if TYPE_CHECKING:
+    from singa.backend.cuda.backend import CudaBackend
+
+
+class Key(NamedTuple):
+    bits: int
+    live: Raw | None = None
+    """Where a CUDA graph finds the bits of each replay."""
+
+    @staticmethod
+    def pack(bits: int) -> bytes:
+        return bits.to_bytes(8, "little", signed=True)
+
+
+def dropout(x: Raw, key: Key, ratio: float) -> Raw:
+    """The same key drops the same elements of any tensor of x's shape, whatever its layout."""
+    if x.dtype != kFloat32:
+        return dropout(x.AsType(kFloat32), key, ratio).AsType(x.dtype)
+    x = x.as_channels_last()
+    y, scale = x.empty_like(), 1 / (1 - ratio) if ratio < 1 else 0
+    kernels = cast("CudaBackend", x.backend).kernels
+    kernels.dropout(-(-x.size // 4), x, y, x.size, *key, round(ratio * 2**32), scale)
+    return y

@@ -1,0 +1,1 @@
+"""How ranks agree, watch each other and report a failure."""

@@ -1,0 +1,337 @@
+"""The control group: small messages by which ranks meet, agree and learn of each other's end.
+
+Every rank takes part in the same rounds in the same order. In a round each sends a topic, which
+says what it is about to do, and perhaps a value, to all the others.
+"""
+
+from __future__ import annotations
+
+import json
+import signal
+import threading
+import time
+import warnings
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar, NoReturn
+
+from singa._runtime import environment
+from singa.dist.control.history import History, naming
+from singa.errors import DistributedError
+
+POLL_SECONDS = 0.02
+_LONGEST_GAP_SECONDS = 1
+
+IDLE = "waiting in join()"
+"""The topic of a rank that goes along with whatever optional round the others begin."""
+
+_UNEVEN = "Do all ranks have the same number of batches? If they cannot, use `with sgd.join():`."
+_STANDING_IN = "Within join(), ranks can stand in only for steps like those they have taken."
+
+
+class Channel(ABC):
+    """Ordered messages between any two ranks."""
+
+    rank: int
+    size: int
+
+    @abstractmethod
+    def send(self, peer: int, message: bytes) -> None:
+        """It never blocks. A message has no newline. One to a peer that has gone is dropped."""
+
+    @abstractmethod
+    def receive(self, timeout: float) -> list[tuple[int, bytes | None]]:
+        """What has arrived, by sender. None says that the sender's process has ended."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def backlog(self) -> set[int]:
+        """The peers whose messages have not all left. They go on only in `send` and `receive`."""
+        return set()
+
+    def orphan(self) -> None:  # noqa: B027
+        """Clean up after the process that started the job, which has been killed."""
+
+    def signal(self, peer: int, number: int) -> None:  # noqa: B027
+        """Send a signal to a rank's process, unless a launcher sees to the end of the ranks."""
+
+    lingers = False
+    """Whether a rank must take all that was sent to it before it exits."""
+
+
+class Alone(Channel):
+    rank, size = 0, 1
+
+    def send(self, peer: int, message: bytes) -> None:
+        raise ValueError(f"a world of one has no rank {peer}")
+
+    def receive(self, timeout: float) -> list[tuple[int, bytes | None]]:
+        return []
+
+    def close(self) -> None:
+        """There is nobody to part from."""
+
+
+class Deadline:
+    """Warns after a tenth of SINGA_TIMEOUT, and raises after all of it.
+
+    A warning that could name no rank is repeated once it can.
+    """
+
+    def __init__(self, rank: int, topic: str) -> None:
+        self._rank, self._topic = rank, topic
+        self._checked, self._waited = time.monotonic(), 0.0
+        self._limit = environment.timeout()
+        self._warned = self._named = False
+
+    @property
+    def expired(self) -> bool:
+        return self._waited >= self._limit
+
+    def check(self, awaited: Iterable[int] = ()) -> None:
+        # Checks are frequent, so in a long gap this process was suspended, and not waiting.
+        before, self._checked = self._checked, time.monotonic()
+        waited = self._waited = self._waited + min(self._checked - before, _LONGEST_GAP_SECONDS)
+        told = self._named if awaited else self._warned
+        if waited < self._limit / 10 or (told and waited < self._limit):
+            return
+        others = naming(awaited) if awaited else "the other ranks"
+        report = f"rank {self._rank} has waited {waited:.1f} s for {others} in {self._topic}"
+        if self.expired:
+            raise DistributedError(f"{report}. If such waits are normal, raise SINGA_TIMEOUT.")
+        self._warned, self._named = True, bool(awaited)
+        warnings.warn(report, RuntimeWarning, stacklevel=1)
+
+
+class Group:
+    """Once anything has failed, the group stays failed, and tells the other ranks why."""
+
+    step: ClassVar[int] = 0
+    """How many backward passes this process has begun."""
+
+    def __init__(self, channel: Channel) -> None:
+        self.channel = channel
+        self.rank, self.size = channel.rank, channel.size
+        self.peers = [peer for peer in range(self.size) if peer != self.rank]
+        self.history = History(self.size)
+        self.failure: str | None = None
+        self.noticed = False
+        """Whether the program has met the failure as an exception."""
+        self.has_left = False
+        self.blocked_until: Deadline | None = None
+        """Set while the program is in a call that cannot be interrupted."""
+        self.silent: set[int] = set()
+        """The ranks whose heartbeats the watchdog misses."""
+        self.take_events: Callable[[list[str]], None] = lambda events: None
+        """On rank 0, gets what `send_events` sends."""
+        self.on_abort: Callable[[], None] = lambda: None
+        """Called when a GPU's exchanges are cut short. What is queued behind them runs anyway."""
+        self._rounds = 0
+        self._arrived: dict[int, dict[int, tuple[str, Any]]] = defaultdict(dict)
+        self._departed: set[int] = set()
+        self._gone: set[int] = set()
+        """Those of the departed whose processes are known to have ended."""
+        self._heard: set[int] = set()
+        self._sending, self._receiving = threading.Lock(), threading.Lock()
+
+    # Rounds.
+
+    def propose(self, topic: str, value: Any = None, optional: bool = False) -> Round:
+        """Start the next round, without waiting for the others."""
+        if self.failure:
+            self.fail(self.failure)
+        self._rounds += 1
+        self._file(self.rank, self._rounds, self.step, topic, value)
+        self._tell(self.peers, "round", self._rounds, self.step, topic, value)
+        return Round(self, self._rounds, topic, optional)
+
+    def gather(self, topic: str, value: Any = None) -> list[Any]:
+        """Every rank's value, which must suit JSON."""
+        return self.propose(topic, value).values()
+
+    def collect(self, number: int, topic: str, optional: bool) -> list[tuple[str, Any]]:
+        arrived, deadline = self._arrived[number], None
+        while len(arrived) < self.size or (self.channel.backlog() and not self.failure):
+            self._listen(POLL_SECONDS)
+            # In this order, since a rank's farewell follows its last message.
+            departed, failure = set(self._departed), self.failure
+            missing = {peer for peer in self.peers if peer not in arrived}
+            if missing and failure:
+                self.fail(failure)
+            if missing & departed:
+                self._fail_with_report(
+                    f"{naming(missing & departed)} exited while rank {self.rank} was waiting in"
+                    f" {topic}. {_UNEVEN}"
+                )
+            if awaited := missing or self.channel.backlog():
+                deadline = deadline or Deadline(self.rank, topic)
+                self.hold_to(deadline, awaited)
+        del self._arrived[number]
+        self._require_one_topic({rank: said for rank, (said, _) in arrived.items()}, optional)
+        return [arrived[rank] for rank in range(self.size)]
+
+    def _require_one_topic(self, topics: dict[int, str], optional: bool) -> None:
+        parties = defaultdict(list)
+        for rank, topic in sorted(topics.items()):
+            parties[topic].append(rank)
+        if len(parties) - (optional and IDLE in parties) <= 1:
+            return
+        doings = "; ".join(f"{naming(ranks)} began {topic}" for topic, ranks in parties.items())
+        hint = _STANDING_IN if IDLE in parties else _UNEVEN
+        self._fail_with_report(f"the ranks disagree: {doings}. {hint}")
+
+    # Failure.
+
+    def check(self, deadline: Deadline) -> None:
+        """For a transport to call while it waits: raises if the wait is in vain."""
+        self.require_no_failure()
+        self.hold_to(deadline, self.silent)
+
+    def require_no_failure(self) -> None:
+        self._listen(0)
+        if self.failure:
+            self.fail(self.failure)
+
+    @contextmanager
+    def blocking(self, topic: str) -> Iterator[None]:
+        """Around a call that waits for other ranks and cannot be interrupted."""
+        outer, self.blocked_until = self.blocked_until, Deadline(self.rank, topic)
+        try:
+            yield
+        finally:
+            self.blocked_until = outer
+
+    def abandon(self, reason: str) -> None:
+        if not threading.current_thread().name.startswith("singa-"):
+            self.noticed = True
+        if not self.failure:
+            self.failure = reason
+            self._tell(self.peers, "failure", reason)
+
+    def fail(self, reason: str) -> NoReturn:
+        self.abandon(reason)
+        raise DistributedError(reason) from None
+
+    def _fail_with_report(self, reason: str) -> NoReturn:
+        self.fail(f"{reason}\n{self.history.report()}")
+
+    def hold_to(self, deadline: Deadline, awaited: Iterable[int]) -> None:
+        try:
+            deadline.check(awaited)
+        except DistributedError as error:
+            self._fail_with_report(str(error))
+
+    # Leaving.
+
+    def end_unresponsive(self) -> None:
+        """After a failure. A stopped rank cannot end itself, and its parent may wait for it.
+
+        One that is only woken meets the failure as all others do.
+        """
+        for peer in self.present():
+            self.channel.signal(peer, signal.SIGKILL if peer in self.silent else signal.SIGCONT)
+
+    def say_farewell(self) -> None:
+        """Say that this rank has done its part in every round that it proposed."""
+        self._tell(self.peers, "farewell")
+
+    def await_farewells(self) -> bool:
+        """Whether all the others leave in good order too. They may have long work of their own."""
+        while self.present() and not self.failure:
+            self._listen(POLL_SECONDS)
+        return not self.failure
+
+    def linger(self) -> None:
+        """Stay for as long as the channel needs this rank."""
+        while self.present() and (self.channel.lingers or self.channel.backlog()):
+            self._listen(POLL_SECONDS)
+
+    # For the watchdog.
+
+    def present(self) -> list[int]:
+        return [peer for peer in self.peers if peer not in self._departed]
+
+    def take_heard(self) -> set[int]:
+        """The ranks that have sent anything since the last call."""
+        self._listen(0)
+        heard = self._heard.copy()
+        self._heard -= heard
+        return heard
+
+    def beat(self, peers: set[int]) -> None:
+        """A rank that lingers after its farewell answers nothing, but listens."""
+        self._tell(peers | self._departed - self._gone, "beat")
+
+    # Messages.
+
+    def send_events(self, events: list[str]) -> None:
+        """A part of this rank's timeline."""
+        self._tell([0], "events", events)
+
+    def _tell(self, peers: Iterable[int], *message: Any) -> None:
+        encoded = json.dumps(message).encode()
+        with self._sending:
+            if not self.has_left:
+                for peer in peers:
+                    self.channel.send(peer, encoded)
+            self.has_left |= message[0] == "farewell"
+
+    def _file(self, rank: int, number: int, step: int, topic: str, value: Any) -> None:
+        self.history.note(rank, step, topic)
+        self._arrived[number][rank] = topic, value
+
+    def _listen(self, timeout: float) -> None:
+        # If another thread is listening, it files what arrives for this one too.
+        if not self._receiving.acquire(timeout=min(timeout, 0.001)):
+            return
+        try:
+            for peer, message in self.channel.receive(timeout):
+                self._heard.add(peer)
+                match None if message is None else json.loads(message):
+                    case ["round", *content]:
+                        self._file(peer, *content)
+                    case ["failure", reason]:
+                        self.failure = self.failure or reason
+                    case ["events", events]:
+                        self.take_events(events)
+                    case ["farewell"]:
+                        self._departed.add(peer)
+                    case None:
+                        self._note_end(peer)
+        finally:
+            self._receiving.release()
+
+    def _note_end(self, peer: int) -> None:
+        if peer not in self._departed and not self.failure:
+            self.failure = f"rank {peer} was killed or has crashed\n{self.history.report()}"
+        self._departed.add(peer)
+        self._gone.add(peer)
+
+
+class Round:
+    def __init__(self, group: Group, number: int, topic: str, optional: bool) -> None:
+        self._group, self._number, self.topic, self._optional = group, number, topic, optional
+        self._said: list[tuple[str, Any]] | None = None
+        self._attempted = False
+        self._lock = threading.Lock()
+
+    def values(self) -> list[Any]:
+        """Wait for all ranks, and raise unless they all have this topic, or may be idle and are."""
+        return [value for _, value in self._collect()]
+
+    def active(self) -> list[int]:
+        """The ranks that are not idle."""
+        return [rank for rank, (topic, _) in enumerate(self._collect()) if topic != IDLE]
+
+    def _collect(self) -> list[tuple[str, Any]]:
+        with self._lock:
+            if self._said is None:
+                if self._group.failure and self._attempted:  # A round that failed is gone.
+                    self._group.fail(self._group.failure)
+                self._attempted = True
+                self._said = self._group.collect(self._number, self.topic, self._optional)
+                self.topic = next((topic for topic, _ in self._said if topic != IDLE), IDLE)
+            return self._said

@@ -1,0 +1,1 @@
+"""A data-parallel training step: its buckets, their schedule, and accumulation."""

@@ -1,0 +1,5 @@
+"""How data travels between ranks: NCCL, shared memory and MPI, and the codecs."""
+
+from singa.dist.transport.base import poll
+
+__all__ = ["poll"]

@@ -1,0 +1,161 @@
+"""What a transport is: it runs exchanges beside the computation, in the order of their start."""
+
+import os
+import queue
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import ClassVar, Protocol
+
+from singa._core.tensor import Tensor as Raw
+from singa.dist.control.group import POLL_SECONDS, Round
+from singa.dist.transport.codec import Codec, Vector
+from singa.profiling import timing
+
+EXCHANGE_THREAD = "singa-exchange"
+_TRIES_BETWEEN_NAPS = 8  # MPI moves only some tens of kilobytes at a try.
+_program_began_waiting: queue.SimpleQueue[None] = queue.SimpleQueue()  # Safe in signal handlers.
+
+
+@dataclass
+class Stats:
+    bytes_sent: int = 0
+    exchanges: int = 0
+    wait_seconds: float = 0.0
+    program_waits: ClassVar[bool] = False
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        start, Stats.program_waits = time.perf_counter(), True
+        if _program_began_waiting.empty():
+            _program_began_waiting.put(None)
+        try:
+            with timing.waiting():
+                yield
+        finally:
+            Stats.program_waits = False
+            self.wait_seconds += time.perf_counter() - start
+
+
+class Link(ABC):
+    """What an exchange works with: two collectives, and a codec for the device."""
+
+    def __init__(self, size: int, codec: Codec) -> None:
+        self.size, self.codec = size, codec
+
+    @abstractmethod
+    def sum(self, values: Vector) -> None:
+        """In place."""
+
+    @abstractmethod
+    def gather(self, own: Vector) -> Vector:
+        """All ranks' int32 vectors, of one size, end to end in an order that all ranks share."""
+
+
+Exchange = Callable[..., None]
+"""Takes a link, then a vector for each tensor. See `singa.dist.transport.exchanges`."""
+
+
+class Work(Protocol):
+    def done(self) -> bool: ...
+
+    def wait(self) -> None:
+        """Order all later computation after this work, or raise its error."""
+
+
+class Transport(ABC):
+    name: str
+    stuck = False
+    """Whether the device has been held in one exchange for all of SINGA_TIMEOUT, and still is."""
+
+    @abstractmethod
+    def start(
+        self, exchange: Exchange, tensors: Sequence[Raw], agreement: Round, stats: Stats
+    ) -> Work:
+        """Start an exchange over row-major tensors, after the computation queued so far.
+
+        Nothing is sent or changed unless the ranks turn out to agree. The caller keeps away from
+        the tensors until it has waited.
+        """
+
+    @abstractmethod
+    def close(self) -> None:
+        """Finish what was started, unless the group has failed."""
+
+    def destroy(self) -> None:  # noqa: B027
+        """After `close` and this rank's farewell, release what ranks can only release together."""
+
+    def disown(self, error: Exception) -> None:  # noqa: B027
+        """In a forked child: waiting for the rank's unfinished exchanges raises this."""
+
+    def inspect(self) -> None:  # noqa: B027
+        """For the watchdog: fail the group if an exchange that no thread watches has gone wrong."""
+
+
+class _Finished:
+    def done(self) -> bool:
+        return True
+
+    def wait(self) -> None:
+        """There is nothing to wait for."""
+
+
+class _Alone(Link):
+    def sum(self, values: Vector) -> None:
+        """Every vector is its own sum."""
+
+    def gather(self, own: Vector) -> Vector:
+        return own
+
+
+class NoTransport(Transport):
+    """A world of one sends nothing, but still rounds and selects."""
+
+    name = "none"
+
+    def __init__(self, make_codec: Callable[[], Codec]) -> None:
+        self._make_codec = make_codec
+
+    def start(
+        self, exchange: Exchange, tensors: Sequence[Raw], agreement: Round, stats: Stats
+    ) -> Work:
+        agreement.values()
+        codec = self._make_codec()
+        if tensors[0].size:
+            exchange(_Alone(1, codec), *map(codec.vector, tensors))
+        return _Finished()
+
+    def close(self) -> None:
+        """Nothing was opened."""
+
+
+def poll(
+    finished: Callable[[], bool],
+    while_waiting: Callable[[], None] = lambda: None,
+    longest_nap: float = 1e-3,
+) -> None:
+    """Wait without holding on to a core, and without adding more than an eighth to the wait.
+
+    While the program computes, the exchange thread only naps, and for longer: each waking takes
+    the program's core, and a thread that has yielded it gets it back only after a time slice.
+    Such a nap ends when the program begins to wait.
+    """
+    start = checked = time.monotonic()
+    beside_program = threading.current_thread().name == EXCHANGE_THREAD
+    while not finished():
+        now = time.monotonic()
+        if now - checked > POLL_SECONDS:
+            checked = now
+            while_waiting()
+        if beside_program and not Stats.program_waits:
+            if any(finished() for _ in range(_TRIES_BETWEEN_NAPS)):
+                return
+            with suppress(queue.Empty):
+                _program_began_waiting.get(timeout=min(max((now - start) / 16, 3e-4), 1e-3))
+        elif now - start < 5e-4:
+            os.sched_yield()
+        else:
+            time.sleep(min((now - start) / 8, longest_nap))

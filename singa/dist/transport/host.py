@@ -1,0 +1,169 @@
+"""The transport for host tensors: a thread that runs one exchange after another over a wire."""
+
+import queue
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from numpy.typing import NDArray
+
+from singa._core.tensor import Tensor as Raw
+from singa._core.tensor import kInt
+from singa.dist.control.group import Deadline, Group, Round
+from singa.dist.transport.base import EXCHANGE_THREAD, Exchange, Link, Stats, Transport, Work
+from singa.dist.transport.codec import HostCodec
+
+Array = NDArray[Any]
+Check = Callable[[], None]
+
+CODEC = HostCodec()
+_ASIDE_SECONDS = 1e-3
+
+
+class Wire(ABC):
+    """Blocking collectives over vectors that are not empty. `check` raises if a wait is in vain."""
+
+    name: str
+
+    @abstractmethod
+    def sum(self, values: Array, check: Check) -> None:
+        """In place, of float32, float16 or int32."""
+
+    @abstractmethod
+    def gather(self, own: Array, rows: Array, check: Check) -> None:
+        """Fill a row from each rank, in an order that all ranks share."""
+
+    def close(self) -> None:  # noqa: B027
+        """Called when the process exits."""
+
+
+class _HostLink(Link):
+    def __init__(self, size: int, wire: Wire, check: Check, stats: Stats) -> None:
+        super().__init__(size, CODEC)
+        self._wire, self._check, self._stats = wire, check, stats
+
+    def sum(self, values: Array) -> None:
+        self._wire.sum(values, self._check)
+        self._stats.bytes_sent += values.nbytes
+
+    def gather(self, own: Array) -> Array:
+        gathered = CODEC.new(self.size * own.size, kInt)
+        self._wire.gather(own, gathered.reshape(self.size, -1), self._check)
+        self._stats.bytes_sent += own.nbytes
+        return gathered
+
+
+class _Task:
+    """An exchange, from its start to its outcome."""
+
+    def __init__(
+        self,
+        transport: "HostTransport",
+        exchange: Exchange,
+        vectors: list[Array],
+        agreement: Round,
+        stats: Stats,
+    ) -> None:
+        self._transport, self._exchange, self._vectors = transport, exchange, vectors
+        self._agreement, self._stats = agreement, stats
+        self._done = False
+        self._error: BaseException | None = None
+        self._unfinished = threading.Lock()
+        self._unfinished.acquire()
+
+    def done(self) -> bool:
+        return self._done
+
+    def wait(self) -> None:
+        if not self._done:
+            with self._stats.waiting():
+                self._transport.run_up_to(self)
+                with self._unfinished:
+                    pass
+        if self._error:
+            self._transport.group.noticed = True
+            raise self._error
+
+    def disown(self, error: Exception) -> None:
+        self._done, self._error = True, error
+
+    def run(self) -> None:
+        group, agreement = self._transport.group, self._agreement
+        try:
+            agreement.values()
+            check = partial(group.check, Deadline(group.rank, agreement.topic))
+            if group.failure:  # An earlier exchange may have stopped half way.
+                check()
+            if self._vectors[0].size:
+                link = _HostLink(group.size, self._transport.wire, check, self._stats)
+                self._exchange(link, *self._vectors)
+        except BaseException as error:
+            self._error = error
+            group.abandon(f"rank {group.rank} failed in {agreement.topic}: {error!s}")
+        finally:
+            self._transport.tasks.popleft()
+            self._done, self._vectors = True, []
+            self._unfinished.release()
+
+
+class HostTransport(Transport):
+    def __init__(self, group: Group, wire: Wire) -> None:
+        self.name, self.wire, self.group = wire.name, wire, group
+        self.tasks: deque[_Task] = deque()
+        """The unfinished ones, of which only the first may be running."""
+        self._helper: int | None = None
+        self._running = threading.Lock()
+        self._helped = self._closing = False
+        self._calls: queue.SimpleQueue[None] = queue.SimpleQueue()
+        # Python would wait for an executor's thread before our exit hook could stop it.
+        self._thread = threading.Thread(target=self._serve, name=EXCHANGE_THREAD, daemon=True)
+        self._thread.start()
+
+    def start(
+        self, exchange: Exchange, tensors: Sequence[Raw], agreement: Round, stats: Stats
+    ) -> Work:
+        task = _Task(self, exchange, [CODEC.vector(each) for each in tensors], agreement, stats)
+        self.tasks.append(task)
+        if self._calls.empty():
+            self._calls.put(None)
+        return task
+
+    def run_up_to(self, task: _Task) -> None:
+        """If the thread has not begun, its waiter does the work, and saves two hand-overs."""
+        if self._helper == threading.get_ident():
+            self.group.fail(f"a signal handler of rank {self.group.rank} waits within an exchange")
+        if self._running.acquire(blocking=False):
+            try:
+                self._helper, self._helped = threading.get_ident(), True
+                while not task.done():
+                    self.tasks[0].run()
+            finally:
+                self._helper = None
+                self._running.release()
+
+    def disown(self, error: Exception) -> None:
+        for task in self.tasks:
+            task.disown(error)
+
+    def close(self) -> None:
+        self._closing = True
+        self._calls.put(None)
+        self._thread.join()
+        self.wire.close()
+
+    def _serve(self) -> None:
+        while not self._closing or self.tasks:
+            if self._helped:
+                # The program may wait for each sum at once. Waking for every one only slows it.
+                self._helped = False
+                time.sleep(_ASIDE_SECONDS)
+            elif self.tasks:
+                with self._running:
+                    if self.tasks:
+                        self.tasks[0].run()
+            else:
+                self._calls.get()

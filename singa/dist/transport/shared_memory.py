@@ -1,0 +1,66 @@
+"""The wire between the ranks of one host."""
+
+import mmap
+import os
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+import numpy as np
+
+from singa._core import shm
+from singa.dist.control.group import Group
+from singa.dist.transport.host import Array, Check, Wire
+
+
+class SharedMemory(Wire):
+    """Among `members`, the ranks of this host. All ranks of the group open theirs together."""
+
+    name = "shared memory"
+
+    def __init__(self, group: Group, members: Sequence[int]) -> None:
+        self.rank, size = members.index(group.rank), len(members)
+        try:
+            memory = _map(group, members[0], shm.segment_size(size))
+        except OSError as error:
+            group.fail(f"rank {group.rank} cannot set up shared memory: {error}")
+        self._segment = shm.Segment(memory, self.rank, size) if size > 1 else None
+
+    def sum(self, values: Array, check: Check) -> None:
+        if self._segment is None:
+            return
+        if values.dtype == np.float16:
+            self._segment.sum_halves(values.view(np.uint16), check)
+        elif values.dtype == np.float32:
+            self._segment.sum_floats(values, check)
+        else:
+            self._segment.sum_ints(values, check)
+
+    def gather(self, own: Array, rows: Array, check: Check) -> None:
+        rows[self.rank] = own
+        for rank, row in enumerate(rows):
+            self.broadcast(row, rank, check)
+
+    def broadcast(self, values: Array, root: int, check: Check) -> None:
+        if self._segment is not None:
+            self._segment.broadcast(values.reshape(-1).view(np.uint8), root, check)
+
+
+def _map(group: Group, creator: int, size: int) -> mmap.mmap:
+    """The file exists only between the moments when all have come and all have mapped it."""
+    group.gather("opening the shared-memory transport")
+    with ExitStack() as cleanup:
+        path = None
+        if group.rank == creator:
+            folder = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+            created = cleanup.enter_context(
+                tempfile.NamedTemporaryFile(prefix="singa-", dir=folder)
+            )
+            # Written out, so that a full device is an error now and not SIGBUS later.
+            created.write(bytes(size))
+            created.flush()
+            path = created.name
+        with open(group.gather("naming the shared memory", path)[creator], "r+b") as file:
+            memory = mmap.mmap(file.fileno(), size)
+        group.gather("mapping the shared memory")
+    return memory

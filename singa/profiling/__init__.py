@@ -1,0 +1,1 @@
+"""The times of operations, and the timeline."""
