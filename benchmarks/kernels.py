@@ -70,11 +70,11 @@ class Stopwatch:
 class Cases:
     def __init__(self, dev: device.Device, args: argparse.Namespace) -> None:
         self.device, self.backend, self.args = dev, dev.backend, args
-        self.narrow = args.precision == "bf16"
+        self.bf16 = args.precision == "bf16"
         self.noise: dict[Shape, Raw] = {}
 
     def __iter__(self) -> Iterator[Case]:
-        item = 2 if self.narrow else 4
+        item = 2 if self.bf16 else 4
         for shape in INNER + OUTER:
             dims, residual = self.dims(*shape), shape in OUTER
             size, name = item * math.prod(dims), "norm, add, ReLU" if residual else "norm, ReLU"
@@ -108,7 +108,7 @@ class Cases:
 
     def activation(self, dims: Shape) -> Raw:
         x = combine("subtract", self.floats(dims), 1)
-        return widened(x.narrowed()) if self.narrow else x
+        return widened(x.as_bf16()) if self.bf16 else x
 
     def statistics(self, dims: Shape) -> Call:
         running_mean, running_var = self.floats(dims[1:2]), self.floats(dims[1:2])

@@ -23,7 +23,7 @@ from workloads import LR, WORKLOADS, Workload, ours
 from singa import device, opt, tensor
 from singa._runtime import cores
 from singa.autograd.engine import BackwardPass
-from singa.dist.step.buckets import Plan
+from singa.dist.step.buckets import BucketPlan
 
 DENSE = "dense", "no-fused-sgd", "no-overlap", "no-gradient-fusion", "ddp"
 LOSS_TOLERANCE = {"cpu": 1e-3, "cuda": 2e-2}  # Relative. GPUs convolve in TF32.
@@ -77,7 +77,7 @@ def bucket_times(alone: contenders.Ours, work: Workload, repeats: int) -> list[t
 
     def update(loss: tensor.Tensor) -> None:
         backward = BackwardPass(loss)
-        plan, pairs = Plan(backward.parameters, [], None), []
+        plan, pairs = BucketPlan(backward.parameters, [], None), []
         for pair in backward.run(None, retain_graph=False):
             pairs.append(pair)
             if bucket := plan.filled_by.get(id(pair[0])):

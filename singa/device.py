@@ -64,13 +64,13 @@ class Device:
         Unseeded, the host's starts from the same state in every process, and a GPU's does not.
         """
         if step := recording():
-            step.obstruct("it draws random numbers on the host")
+            step.fall_back("it draws random numbers on the host")
         return self._generator()
 
     @random.setter
     def random(self, generator: np.random.Generator) -> None:
         if step := recording():
-            step.obstruct("it seeds a device")
+            step.fall_back("it seeds a device")
         self._random = generator
 
     def _generator(self) -> np.random.Generator:

@@ -19,7 +19,7 @@ static inline float singa_float(uint32_t bits) {
   return value;
 }
 
-static inline uint16_t singa_narrow_one(float value) {
+static inline uint16_t singa_to_half_one(float value) {
   uint16_t sign = singa_bits(value) >> 16 & 0x8000;
   float size = fabsf(value);
   if (isnan(size)) return sign | 0x7e00;
@@ -44,7 +44,7 @@ static inline float singa_widen_one(uint16_t half) {
 /* Every CPU with AVX2 has F16C, and not every compiler can ask for the latter. */
 #define SINGA_WIDE(call) (__builtin_cpu_supports("avx2") ? call : 0)
 
-__attribute__((target("avx,f16c"))) static inline size_t singa_narrow_wide(
+__attribute__((target("avx,f16c"))) static inline size_t singa_to_half_wide(
     const float *x, uint16_t *y, size_t n) {
   for (size_t i = 0; i + 8 <= n; i += 8)
     _mm_storeu_si128((__m128i *)(y + i),
@@ -62,8 +62,8 @@ __attribute__((target("avx,f16c"))) static inline size_t singa_widen_wide(
 #define SINGA_WIDE(call) 0
 #endif
 
-static inline void singa_narrow(const float *x, uint16_t *y, size_t n) {
-  for (size_t i = SINGA_WIDE(singa_narrow_wide(x, y, n)); i < n; i++) y[i] = singa_narrow_one(x[i]);
+static inline void singa_to_half(const float *x, uint16_t *y, size_t n) {
+  for (size_t i = SINGA_WIDE(singa_to_half_wide(x, y, n)); i < n; i++) y[i] = singa_to_half_one(x[i]);
 }
 
 static inline void singa_widen(const uint16_t *x, float *y, size_t n) {
@@ -83,7 +83,7 @@ static inline void singa_sum_halves(const uint16_t *terms, size_t count, size_t 
       singa_widen(terms + each * stride + at, term, span);
       for (size_t i = 0; i < span; i++) sum[i] += term[i];
     }
-    singa_narrow(sum, total + at, span);
+    singa_to_half(sum, total + at, span);
   }
 }
 

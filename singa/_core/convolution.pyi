@@ -8,7 +8,7 @@ class Passes:
     x_dims: Shape
     w_dims: Shape
     y_dims: Shape
-    narrow: bool
+    bf16: bool
     def __init__(
         self, backend: UnfusedCudaBackend, x_dims: Shape, w_dims: Shape, window: Window
     ) -> None: ...

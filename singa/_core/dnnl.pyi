@@ -17,7 +17,7 @@ class Convolution:
         window: Window,
         bias: bool,
         threads: int,
-        narrow: bool,
+        bf16: bool,
     ) -> None: ...
     def __call__(self, x: Tensor, w: Tensor, y: Tensor, bias: Tensor | None = None) -> None: ...
 

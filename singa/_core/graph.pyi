@@ -9,7 +9,7 @@ from singa.tensor.history import Cut
 
 class Node:
     operator: Operator
-    obstacle: str | None
+    not_differentiable: str | None
     def __init__(
         self, operator: Operator, edges: list[Edge], outputs: Sequence[Raw], learns: bool
     ) -> None: ...

@@ -16,7 +16,7 @@ class _Work(Protocol):
     def wait(self) -> None: ...
 
 class Storage:
-    narrow: Storage | None
+    bf16: Storage | None
     signs: Any
     @property
     def backend(self) -> ArrayBackend: ...

@@ -60,7 +60,9 @@ def check_input(operator: Operator, x: Tensor) -> Cut | None:
 
 def _is_outdated(x: Tensor) -> bool:
     node, last_write = x.origin.node, x.data.storage.last_write
-    return bool(node.learns and not node.obstacle and node.written < last_write != x._own_write)
+    return bool(
+        node.learns and not node.not_differentiable and node.written < last_write != x._own_write
+    )
 
 
 def check_constant(what: str, role: str, value: Any) -> None:
@@ -97,7 +99,7 @@ def check_loss(loss: Tensor) -> None:
     elif node is None and not loss.stores_grad:
         raise GraphError(f"the loss reaches no parameter: it has no history. {_CURE}.")
     elif node is not None and node.is_explicit:
-        cause = node.obstacle or "all that it depends on is data, frozen or detached"
+        cause = node.not_differentiable or "all that it depends on is data, frozen or detached"
         raise GraphError(f"the loss reaches no parameter: {cause}")
 
 

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from typing import Any, ClassVar, NamedTuple
 
 
-class Step(NamedTuple):
+class CellOutput(NamedTuple):
     h: Any
     c: Any
     kept: Any
@@ -32,7 +32,7 @@ class Cell(ABC):
         self.xp = xp
 
     @abstractmethod
-    def step(self, from_x: Any, from_h: Any, h: Any, c: Any) -> Step: ...
+    def step(self, from_x: Any, from_h: Any, h: Any, c: Any) -> CellOutput: ...
 
     @abstractmethod
     def step_grad(self, kept: Any, dh: Any, dc: Any) -> StepGradients: ...
@@ -46,9 +46,9 @@ class Cell(ABC):
 
 
 class ReluCell(Cell):
-    def step(self, from_x: Any, from_h: Any, h: Any, c: Any) -> Step:
+    def step(self, from_x: Any, from_h: Any, h: Any, c: Any) -> CellOutput:
         y = self.xp.maximum(from_x + from_h, 0)
-        return Step(y, c, y)
+        return CellOutput(y, c, y)
 
     def step_grad(self, kept: Any, dh: Any, dc: Any) -> StepGradients:
         dsum = self.xp.where(kept > 0, dh, 0)
@@ -56,9 +56,9 @@ class ReluCell(Cell):
 
 
 class TanhCell(Cell):
-    def step(self, from_x: Any, from_h: Any, h: Any, c: Any) -> Step:
+    def step(self, from_x: Any, from_h: Any, h: Any, c: Any) -> CellOutput:
         y = self.xp.tanh(from_x + from_h)
-        return Step(y, c, y)
+        return CellOutput(y, c, y)
 
     def step_grad(self, kept: Any, dh: Any, dc: Any) -> StepGradients:
         dsum = dh * (1 - kept * kept)
@@ -70,13 +70,13 @@ class LstmCell(Cell):
 
     gates = 4
 
-    def step(self, from_x: Any, from_h: Any, h: Any, c: Any) -> Step:
+    def step(self, from_x: Any, from_h: Any, h: Any, c: Any) -> CellOutput:
         total = from_x + from_h
         i, f, _, o = self._by_gate(self._sigmoid(total))
         g = self.xp.tanh(self._by_gate(total)[2])
         memory = f * c + i * g
         squashed = self.xp.tanh(memory)
-        return Step(o * squashed, memory, (i, f, g, o, c, squashed))
+        return CellOutput(o * squashed, memory, (i, f, g, o, c, squashed))
 
     def step_grad(self, kept: Any, dh: Any, dc: Any) -> StepGradients:
         i, f, g, o, c, squashed = kept
@@ -96,11 +96,11 @@ class GruCell(Cell):
 
     gates = 3
 
-    def step(self, from_x: Any, from_h: Any, h: Any, c: Any) -> Step:
+    def step(self, from_x: Any, from_h: Any, h: Any, c: Any) -> CellOutput:
         r, z, _ = self._by_gate(self._sigmoid(from_x + from_h))
         recalled = self._by_gate(from_h)[2]
         n = self.xp.tanh(self._by_gate(from_x)[2] + r * recalled)
-        return Step(n + z * (h - n), c, (r, z, n, recalled, h))
+        return CellOutput(n + z * (h - n), c, (r, z, n, recalled, h))
 
     def step_grad(self, kept: Any, dh: Any, dc: Any) -> StepGradients:
         r, z, n, recalled, h = kept

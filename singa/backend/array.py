@@ -92,8 +92,8 @@ class ArrayBackend(ABC):
             rounded = (bits + (0x7FFF + (bits >> 16 & 1))) >> 16
             target.write()[...] = self.xp.where(self.xp.isnan(values), 0x7FC0, rounded)
 
-    def widen(self, narrow: Storage) -> Storage:
-        source = flat(narrow, kBFloat16)
+    def widen(self, bf16: Storage) -> Storage:
+        source = flat(bf16, kBFloat16)
         wide = empty(self, source.dims, kFloat32)
         self.convert(wide, source)
         return wide.storage

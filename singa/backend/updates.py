@@ -64,10 +64,10 @@ class Updates:
         floats: list[Update] = []
         widened: list[tuple[Raw, Raw]] = []
 
-        def wide(narrow: Raw) -> Raw:
-            if narrow.dtype == kFloat32:
-                return narrow
-            widened.append((narrow, narrow.AsType(kFloat32)))
+        def wide(stored: Raw) -> Raw:
+            if stored.dtype == kFloat32:
+                return stored
+            widened.append((stored, stored.AsType(kFloat32)))
             return widened[-1][1]
 
         for update in updates:
@@ -77,9 +77,9 @@ class Updates:
             if value.size:
                 floats.append(update)
         self.step_floats(floats, rule, norm, live)
-        for narrow, values in widened:
+        for stored, values in widened:
             with np.errstate(over="ignore"):
-                self.backend.copy(narrow, values)
+                self.backend.copy(stored, values)
 
     def norm(self, tensors: Sequence[Raw]) -> Raw:
         """The Euclidean norm of all their elements, summed in float64. It stays on the device."""

@@ -136,10 +136,10 @@ class Collectives:
             kinds.setdefault((each.backend, dtype), []).append(each)
         works = []
         for (_, dtype), alike in kinds.items():
-            narrow = half and dtype != kInt
+            is_half = half and dtype != kInt
             # With blocks of its own, a tensor is rounded as it would be alone.
-            packed = _Packed(alike, dtype, BLOCK if narrow else 1)
-            exchange: Described = exchanges.Half() if narrow else exchanges.dense
+            packed = _Packed(alike, dtype, BLOCK if is_half else 1)
+            exchange: Described = exchanges.HalfSum() if is_half else exchanges.dense
             works.append(self._start_packed(exchange, [packed], agreement))
         return works
 
@@ -173,7 +173,7 @@ class Collectives:
                 return []
             lists = [tensors] if residual is None else [tensors, [residual]]
             packs = [_Packed(each, kFloat32, 1) for each in lists]
-            return [self._start_packed(exchanges.Sparse(selection, size), packs, agreement)]
+            return [self._start_packed(exchanges.SparseSum(selection, size), packs, agreement)]
 
     def broadcast(self, tensors: Sequence[Raw], root: int, what: str) -> None:
         """Overwrite the tensors with those of one rank."""

@@ -44,7 +44,7 @@ class Job:
         if isinstance(channel, MpiChannel):
             channel.before_finalize(self._leave)
         limits = cores.limits()
-        places = self.group.gather("start-up", [_host_identity(), limits, tracing.wish()])
+        places = self.group.gather("start-up", [_host_identity(), limits, tracing.requested()])
         self.hosts = [host for host, _, _ in places]
         self.group.history.hosts = [host.split("\n")[0] for host in self.hosts]
         here = self.hosts[channel.rank]

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from singa._core.tensor import Tensor as Raw
 from singa._runtime.weak import WeakIdDict
 from singa.dist.step.accumulation import Accumulation
-from singa.dist.step.buckets import Bucket, Plan
+from singa.dist.step.buckets import Bucket, BucketPlan
 from singa.dist.step.scheduler import Step, Strategy
 from singa.dist.transport import exchanges
 from singa.dist.transport.exchanges import Selection
@@ -13,18 +13,18 @@ from singa.tensor import Tensor, from_raw_tensor
 
 
 class Dense(Strategy):
-    def describe(self, plan: Plan) -> str:
+    def describe(self, plan: BucketPlan) -> str:
         return "backward_and_update"
 
     def filled(self, bucket: Bucket, step: Step) -> None:
-        step.send(exchanges.Half() if all(bucket.narrow) else exchanges.dense, bucket.buffer)
+        step.send(exchanges.HalfSum() if all(bucket.is_half) else exchanges.dense, bucket.buffer)
 
 
 class Half(Strategy):
     def __init__(self, limit: float) -> None:
-        self._exchange = exchanges.Half(limit)
+        self._exchange = exchanges.HalfSum(limit)
 
-    def describe(self, plan: Plan) -> str:
+    def describe(self, plan: BucketPlan) -> str:
         return "backward_and_update_half"
 
     def filled(self, bucket: Bucket, step: Step) -> None:
@@ -82,12 +82,12 @@ class Sparse(Strategy):
         self._selection, self._residuals = selection, residuals
         self.repeatable = selection.top  # With a threshold, the host reads each message's size.
 
-    def describe(self, plan: Plan) -> str:
+    def describe(self, plan: BucketPlan) -> str:
         counts = ", ".join(dict.fromkeys(self._selection.describe(b.size) for b in plan.buckets))
         return f"backward_and_sparse_update ({counts})"
 
     def filled(self, bucket: Bucket, step: Step) -> None:
-        exchange = exchanges.Sparse(self._selection, bucket.size)
+        exchange = exchanges.SparseSum(self._selection, bucket.size)
         residual = [] if self._residuals is None else [self._residuals.beside(bucket)]
         step.send(exchange, bucket.buffer, *residual)
 
@@ -102,7 +102,7 @@ class Partial(Strategy):
         self.calls = 0
         self._turn = 0
 
-    def describe(self, plan: Plan) -> str:
+    def describe(self, plan: BucketPlan) -> str:
         self._turn = self.calls % max(plan.groups, 1)
         return f"backward_and_partial_update (group {self._turn})"
 
@@ -112,7 +112,7 @@ class Partial(Strategy):
             step.update([bucket], 1)
             self._send_parameters(bucket, step)
 
-    def finish(self, plan: Plan, step: Step) -> None:
+    def finish(self, plan: BucketPlan, step: Step) -> None:
         averaged = [bucket for bucket in plan.buckets if bucket.group == self._turn]
         if step.updater.whole:
             step.update(plan.buckets, 1)

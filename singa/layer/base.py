@@ -116,7 +116,7 @@ class Layer:
     # Class-level defaults, since subclasses may call `__init__` late or never.
     name: str | None = None
     _layer_path = ""
-    _birth_number: int | None = None
+    _parameter_serial: int | None = None
     _serial = 0
     _initialized = False
     _own_mode = _inherited_mode = 0  # Why it evaluates: see `modes`.
@@ -143,11 +143,11 @@ class Layer:
         all_layers[serial] = layer
         if cls.parameter_names or cls.initialize is not Layer.initialize:
             # Lazy parameters are made in the order of their use, which may differ between ranks.
-            layer._birth_number = serials.take_number()
+            layer._parameter_serial = serials.take_number()
         return layer
 
     def __getstate__(self) -> dict[str, Any]:
-        own = "_birth_number", "_serial", "_building"
+        own = "_parameter_serial", "_serial", "_building"
         return {name: value for name, value in vars(self).items() if name not in own}
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> Any:
@@ -213,8 +213,8 @@ class Layer:
         self._child_layers.pop(name, None)
         if isinstance(value, Tensor) and (value.is_dummy() or self._is_fresh(name, value)):
             value.name = self._path_to(name)
-            if self._birth_number is not None:
-                value.birth = self._birth_number, name
+            if self._parameter_serial is not None:
+                value.serial = self._parameter_serial, name
 
     def __delattr__(self, name: str) -> None:
         super().__delattr__(name)

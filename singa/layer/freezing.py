@@ -56,7 +56,7 @@ def drop_activations(results: object) -> None:
     unvisited = [each.origin.node for each in tensors if isinstance(each, Tensor) and each.origin]
     while unvisited:
         node = unvisited.pop()
-        if not node.learns and not node.obstacle:
+        if not node.learns and not node.not_differentiable:
             node.operator.release()
-            node.obstacle = "it is part of a frozen layer, or comes before one"
+            node.not_differentiable = "it is part of a frozen layer, or comes before one"
             unvisited += [edge.origin.node for edge in node.edges if edge.origin]

@@ -49,7 +49,7 @@ class _Adaptive(FusedOptimizer):
             return
         if recorded := recording():
             kind = type(self).__name__
-            recorded.obstruct(f"its optimizer, {kind}, takes its steps in Python of its own")
+            recorded.fall_back(f"its optimizer, {kind}, takes its steps in Python of its own")
         scales = self._clipping_scales(norms, grad_scale)
         for parameter, gradient in pairs:
             scale = scales[parameter.data.backend].read() if scales else grad_scale

@@ -194,7 +194,7 @@ class Optimizer(State):
         norms = _norms(pairs) if self._whole_step_setting() else {}
         if self._skips_nonfinite:
             if recorded := recording():
-                recorded.obstruct("its optimizer has skip_nonfinite, which the host decides")
+                recorded.fall_back("its optimizer has skip_nonfinite, which the host decides")
             self._note_skip(
                 not all(math.isfinite(each.to_array().item()) for each in norms.values())
             )

@@ -252,7 +252,7 @@ class DistOpt(Checked):
         if own is None:
             return 1 / (self._accumulation.batches + 1)
         if recorded := recording():
-            recorded.obstruct("its batches have weights")
+            recorded.fall_back("its batches have weights")
         asked = self._collectives.group.propose("a step of batches with weights", own, True)
         with self._collectives.stats.waiting():
             weights = [each for each in asked.values() if each is not None]
@@ -275,9 +275,9 @@ class DistOpt(Checked):
         self._agree_on_updates(param)
         gradient, ranks = grad.data, self._updating_ranks
         if summing := not sums.is_summed(param, gradient, self._collectives.group):
-            gradient, narrow = gradient.AsType(float32), grad.dtype == float16
+            gradient, is_half = gradient.AsType(float32), grad.dtype == float16
             what = f"update, for parameter {self.replicas.number(param)},"
-            self._collectives.sum([gradient], what, half=narrow)
+            self._collectives.sum([gradient], what, half=is_half)
             ranks = self._collectives.contributors
         scale = 1 / ranks
         if summing and param.dtype == float16:  # It may hold the mean and not the sum.

@@ -29,7 +29,7 @@ active = True
 It starts as true, so that the first of them has SINGA_TIMELINE read.
 """
 
-_step: _Step | None = None
+_step: _StepTimes | None = None
 _recorder: Recorder | None = None
 _variable_read = False
 
@@ -115,7 +115,7 @@ class Profiler:
     @contextmanager
     def _timed_step(self) -> Iterator[None]:
         global active, _step
-        step = _Step(self._verbosity, self._synchronize)
+        step = _StepTimes(self._verbosity, self._synchronize)
         start = step.now()
         active, _step = True, step
         try:
@@ -150,7 +150,7 @@ class Profiler:
         return "\n".join(lines) + "\n"
 
 
-class _Step:
+class _StepTimes:
     def __init__(self, verbosity: int, synchronize: Callable[[], None]) -> None:
         self.verbosity = verbosity
         self.spans: list[tuple[str, float]] = []

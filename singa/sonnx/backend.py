@@ -16,7 +16,7 @@ from singa.sonnx.errors import UnsupportedError, warn_of_ignored
 from singa.sonnx.importers import IMPORTERS
 from singa.sonnx.node import OnnxNode
 from singa.sonnx.rep import SingaRep
-from singa.sonnx.step import Step
+from singa.sonnx.step import BoundNode
 from singa.sonnx.values import OPSET, HostValue
 from singa.tensor import Tensor
 
@@ -90,10 +90,10 @@ class SingaBackend(Backend):
     @classmethod
     def _onnx_node_to_singa_op(
         cls, node: onnx.NodeProto | OnnxNode, opset_version: int = OPSET
-    ) -> Step:
+    ) -> BoundNode:
         """The operator for a node, which takes a Tensor for each input."""
         try:
-            return Step(_as_node(node), opset_version)
+            return BoundNode(_as_node(node), opset_version)
         except UnsupportedError as error:
             raise UnsupportedError(f"singa lacks {error}") from None
 

@@ -16,7 +16,7 @@ from singa.sonnx.errors import UnsupportedError
 from singa.sonnx.exporters import exporter_of
 from singa.sonnx.names import Names
 from singa.sonnx.operators import PartlyRecorded
-from singa.sonnx.recording import Recording, Source, source_of
+from singa.sonnx.recording import Source, Trace, source_of
 from singa.sonnx.values import OPSET
 from singa.tensor import Tensor
 
@@ -49,7 +49,7 @@ class SingaFrontend:
         if not y or not all(isinstance(each, Tensor) for each in y):
             kinds = [type(each).__name__ for each in y]
             raise ArgumentError(f"to_onnx: the outputs must be one or more Tensors, not {kinds}")
-        recording = Recording([each for each in inputs if isinstance(each, Tensor)], y)
+        recording = Trace([each for each in inputs if isinstance(each, Tensor)], y)
         _require_exporters(recording.calls)
         _warn_of_lost_dependencies(recording.calls)
         graph, wires = Builder(Names()), dict[Source, Wire]()
@@ -111,7 +111,7 @@ class SingaFrontend:
             X.append(helper.make_tensor_value_info(each.name, each.data_type, each.dims))
 
 
-def _input_order(recording: Recording, keep_order: bool | None) -> list[Source]:
+def _input_order(recording: Trace, keep_order: bool | None) -> list[Source]:
     used = list(recording.inputs)
     listed = sorted(used, key=recording.places.__getitem__)
     places = [recording.places[each] for each in used]
@@ -133,7 +133,7 @@ def _own_name(tensor: Tensor, otherwise: str) -> str:
 
 def _is_literal(leaf: Tensor) -> bool:
     """An exponent, a mask or the like: no parameter, and either one number or without a name."""
-    if leaf.stores_grad or leaf.birth is not None or leaf.size() > _LARGEST_LITERAL:
+    if leaf.stores_grad or leaf.serial is not None or leaf.size() > _LARGEST_LITERAL:
         return False
     return leaf.size() == 1 or not _own_name(leaf, "")
 

@@ -10,10 +10,10 @@ class Names:
         self._prefix = prefix
         self._clashes: Counter[str] = Counter()
 
-    def new(self, wish: str) -> str:
-        name = wish = self._prefix + wish
+    def new(self, preferred: str) -> str:
+        name = preferred = self._prefix + preferred
         while name in self._taken:
-            self._clashes[wish] += 1
-            name = f"{wish}_{self._clashes[wish]}"
+            self._clashes[preferred] += 1
+            name = f"{preferred}_{self._clashes[preferred]}"
         self._taken.add(name)
         return name

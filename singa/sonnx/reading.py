@@ -14,7 +14,7 @@ from singa.errors import DataError
 from singa.sonnx.errors import UnsupportedError
 from singa.sonnx.names import Names
 from singa.sonnx.node import OnnxNode
-from singa.sonnx.step import Step
+from singa.sonnx.step import BoundNode
 from singa.sonnx.values import Array, DType, array_of, numpy_type
 
 NEWEST_OPSET = 29
@@ -45,7 +45,7 @@ class Graph(NamedTuple):
     params: Parameters
     inputs: list[Port]
     outputs: list[Port]
-    layers: list[tuple[OnnxNode, Step]]
+    layers: list[tuple[OnnxNode, BoundNode]]
 
 
 def read(model: onnx.ModelProto) -> Graph:
@@ -81,7 +81,7 @@ def _read(model: onnx.ModelProto) -> Graph:
             elif _only_copies_initializer(node, params):
                 params.initializers[node.outputs[0]] = params.initializers[node.inputs[0]]
             else:
-                result.layers.append((node, Step(node, opset)))
+                result.layers.append((node, BoundNode(node, opset)))
     if lacking:
         listed = (
             f"{what} ({count} times)" if count > 1 else what

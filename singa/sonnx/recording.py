@@ -25,7 +25,7 @@ def source_of(x: Tensor | Edge) -> Source:
     return source
 
 
-class Recording:
+class Trace:
     """A tensor among `given` that was itself computed is an input too: the graph starts there."""
 
     def __init__(self, given: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
@@ -72,7 +72,7 @@ class Recording:
 
 def _stood_in_for(leaf: Tensor, unused: list[Tensor]) -> Tensor | None:
     """The listed tensor that went unused, if any, whose place a leaf that was not listed takes."""
-    if leaf.stores_grad or leaf.birth is not None:  # A parameter, frozen or not.
+    if leaf.stores_grad or leaf.serial is not None:  # A parameter, frozen or not.
         return None
     for position, each in enumerate(unused):
         if each.size() == leaf.size():

@@ -14,7 +14,7 @@ from singa.ops import checks
 from singa.sonnx.errors import warn_of_ignored
 from singa.sonnx.node import OnnxNode
 from singa.sonnx.reading import Parameters, Port
-from singa.sonnx.step import Step
+from singa.sonnx.step import BoundNode
 from singa.sonnx.values import AnyValue, Array, HostValue, Value, storage_type, value_of
 from singa.sonnx.weights import Weights
 from singa.tensor import Tensor, float32, from_raw_tensor
@@ -35,7 +35,7 @@ class SingaRep(BackendRep):
         params: Parameters,
         inputs: Sequence[Port],
         outputs: Sequence[Port],
-        layers: Sequence[tuple[OnnxNode, Step]],
+        layers: Sequence[tuple[OnnxNode, BoundNode]],
         device: Device,
     ) -> None:
         self.inputs, self.outputs, self.layers = list(inputs), list(outputs), list(layers)
@@ -170,7 +170,7 @@ class SingaRep(BackendRep):
         return count
 
     def _auxiliary_names(
-        self, asked: Iterable[str], layers: Sequence[tuple[OnnxNode, Step]]
+        self, asked: Iterable[str], layers: Sequence[tuple[OnnxNode, BoundNode]]
     ) -> list[str]:
         if not (asked := [asked] if isinstance(asked, str) else list(asked)):
             return []

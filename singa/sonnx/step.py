@@ -28,7 +28,7 @@ _STATISTICS = {"BatchNormalization": (3, 4)}
 _READ_ON_HOST = {"ScatterElements": (1, 0), "MaxPool": (0, 1)}
 
 
-class Step:
+class BoundNode:
     """What a node means in an opset. Calling it on Tensors gives a tuple of Tensors."""
 
     def __init__(self, node: OnnxNode, opset: int) -> None:

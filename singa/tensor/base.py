@@ -73,7 +73,7 @@ class Tensor:
 
     data: CTensor
     requires_grad: bool = True
-    birth: tuple[int, str] | None = None
+    serial: tuple[int, str] | None = None
     """Of a parameter: its number or its layer's, in the order of creation, and its role there."""
 
     # singa.autograd sets these two: what computed this tensor, and how a leaf gets its creator.
@@ -118,7 +118,7 @@ class Tensor:
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickled or copied tensor is a leaf."""
-        return vars(self) | dict.fromkeys(("origin", "_cut", "_creator", "birth", "_lent"))
+        return vars(self) | dict.fromkeys(("origin", "_cut", "_creator", "serial", "_lent"))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -131,8 +131,8 @@ class Tensor:
     @stores_grad.setter
     def stores_grad(self, stores_grad: bool) -> None:
         self._stores_grad = stores_grad
-        if stores_grad and self.birth is None:
-            self.birth = serials.take_number(), ""
+        if stores_grad and self.serial is None:
+            self.serial = serials.take_number(), ""
 
     def __float__(self) -> float:
         return checks.number("float", "tensor", self.data)

@@ -56,7 +56,7 @@ def _floats(values: Iterable[Any]) -> list[Tensor]:
 
 
 def _learns(t: Tensor) -> bool:
-    if t.origin is not None and t.origin.node.learns and not t.origin.node.obstacle:
+    if t.origin is not None and t.origin.node.learns and not t.origin.node.not_differentiable:
         return True
     return t._stores_grad and t.requires_grad and mode.keeps()
 
@@ -117,7 +117,7 @@ def write(
     sources = _floats(operands)
     others = [each for each in sources if each is not target]
     keeps_own = len(others) < len(sources)
-    is_state = target.birth is not None and target.origin is None
+    is_state = target.serial is not None and target.origin is None
     if is_state or target.dtype == kInt or not any(map(has_history, sources)):
         in_place()
         if not keeps_own:

@@ -10,6 +10,8 @@ from singa.profiling import timing
 from singa._core.tensor import empty, kInt
 from singa.errors import GraphError
 
+cdef str RELEASED = "an optimizer has passed over it without retain_graph=True"
+
 
 cdef class Schedule:
     """Each node after all its consumers, with the parameters whose last use it is.
@@ -64,8 +66,9 @@ cdef class Schedule:
         cdef Edge edge
         while unvisited:
             node = unvisited.pop()
-            if node.obstacle:
-                raise GraphError(f"cannot differentiate {node.operator.name}: {node.obstacle}")
+            if node.not_differentiable:
+                name = node.operator.name
+                raise GraphError(f"cannot differentiate {name}: {node.not_differentiable}")
             for edge in node.edges:
                 if self.ends_here(edge):
                     uses[edge.parameter] = uses.get(edge.parameter, 0) + 1
@@ -120,7 +123,7 @@ cdef class Schedule:
             self.pass_over(node, flowing, gradients, slots)
             if not retain_graph:
                 node.operator.release()
-                node.obstacle = "an optimizer has passed over it without retain_graph=True"
+                node.not_differentiable = RELEASED
             for parameter in finished:
                 yield parameter, gradients.pop(parameter)
 

@@ -65,9 +65,9 @@ cdef class Edge:
 cdef class Node:
     """One call of an operator.
 
-    It `learns` if a gradient flows through it to some parameter. `obstacle` is why it cannot be
-    differentiated, `cut` is where the history of something before it was cut, and `written` is the
-    count of writes when it had run.
+    It `learns` if a gradient flows through it to some parameter. `not_differentiable` is a reason
+    or None, `cut` is where the history of something before it was cut, and `written` is the count
+    of writes when it had run.
     """
 
     def __init__(self, operator, list edges, outputs, bint learns):
@@ -91,9 +91,9 @@ cdef int describe(Node node, operator, list edges, outputs, bint learns, int mod
     node.serial, node.written = nodes, write_count()
     node.outputs = [(y.dims, y.storage.backend, y.dtype) for y in outputs]
     if mode & NO_GRAD:
-        node.obstacle = "it ran in autograd.no_grad()"
+        node.not_differentiable = "it ran in autograd.no_grad()"
     elif not keeps_under(mode):
-        node.obstacle = "it ran outside autograd.record(), while autograd.training was False"
+        node.not_differentiable = "it ran outside autograd.record() and autograd.training was False"
     return 0
 
 
@@ -118,14 +118,14 @@ cdef Edge edge_to(x, Raw raw):
         edge.parameter = x
     if edge.origin is None:
         edge.held = x
-        if edge.parameter is None and raw.storage.nbytes > SMALL_LEAF and x.birth is None:
+        if edge.parameter is None and raw.storage.nbytes > SMALL_LEAF and x.serial is None:
             hold_for_a_while(edge, raw.storage.nbytes)
     return edge
 
 
 cdef bint is_outdated(Edge edge, Raw raw) noexcept:
     cdef Node node = edge.origin.node
-    return node.learns and raw.storage.last_write > node.written and node.obstacle is None
+    return node.learns and raw.storage.last_write > node.written and node.not_differentiable is None
 
 
 def call(self, *xs):

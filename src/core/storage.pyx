@@ -2,8 +2,8 @@
 
 A storage may be waiting for a collective (`pending`). It may have no memory yet: its values are
 then a `recipe`, which a later operation may fuse with its own work, or exist only in bfloat16
-(`narrow`). Reading settles all that. Writing first computes the recipes that read this storage,
-and forgets what was derived from its values: `narrow`, and `signs`, a backend's mask of which
+(`bf16`). Reading settles all that. Writing first computes the recipes that read this storage,
+and forgets what was derived from its values: `bf16`, and `signs`, a backend's mask of which
 values are positive.
 
 Each write is stamped with a count of all writes, by which `autograd` notices that a value was
@@ -101,7 +101,7 @@ cdef class Storage:
         """Take the memory of the recipe's result, unless another thread has been quicker."""
         if self.recipe is not None:
             self.recipe = None
-            self.narrow, self.signs = values.narrow, values.signs
+            self.bf16, self.signs = values.bf16, values.signs
             if values.owner is not None:
                 self.pointer, self.owner = values.pointer, values.owner
         return 0
@@ -128,7 +128,7 @@ cdef class Storage:
         if self.pending is not None or self.owner is None or watcher is not None:
             self.compute()
             if self.owner is None:
-                wide = self.backend.widen(self.narrow)
+                wide = self.backend.widen(self.bf16)
                 if self.owner is None:
                     self.own(wide.owner)
         return 0
@@ -154,7 +154,7 @@ cdef class Storage:
             self.compute_readers()
         if watcher is not None:
             report(self, WRITE)
-        self.narrow = self.signs = None
+        self.bf16 = self.signs = None
         self.written = True
         writes += 1
         self.last_write = writes
@@ -163,7 +163,7 @@ cdef class Storage:
     def export(self):
         """Others may now write here unseen, so nothing is deferred on it or derived from it."""
         if recording() is not None:
-            watcher.obstruct("it shares a tensor with another library")
+            watcher.fall_back("it shares a tensor with another library")
         last_write = self.last_write
         self.prepare_write()
         self.exported, self.last_write = True, last_write

@@ -134,7 +134,7 @@ def tunable(*tensors):
 def borrowed(backend, owner, tuple dims, int dtype, tuple strides):
     """A tensor over another library's memory, which starts at `owner.ptr`."""
     if (step := recording()) is not None:
-        step.obstruct("it shares a tensor with another library")
+        step.fall_back("it shares a tensor with another library")
     cdef Storage storage = unallocated(backend, count(dims) * item_size(dtype))
     storage.own(owner)
     storage.exported = True
@@ -146,11 +146,11 @@ def flat(Storage storage, int dtype):
     return over(storage, (storage.nbytes // item_size(dtype),), dtype, None)
 
 
-cpdef Tensor widened(Tensor narrow):
+cpdef Tensor widened(Tensor bf16):
     """The float32 tensor with a new bfloat16 one's values. It takes no memory until it is read."""
-    cdef Storage storage = unallocated(narrow.storage.backend, 4 * narrow.size)
-    storage.narrow = narrow.storage
-    return over(storage, narrow.dims, FLOAT32, narrow.strides)
+    cdef Storage storage = unallocated(bf16.storage.backend, 4 * bf16.size)
+    storage.bf16 = bf16.storage
+    return over(storage, bf16.dims, FLOAT32, bf16.strides)
 
 
 def from_array(array, device, dtype, tuple strides=None):
@@ -224,19 +224,19 @@ cdef class Tensor:
         self.storage.export()
         return self.read()
 
-    cpdef Tensor narrowed(self):
+    cpdef Tensor as_bf16(self):
         """These float32 values in bfloat16, not to be written. The copy lasts until they change."""
         cdef Storage storage = self.storage
         cdef Tensor result
         storage.compute()
-        if storage.narrow is not None:
-            result = over(storage.narrow, self.dims, BFLOAT16, self.strides)
+        if storage.bf16 is not None:
+            result = over(storage.bf16, self.dims, BFLOAT16, self.strides)
             result.offset = self.offset
             return result
         result = empty(storage.backend, self.dims, BFLOAT16, self.strides)
         storage.backend.convert(result, self)
         if self.is_whole() and not storage.exported:
-            storage.narrow = result.storage
+            storage.bf16 = result.storage
         return result
 
     @property

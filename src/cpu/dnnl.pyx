@@ -188,11 +188,11 @@ cdef class Layout:
             dnnl_memory_desc_destroy(self.handle)
 
 
-cdef Layout layout(tuple dims, tuple strides, bint narrow=False):
+cdef Layout layout(tuple dims, tuple strides, bint bf16=False):
     """Without strides, oneDNN chooses."""
     cdef int64_t c_dims[12]
     cdef int64_t c_strides[12]
-    cdef int status, rank = len(dims), dtype = dnnl_bf16 if narrow else dnnl_f32
+    cdef int status, rank = len(dims), dtype = dnnl_bf16 if bf16 else dnnl_f32
     cdef Layout result = Layout()
     for axis in range(rank):
         c_dims[axis] = dims[axis]
@@ -319,7 +319,7 @@ cdef class Convolution:
     oneDNN chooses the layout of the weights, which are copied on the way in or out. The images
     stay as they are: copying them to its blocked layouts costs more than it gains.
 
-    If `narrow`, the images that it reads are bfloat16. Weights and results are always float32.
+    If `bf16`, the images that it reads are bfloat16. Weights and results are always float32.
     """
 
     cdef Primitive primitive
@@ -328,7 +328,7 @@ cdef class Convolution:
     cdef object lock
 
     def __init__(
-        self, int direction, tuple x, tuple w, tuple y, window, bint bias, int threads, bint narrow
+        self, int direction, tuple x, tuple w, tuple y, window, bint bias, int threads, bint bf16
     ):
         groups, w_strides = x[1] // w[1], channels_last(w)
         if groups > 1:
@@ -346,9 +346,9 @@ cdef class Convolution:
         try:
             self.primitive = describe(
                 direction,
-                layout(x, channels_last(x), narrow and direction != INPUT_GRAD),
-                layout(w, None, narrow and direction != WEIGHT_GRAD),
-                layout(y, channels_last(y), narrow and direction != FORWARD),
+                layout(x, channels_last(x), bf16 and direction != INPUT_GRAD),
+                layout(w, None, bf16 and direction != WEIGHT_GRAD),
+                layout(y, channels_last(y), bf16 and direction != FORWARD),
                 layout((y[1],), (1,)) if bias else None,
                 window,
             )

@@ -25,7 +25,7 @@ def copy(Tensor source, Tensor target, int threads):
         memcpy(new + at, old + at, min(<Py_ssize_t>CHUNK, size - at) * sizeof(float))
 
 
-cdef wide narrow_span(const uint32_t* x, uint16_t* y, Py_ssize_t size) noexcept nogil:
+cdef wide bf16_span(const uint32_t* x, uint16_t* y, Py_ssize_t size) noexcept nogil:
     cdef Py_ssize_t i
     cdef uint32_t rounded
     for i in range(size):
@@ -35,10 +35,10 @@ cdef wide narrow_span(const uint32_t* x, uint16_t* y, Py_ssize_t size) noexcept 
 
 def to_bfloat16(Tensor source, Tensor target, int threads):
     cdef const uint32_t* bits = <uint32_t*>source.read_pointer()
-    cdef uint16_t* narrow = <uint16_t*>target.write_pointer()
+    cdef uint16_t* bf16 = <uint16_t*>target.write_pointer()
     cdef Py_ssize_t at, size = source.size
     for at in prange(0, size, <int>CHUNK, nogil=True, num_threads=team(threads, size)):
-        narrow_span(bits + at, narrow + at, min(<Py_ssize_t>CHUNK, size - at))
+        bf16_span(bits + at, bf16 + at, min(<Py_ssize_t>CHUNK, size - at))
 
 
 cdef enum Arithmetic:

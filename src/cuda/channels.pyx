@@ -28,18 +28,18 @@ cdef class Grid:
     rows run out. Matrices stay in float32."""
 
     cdef object backend, kernels
-    cdef bint narrow
+    cdef bint bf16
     cdef Py_ssize_t width, threads, rows, channels, partial_bytes, mask_bytes
 
     def __cinit__(self, Tensor x not None):
         self.backend = backend = x.storage.backend
         self.channels = x.dims[1]
         self.rows = x.size // self.channels
-        self.narrow = len(x.dims) == 4 and backend.precision == "bf16" and backend.mixed
-        self.width = 8 if self.narrow else 4
+        self.bf16 = len(x.dims) == 4 and backend.precision == "bf16" and backend.mixed
+        self.width = 8 if self.bf16 else 4
         if self.channels % self.width:
             self.width = 1
-        self.kernels = backend.kernels_for[self.narrow, self.width]
+        self.kernels = backend.kernels_for[self.bf16, self.width]
 
         cdef Py_ssize_t tile = LANES * self.width, tiles = parts(self.channels, tile)
         cdef Py_ssize_t chunks = parts(self.rows, THREADS // LANES * ROWS_OF_THREAD)
@@ -84,10 +84,10 @@ cdef class Gradient:
             if flow.gate is None or (
                 signs is not None and signs.dims == dy.dims and signs.width == grid.width
             ):
-                self.first, self.signs = packed(flow.first, grid.narrow), signs
-                self.second = packed(flow.second, grid.narrow)
+                self.first, self.signs = packed(flow.first, grid.bf16), signs
+                self.second = packed(flow.second, grid.bf16)
                 return
-        self.first = packed(dy, grid.narrow)
+        self.first = packed(dy, grid.bf16)
 
     cdef object mask(self):
         return None if self.signs is None else self.signs.mask.ptr
@@ -99,7 +99,7 @@ def moments(Tensor x not None, Tensor running_mean, Tensor running_var, double m
     mean, variance = grid.per_channel(None), grid.per_channel(None)
     partials = grid.backend.scratch(grid.partial_bytes)
     grid.kernels.channel_moments(
-        grid.threads, grid.rows, grid.channels, packed(x, grid.narrow), mean, variance,
+        grid.threads, grid.rows, grid.channels, packed(x, grid.bf16), mean, variance,
         running_mean, running_var, 1 - momentum, momentum,
         momentum * grid.rows / max(grid.rows - 1, 1), partials.ptr,
     )
@@ -108,7 +108,7 @@ def moments(Tensor x not None, Tensor running_mean, Tensor running_var, double m
 
 def affine(Affine recipe not None):
     cdef Grid grid = Grid(recipe.x)
-    cdef Tensor y = activation(grid.backend, recipe.dims, grid.narrow)
+    cdef Tensor y = activation(grid.backend, recipe.dims, grid.bf16)
     cdef Norm norm = recipe.norm
     cdef Signs signs = None
     if recipe.relu:
@@ -117,8 +117,8 @@ def affine(Affine recipe not None):
         signs.width, signs.has_residual = grid.width, recipe.residual is not None
     mean, variance, scale, epsilon = terms_of(norm)
     grid.kernels.affine(
-        grid.threads, grid.rows, grid.channels, packed(recipe.x, grid.narrow),
-        mean, variance, scale, epsilon, recipe.bias, packed(recipe.residual, grid.narrow), y,
+        grid.threads, grid.rows, grid.channels, packed(recipe.x, grid.bf16),
+        mean, variance, scale, epsilon, recipe.bias, packed(recipe.residual, grid.bf16), y,
         None if signs is None else signs.mask.ptr,
     )
     y = published(y)
@@ -138,9 +138,9 @@ def norm_grad(Tensor dy not None, Tensor x not None, Norm norm not None, out):
     """dx, dscale and dbias. A deferred dy stays so, unless it will be read again."""
     cdef Grid grid = Grid(x)
     dscale, dbias = grid.per_channel(out[0]), grid.per_channel(out[1])
-    x = packed(x, grid.narrow)
+    x = packed(x, grid.bf16)
     cdef Gradient gradient = sum_gradients(grid, dy, x, norm, dscale, dbias)
-    cdef Tensor dx = activation(grid.backend, x.dims, grid.narrow)
+    cdef Tensor dx = activation(grid.backend, x.dims, grid.bf16)
     grid.kernels.norm_input_grad(
         grid.threads, grid.rows, grid.channels, gradient.first, gradient.mask(), x,
         norm.mean, norm.variance, norm.scale, norm.epsilon, dscale, dbias, dx,
@@ -156,7 +156,7 @@ cdef Gradient sum_gradients(Grid grid, Tensor dy, Tensor x, Norm norm, Tensor ds
     if gradient.second is not None or (
         gradient.signs is not None and (norm is None or gradient.signs.has_residual)
     ):
-        stored = activation(grid.backend, dy.dims, grid.narrow)
+        stored = activation(grid.backend, dy.dims, grid.bf16)
     mean, variance, _, epsilon = terms_of(norm)
     partials = grid.backend.scratch(grid.partial_bytes)
     grid.kernels.channel_grads(

@@ -12,14 +12,14 @@ cdef class Passes:
 
     cdef readonly object backend, window
     cdef readonly tuple x_dims, w_dims, y_dims
-    cdef readonly bint narrow
+    cdef readonly bint bf16
     cdef str precision
     cdef list plans
 
     def __init__(self, backend, tuple x_dims, tuple w_dims, window):
         self.backend, self.x_dims, self.w_dims, self.window = backend, x_dims, w_dims, window
         self.y_dims = window.output_shape(x_dims, w_dims[0])
-        self.precision, self.narrow = backend.precision, backend.mixed
+        self.precision, self.bf16 = backend.precision, backend.mixed
         self.plans = [None] * 3
 
     cpdef run(self, direction, Tensor x, Tensor w, Tensor y):
@@ -33,23 +33,23 @@ cdef class Passes:
         plan(x, w, y)
 
     def forward(self, Tensor x not None, Tensor w not None):
-        cdef Tensor y = activation(self.backend, self.y_dims, self.narrow)
-        self.run(cudnn.FORWARD, packed(x, self.narrow), packed(w, self.narrow), y)
+        cdef Tensor y = activation(self.backend, self.y_dims, self.bf16)
+        self.run(cudnn.FORWARD, packed(x, self.bf16), packed(w, self.bf16), y)
         return published(y)
 
     def input_grad(self, Tensor dy not None, Tensor w not None):
-        cdef Tensor dx = activation(self.backend, self.x_dims, self.narrow)
-        self.run(cudnn.INPUT_GRAD, dx, packed(w, self.narrow), packed(dy, self.narrow))
+        cdef Tensor dx = activation(self.backend, self.x_dims, self.bf16)
+        self.run(cudnn.INPUT_GRAD, dx, packed(w, self.bf16), packed(dy, self.bf16))
         return published(dx)
 
     def weight_grad(self, Tensor dy not None, Tensor x not None, Tensor out):
-        dy = packed(dy, self.narrow)
+        dy = packed(dy, self.bf16)
         cdef Tensor dw = result_for(self.backend, self.w_dims, FLOAT32, out), result = dw
         # Asking cuDNN for float32 from bfloat16 inputs takes nearly twice as long.
-        if self.narrow or not is_aligned(dw):
-            result = activation(self.backend, self.w_dims, self.narrow)
-        self.run(cudnn.WEIGHT_GRAD, packed(x, self.narrow), result, dy)
-        if not self.narrow:
+        if self.bf16 or not is_aligned(dw):
+            result = activation(self.backend, self.w_dims, self.bf16)
+        self.run(cudnn.WEIGHT_GRAD, packed(x, self.bf16), result, dy)
+        if not self.bf16:
             return result
         self.backend.convert(dw, result)
         return dw

@@ -78,7 +78,7 @@ cdef class Handle:
         cdef bint plain_a = a.is_row_major(), plain_b = b.is_row_major()
         cdef int op_a = CUBLAS_OP_N if plain_a else CUBLAS_OP_T, lda = k if plain_a else m
         cdef int op_b = CUBLAS_OP_N if plain_b else CUBLAS_OP_T, ldb = n if plain_b else k
-        cdef bint narrow = a.dtype == kBFloat16
+        cdef bint bf16 = a.dtype == kBFloat16
         cdef const void* left = a.read_pointer()
         cdef const void* right = b.read_pointer()
         cdef float* result = <float*>out.write_pointer()
@@ -87,7 +87,7 @@ cdef class Handle:
         with nogil:  # cuBLAS is column-major, so ask it for the transpose, b' a'.
             stream = self.context.begin_turn()
             status = 0 if stream == self.stream else self.use_stream(stream)
-            if narrow:
+            if bf16:
                 status = status or cublasGemmEx(
                     self.handle, op_b, op_a, n, m, k, &one, right, CUDA_R_16BF, ldb,
                     left, CUDA_R_16BF, lda, &zero, result, CUDA_R_32F, n,
@@ -99,4 +99,4 @@ cdef class Handle:
                     <const float*>left, lda, &zero, result, n,
                 )
             self.context.end_turn()
-        check(status, "cublasGemmEx" if narrow else "cublasSgemm")
+        check(status, "cublasGemmEx" if bf16 else "cublasSgemm")

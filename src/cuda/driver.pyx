@@ -67,7 +67,7 @@ cdef int check(int status, const char* call) except -1 nogil:
 cdef int announce_wait() except -1:
     step = recording()
     if step is not None:
-        step.obstruct("it waits for the GPU, or reads a value back")
+        step.fall_back("it waits for the GPU, or reads a value back")
     return 0
 
 
@@ -247,7 +247,7 @@ cdef class Event:
 cdef union Argument:
     void* pointer
     int64_t wide
-    int narrow
+    int bf16
     float real
 
 
@@ -282,7 +282,7 @@ cdef class Kernel:
         for i, argument in enumerate(arguments):
             addresses[i] = &values[i]
             if kinds[i] == b"i":
-                values[i].narrow = argument
+                values[i].bf16 = argument
             elif kinds[i] == b"l":
                 values[i].wide = argument
             elif kinds[i] == b"f":

@@ -18,7 +18,7 @@ cdef struct Update:
     void* gradient
     void* first
     void* second
-    void* narrow
+    void* bf16
     int64_t size
     int64_t first_block
 
@@ -47,10 +47,10 @@ def step(kernels, list updates, bytes rule, Tensor norm, Tensor live):
 cdef int point_at_both_precisions(Update* entry, Tensor value) except -1:
     """A bfloat16 copy is kept, since the kernel writes that too."""
     value.storage.settle()
-    cdef Storage narrow = value.storage.narrow
-    entry.value, entry.narrow = value.write_pointer(), NULL
-    if narrow is not None and value.is_whole():
-        value.storage.narrow = narrow
-        narrow.prepare_write()
-        entry.narrow = narrow.pointer
+    cdef Storage bf16 = value.storage.bf16
+    entry.value, entry.bf16 = value.write_pointer(), NULL
+    if bf16 is not None and value.is_whole():
+        value.storage.bf16 = bf16
+        bf16.prepare_write()
+        entry.bf16 = bf16.pointer
     return 0

@@ -12,7 +12,7 @@ cdef enum:
 WIDE_BYTES = WIDE  # Of a wide load.
 
 
-def is_only_narrow(Tensor x not None):
+def is_only_bf16(Tensor x not None):
     """Whether reading it in float32 would widen it."""
     x.storage.compute()
     return x.storage.owner is None
@@ -23,22 +23,22 @@ cpdef bint is_aligned(Tensor x) except -1:
     return <size_t>x.read_pointer() % WIDE == 0
 
 
-cpdef Tensor operand(Tensor x, bint narrow):
+cpdef Tensor operand(Tensor x, bint bf16):
     """Aligned, in the type that a kernel reads; a copy if need be."""
-    cdef Tensor held = x.narrowed() if narrow else x
+    cdef Tensor held = x.as_bf16() if bf16 else x
     if is_aligned(held):
         return held
-    return x.Clone().narrowed() if narrow else x.Clone()
+    return x.Clone().as_bf16() if bf16 else x.Clone()
 
 
-cpdef Tensor packed(Tensor x, bint narrow):
+cpdef Tensor packed(Tensor x, bint bf16):
     """The channels-last `operand`, or None for None."""
-    return None if x is None else operand(x.as_channels_last(), narrow)
+    return None if x is None else operand(x.as_channels_last(), bf16)
 
 
-cpdef Tensor activation(backend, tuple dims, bint narrow):
+cpdef Tensor activation(backend, tuple dims, bint bf16):
     """For a kernel to write, and then `published`."""
-    return result_for(backend, dims, BFLOAT16 if narrow else FLOAT32)
+    return result_for(backend, dims, BFLOAT16 if bf16 else FLOAT32)
 
 
 cpdef Tensor published(Tensor result):

@@ -1,5 +1,5 @@
 # cython: boundscheck=False, wraparound=False, cdivision=True
-"""The host's loops for half-precision and sparse exchange. singa.dist.transport.codec says what they do.
+"""The host's loops for half-precision and sparse exchange. `transport/codec.py` says what they do.
 
 They run beside backward, on the exchange thread alone. float16 comes as uint16.
 """
@@ -11,7 +11,7 @@ from libc.string cimport memcpy, memset
 cdef extern from "singa/half.h" nogil:
     uint32_t singa_bits(float)
     float singa_float(uint32_t)
-    void singa_narrow(const float*, uint16_t*, size_t)
+    void singa_to_half(const float*, uint16_t*, size_t)
     void singa_widen(const uint16_t*, float*, size_t)
     void singa_sum_halves(const uint16_t*, size_t, size_t, uint16_t*, size_t)
 
@@ -62,7 +62,7 @@ def find_bounds(const float[::1] values, float limit, float[::1] bounds):
             bounds[block] = singa_float(largest)
 
 
-def narrow(const float[::1] values, float limit, const float[::1] bounds, uint16_t[::1] halves):
+def to_half(const float[::1] values, float limit, const float[::1] bounds, uint16_t[::1] halves):
     cdef Py_ssize_t block, i, size
     cdef float scale
     cdef float scaled[BLOCK]
@@ -72,7 +72,7 @@ def narrow(const float[::1] values, float limit, const float[::1] bounds, uint16
             scale = power_of_two(-exponent_for(bounds[block]))
             for i in range(size):
                 scaled[i] = clipped(values[block * BLOCK + i], limit) * scale
-            singa_narrow(scaled, &halves[block * BLOCK], size)
+            singa_to_half(scaled, &halves[block * BLOCK], size)
 
 
 def widen(const uint16_t[::1] halves, const float[::1] bounds, float[::1] values):

@@ -104,8 +104,8 @@ def test_backward_by_hand_takes_a_number_or_other_unit_axes(dev):
 
 def test_gradients_pass_between_float16_and_float32(dev):
     half, single = parameter(np.float16([2]), dev), parameter([3.0], dev)
-    narrowed = autograd.cast(single, tensor.float16)
-    loss = autograd.mul(autograd.mul(autograd.relu(half), narrowed), single)
+    as_bf16 = autograd.cast(single, tensor.float16)
+    loss = autograd.mul(autograd.mul(autograd.relu(half), as_bf16), single)
     found = autograd.gradients(loss)
     assert (loss.dtype, found[half].dtype) == (tensor.float32, tensor.float16)
     assert [float(found[half]), float(found[single])] == [9, 12]

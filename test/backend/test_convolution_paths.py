@@ -100,11 +100,11 @@ def test_rounding_to_bfloat16(dev):
     values = np.concatenate([np.float32(edges), normal(100)])
     x = tensor.from_numpy(values, dev).data
     wide = x.empty_like()
-    dev.backend.convert(wide, x.narrowed())
+    dev.backend.convert(wide, x.as_bf16())
     assert_equal(wide.to_array(), rounded(values))
 
     x.copy_from_array(np.full(108, 0x7F800001, np.uint32).view(np.float32))  # The least NaN.
-    dev.backend.convert(wide, x.narrowed())
+    dev.backend.convert(wide, x.as_bf16())
     assert np.isnan(wide.to_array()).all()
 
 
@@ -151,7 +151,7 @@ def fill_the_pool_with_nan():
         ((2, 513, 4, 30), (33, 513, 5, 5), Window((5, 5), padding=(2, 2, 2, 2))),
         ((2, 64, 5, 24), (1025, 64, 3, 3), Window((3, 3), padding=(1, 1, 1, 1))),
     ],
-    ids=["narrow", "narrow groups", "low", "dilated", "one dilated cell", "odd in", "odd out"],
+    ids=["bf16", "bf16 groups", "low", "dilated", "one dilated cell", "odd in", "odd out"],
 )
 def test_bfloat16_where_onednn_has_faults(monkeypatch, x_dims, w_dims, window):
     monkeypatch.setattr(BACKEND, "precision", "bf16")

@@ -64,11 +64,11 @@ def test_a_bfloat16_copy_follows_its_weights(dev, adaptive):
     value = vector(np.r_[awkward, normal(1024), awkward].astype("f"), dev)
     gradient = vector(np.r_[np.zeros(5), normal(1024, seed=1), np.zeros(5)], dev)
     second = vector(np.ones(value.size), dev) if adaptive else None
-    before = value.narrowed().storage
+    before = value.as_bf16().storage
     dev.backend.updates.step([(value, gradient, None, second)], Rule(0.1))
     expected = empty(dev.backend, value.dims, kBFloat16)
     dev.backend.convert(expected, value)
-    narrow = value.narrowed().storage
-    assert_equal(np.array(flat(narrow, kBFloat16).read().tolist()), expected.read().tolist())
+    bf16 = value.as_bf16().storage
+    assert_equal(np.array(flat(bf16, kBFloat16).read().tolist()), expected.read().tolist())
     assert expected.read().tolist()[:5] == [0x3F80, 0x3F82, 0x3F81, 0x7FC0, 0x7F80]
-    assert (narrow is before) == (dev.id() >= 0)
+    assert (bf16 is before) == (dev.id() >= 0)

@@ -106,7 +106,7 @@ def test_what_would_be_lost_is_refused(tmp_path):
     assert not os.listdir(tmp_path)
 
 
-def test_a_replaced_layer_is_no_obstacle(tmp_path):
+def test_a_replaced_layer_is_no_problem(tmp_path):
     net, adam = trained()
     net.layers[-1] = layer.Linear(12, 4)
     train(net, adam, HOST, 1)

@@ -12,7 +12,7 @@ from support.ranks import worlds
 from singa import autograd, device, opt, tensor
 from singa._core.memory import pool_statistics
 from singa.dist.control.group import Group
-from singa.dist.step.buckets import Plan, default_groups
+from singa.dist.step.buckets import BucketPlan, default_groups
 from singa.errors import ArgumentError, DistributedError
 
 BATCH, STEPS = 4, 3
@@ -150,7 +150,7 @@ def test_a_bucket_is_updated_while_a_later_one_travels(ranks):
 )
 def test_even_a_small_network_has_two_buckets(sizes):
     parameters = [tensor.zeros((size,)) for size in sizes]
-    assert 2 <= len(Plan(parameters, list(range(len(sizes))), None).buckets) <= 4
+    assert 2 <= len(BucketPlan(parameters, list(range(len(sizes))), None).buckets) <= 4
 
 
 def test_the_last_bucket_is_short():

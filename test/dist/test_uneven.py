@@ -114,7 +114,7 @@ def classify(rank, dense):
 
 
 @worlds(2)
-def test_a_layer_that_no_rank_uses_is_no_obstacle(ranks):
+def test_a_layer_that_no_rank_uses_is_no_problem(ranks):
     def train(rank):
         sgd, layers = rank.optimizer(sync_params=False), [layer.Linear(2, 2) for _ in range(3)]
         for step in range(4):

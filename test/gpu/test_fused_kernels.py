@@ -168,12 +168,12 @@ def test_conversion_rounds_to_the_nearest_and_ties_to_even(gpu, size, layout):
     expected = rounded(x)
     x[7:9] = np.finfo("f").max, np.uint32(0x7FFFFFFF).view("f")
     expected[7:9] = np.inf, np.nan
-    np.testing.assert_array_equal(widened(raw(x, gpu, layout).narrowed()).to_array(), expected)
+    np.testing.assert_array_equal(widened(raw(x, gpu, layout).as_bf16()).to_array(), expected)
 
 
-def test_copies_and_relu_leave_a_tensor_narrow(gpu):
+def test_copies_and_relu_leave_a_tensor_in_bf16(gpu):
     x, dy = values(2, 8, 3, 5), values(2, 8, 3, 5, seed=1)
-    source, gradient = (widened(raw(each, gpu).narrowed()) for each in (x, dy))
+    source, gradient = (widened(raw(each, gpu).as_bf16()) for each in (x, dy))
     y = gpu.backend.relu(source)
     dx = UnfusedCudaBackend.relu_grad(gpu.backend, gradient, y)
     for copy in source.Clone(), source.as_row_major():

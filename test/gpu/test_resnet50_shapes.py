@@ -235,7 +235,7 @@ def test_the_tolerances_admit_their_precision_and_no_mistake():
         return (array.view(np.uint32) & 0xFFFFE000).view(np.float32)
 
     arrays, (y, *_) = convolution_case(Convolution(64, 64, 3, 1, 14), Size(2, 1, 1))
-    tf32, bf16 = (convolved(*map(narrow, arrays), 1)[0] for narrow in (cut_to_tf32, rounded))
+    tf32, bf16 = (convolved(*map(bf16, arrays), 1)[0] for bf16 in (cut_to_tf32, rounded))
     assert_within(PRODUCT_ERROR["tf32"], tf32, y, "tf32")
     assert_within(PRODUCT_ERROR["bf16"], bf16 := rounded(bf16), y, "bf16")
     with pytest.raises(AssertionError, match="too coarse"):

@@ -54,7 +54,7 @@ class Job:
 def steady_steps():
     dev, results = device.create_cuda_gpu(), {}
     widen, convert, conversions = dev.backend.widen, dev.backend.convert, []
-    dev.backend.widen = lambda narrow: conversions.append("widen") or widen(narrow)
+    dev.backend.widen = lambda bf16: conversions.append("widen") or widen(bf16)
     dev.backend.convert = lambda to, source: conversions.append(source) or convert(to, source)
     for precision in "fp32", "tf32", "bf16":
         device.set_precision(precision)

@@ -59,12 +59,12 @@ def test_adam_against_torch(dev):
 @pytest.mark.parametrize("kind", [opt.RMSProp, opt.AdaGrad, opt.Adam])
 def test_float16_takes_small_and_zero_gradients_and_they_stay(dev, kind):
     values = np.float16([1e-4, 0, 300])
-    narrow, wide = (parameter(np.ones(3), dev).to_type(d) for d in (tensor.float16, tensor.float32))
-    for each in narrow, wide:
+    bf16, wide = (parameter(np.ones(3), dev).to_type(d) for d in (tensor.float16, tensor.float32))
+    for each in bf16, wide:
         gradient = tensor.from_numpy(values, dev)
         kind(0.1, weight_decay=1e-6).apply("p", each, gradient)
         assert_equal(gradient, values)
-    assert_close(narrow, tensor.to_numpy(wide), rtol=2**-10)
+    assert_close(bf16, tensor.to_numpy(wide), rtol=2**-10)
 
 
 def test_the_counter_and_rate_as_tensors():

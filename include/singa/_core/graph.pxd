@@ -4,7 +4,7 @@ cdef class Node:
     cdef readonly list edges
     cdef readonly list outputs
     cdef readonly bint learns
-    cdef public object obstacle
+    cdef public object not_differentiable
     cdef readonly object cut
     cdef readonly long long serial
     cdef readonly long long written

@@ -1,5 +1,5 @@
 from singa._core.tensor cimport Tensor
 
-cpdef Tensor activation(backend, tuple dims, bint narrow)
-cpdef Tensor packed(Tensor x, bint narrow)
+cpdef Tensor activation(backend, tuple dims, bint bf16)
+cpdef Tensor packed(Tensor x, bint bf16)
 cpdef Tensor published(Tensor result)

@@ -7,7 +7,7 @@ cdef class Storage:
     cdef readonly long long last_write
     cdef readonly bint exported
     cdef readonly object recipe
-    cdef public Storage narrow
+    cdef public Storage bf16
     cdef public object signs
     cdef char* pointer
     cdef object pending

@@ -22,7 +22,7 @@ cdef class Tensor:
     cdef Tensor handle(self)
     cdef void become(self, Tensor other)
     cdef object own_recipe(self)
-    cpdef Tensor narrowed(self)
+    cpdef Tensor as_bf16(self)
     cpdef bint is_whole(self) except -1
     cpdef bint has_strides(self, tuple strides) except -1
     cpdef bint is_row_major(self) except -1
@@ -34,4 +34,4 @@ cpdef tuple channels_last(tuple dims)
 cdef Tensor over(Storage storage, tuple dims, int dtype, tuple strides)
 cpdef Tensor empty(backend, tuple dims, int dtype, tuple strides=*)
 cpdef Tensor result_for(backend, tuple dims, int dtype=*, Tensor out=*)
-cpdef Tensor widened(Tensor narrow)
+cpdef Tensor widened(Tensor bf16)

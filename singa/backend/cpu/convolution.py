@@ -32,9 +32,9 @@ def convolve(
         window = _without_idle_dilation(window)
     shapes = x.dims, w.dims, y.dims, window
     dense = x.dims[1] == w.dims[1] and window.dilation == (1, 1)
-    narrow = precision == "bf16" and dnnl.has_bfloat16() and _suits_bfloat16(direction, *shapes)
-    if narrow or not dense:
-        _by_dnnl(direction, x, w, y, window, bias, workers, narrow)
+    bf16 = precision == "bf16" and dnnl.has_bfloat16() and _suits_bfloat16(direction, *shapes)
+    if bf16 or not dense:
+        _by_dnnl(direction, x, w, y, window, bias, workers, bf16)
         return
     if y.dims[2] * y.dims[3] <= 4:  # oneDNN would spend its time on padding and on the weights.
         dnnl.convolve_by_pixel(direction, x, w, y, window, workers)
@@ -43,7 +43,7 @@ def convolve(
     elif direction == dnnl.INPUT_GRAD and _fills_vectors_badly(*shapes):
         _by_patches(x, w, y, window, workers)
     else:
-        _by_dnnl(direction, x, w, y, window, bias, workers, narrow)
+        _by_dnnl(direction, x, w, y, window, bias, workers, bf16)
         return
     if bias is not None:
         loops.add_bias(y, bias, y, threads())
@@ -69,7 +69,7 @@ def _suits_bfloat16(direction: int, x: Shape, w: Shape, y: Shape, window: Window
 
 def _by_dnnl(
     direction: int, x: Raw, w: Raw, y: Raw, window: Window, bias: Raw | None, workers: int,
-    narrow: bool,
+    bf16: bool,
 ) -> None:  # fmt: skip
     skips_pixels = window.kernel == (1, 1) != window.stride and not any(window.padding)
     if direction == dnnl.WEIGHT_GRAD and skips_pixels and w.dims[1] % 16:
@@ -77,10 +77,10 @@ def _by_dnnl(
         gathered = x.backend.result((*x.dims[:2], *y.dims[2:]))
         gathered.write()[...] = x.read()[:, :, :: window.stride[0], :: window.stride[1]]
         x, window = gathered, Window((1, 1))
-    plan = _plan(direction, x.dims, w.dims, y.dims, window, bias is not None, workers, narrow)
-    if narrow:  # The plan rounds the weights as it lays them out, and its results are float32.
-        x = x if direction == dnnl.INPUT_GRAD else x.narrowed()
-        y = y if direction == dnnl.FORWARD else y.narrowed()
+    plan = _plan(direction, x.dims, w.dims, y.dims, window, bias is not None, workers, bf16)
+    if bf16:  # The plan rounds the weights as it lays them out, and its results are float32.
+        x = x if direction == dnnl.INPUT_GRAD else x.as_bf16()
+        y = y if direction == dnnl.FORWARD else y.as_bf16()
     plan(x, w, y, bias)
 
 

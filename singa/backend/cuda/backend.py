@@ -75,7 +75,7 @@ class UnfusedCudaBackend(CudaChannels, CudaPooling, CudaOrdered):
             return super().matmul(a, b, out)
         out = result_for(self, (a.dims[0], b.dims[1]), kFloat32, out)
         if self.mixed:
-            a, b = a.narrowed(), b.narrowed()
+            a, b = a.as_bf16(), b.as_bf16()
         self._cublas.matmul(a, b, out)
         return out
 
@@ -138,8 +138,8 @@ class CudaBackend(Fusion, UnfusedCudaBackend):
     flow_sum = staticmethod(channels.bias_grad)
 
     def flow(self, recipe: Flow) -> Raw:
-        narrow = len(recipe.dims) == 4 and self.mixed
-        return self.gated_sum(recipe.first, recipe.second, recipe.gate, narrow)
+        bf16 = len(recipe.dims) == 4 and self.mixed
+        return self.gated_sum(recipe.first, recipe.second, recipe.gate, bf16)
 
 
 @lru_cache(maxsize=1024)

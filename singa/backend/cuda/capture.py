@@ -76,7 +76,7 @@ class Graph:
         for storage in work.used:
             storage.settle()
         for storage, twin in work.twins_before:
-            if storage.narrow is not twin:  # The program has written to it.
+            if storage.bf16 is not twin:  # The program has written to it.
                 backend.convert(flat(twin, kBFloat16), flat(storage, kFloat32))
                 _pair(storage, twin)
         for storage in work.written:
@@ -97,7 +97,7 @@ class Graph:
 
 def _pair(storage: Storage, twin: Storage) -> None:
     if not storage.exported:
-        storage.narrow = twin
+        storage.bf16 = twin
 
 
 class CaptureFailed(DeviceError):
@@ -105,7 +105,7 @@ class CaptureFailed(DeviceError):
 
 
 class Capture(Recording):
-    """At an obstacle it launches what it has so far, and the step goes on eagerly from there."""
+    """To fall back it launches what it has so far, and the step goes on eagerly from there."""
 
     def __init__(
         self, rehearsal: Recording, known: Iterable[Storage], changes: Callable[[], str | None]
@@ -121,7 +121,7 @@ class Capture(Recording):
         for storage in list(rehearsal.written):
             storage.compute_readers()
         storages = {*rehearsal.used, *rehearsal.created, *known, self._table.storage}
-        self._twins = {each: each.narrow for each in storages if each.narrow is not None}
+        self._twins = {each: each.bf16 for each in storages if each.bf16 is not None}
         self._expected = storages.union(self._twins.values())
         self._memory: list[Any] = []
         self._finishers: list[Callable[[], None]] = []
@@ -182,10 +182,10 @@ class Capture(Recording):
             raise CaptureFailed(str(error)) from error
         finally:
             for storage in self._expected:
-                if storage.narrow in self.created:  # It is in memory that replays write over.
-                    storage.narrow = None
+                if storage.bf16 in self.created:  # It is in memory that replays write over.
+                    storage.bf16 = None
         before = [(each, twin) for each, twin in self._twins.items() if twin in self.used]
-        after = [(each, each.narrow) for each in written if each.narrow is not None]
+        after = [(each, each.bf16) for each in written if each.bf16 is not None]
         used += [each for each, _ in before if each not in self.used]
         memory, self._memory = self._memory, []
         self._expected, self._twins = set(), {}
@@ -194,8 +194,8 @@ class Capture(Recording):
             self.actions, self._table, self._launched,
         )  # fmt: skip
 
-    def obstruct(self, reason: str) -> None:
-        super().obstruct(reason)
+    def fall_back(self, reason: str) -> None:
+        super().fall_back(reason)
         if self.capturing:
             self.finish()
             assert self.graph is not None
@@ -203,7 +203,7 @@ class Capture(Recording):
 
     def _meet(self, storage: Storage) -> None:
         if storage not in self._expected or not storage.settled:
-            self.obstruct("it uses other tensors at each call")
+            self.fall_back("it uses other tensors at each call")
         super()._meet(storage)
 
     def keep_out(self, backend: ArrayBackend) -> None:
@@ -220,7 +220,7 @@ class Capture(Recording):
     def note_upload(self, pinned: Any, nbytes: int) -> None:
         super().note_upload(pinned, nbytes)
         if self.uploads != self._uploads_due[: len(self.uploads)]:
-            self.obstruct("it uploads host data that changes")
+            self.fall_back("it uploads host data that changes")
         elif self.capturing:
             self._memory.append(pinned)
 
@@ -240,5 +240,5 @@ class Capture(Recording):
 
     def _place(self, start: int, nbytes: int) -> Raw | None:
         if start + nbytes > self._table.MemSize():
-            self.obstruct("it does other work at each call")
+            self.fall_back("it does other work at each call")
         return self._table.window(start // 4, (nbytes // 4,)) if self.capturing else None

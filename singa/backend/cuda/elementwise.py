@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from singa._core.operands import is_aligned, is_only_narrow, operand, published
+from singa._core.operands import is_aligned, is_only_bf16, operand, published
 from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import empty, kBFloat16, kFloat16, kFloat32, tunable
 from singa.backend.cuda import grids
@@ -50,7 +50,7 @@ class CudaElements(CupyBackend):
 
     def convert(self, target: Raw, source: Raw) -> None:
         wide = is_aligned(target) and is_aligned(source)
-        variant = Variant.dividing(target.size if wide else 1, narrow=True)
+        variant = Variant.dividing(target.size if wide else 1, bf16=True)
         kernels, count = self.kernels_for[variant], target.size // variant.width
         kernel = kernels.to_float if source.dtype == kBFloat16 else kernels.from_float
         kernel(count, source, target, count)
@@ -58,15 +58,15 @@ class CudaElements(CupyBackend):
     def copy(self, target: Raw, source: Raw) -> None:
         words = target.dtype == source.dtype != kFloat16
         apart = source.storage is not target.storage
-        narrow = apart and is_only_narrow(source)
+        bf16 = apart and is_only_bf16(source)
         if words and _in_step(target, source):
-            if narrow:
-                return self.convert(target, source.narrowed())
+            if bf16:
+                return self.convert(target, source.as_bf16())
             self.kernels.copy_alike(grids.packs(target), source, target, target.size)
         elif words and len(target.dims) <= 4 and apart:
             walk = grids.walk(target.dims, target.strides, source.strides)
-            kernel = self.kernels.copy_widening if narrow else self.kernels.copy
-            kernel(target.size, source.narrowed() if narrow else source, target, target.size, walk)
+            kernel = self.kernels.copy_widening if bf16 else self.kernels.copy
+            kernel(target.size, source.as_bf16() if bf16 else source, target, target.size, walk)
         else:
             super().copy(target, source)
 
@@ -93,8 +93,8 @@ class CudaElements(CupyBackend):
     def relu(self, x: Raw) -> Raw:
         if not tunable(x):
             return super().relu(x)
-        variant = Variant.dividing(x.size, is_only_narrow(x))
-        x = operand(x, variant.narrow)
+        variant = Variant.dividing(x.size, is_only_bf16(x))
+        x = operand(x, variant.bf16)
         y, count = x.empty_like(), x.size // variant.width
         self.kernels_for[variant].relu(count, x, y, count)
         return published(y)
@@ -103,13 +103,13 @@ class CudaElements(CupyBackend):
         if not tunable(dy, y):
             return super().relu_grad(dy, y)
         dy = dy.with_strides(y.strides)
-        return self.gated_sum(dy, None, y, is_only_narrow(dy) and is_only_narrow(y))
+        return self.gated_sum(dy, None, y, is_only_bf16(dy) and is_only_bf16(y))
 
-    def gated_sum(self, first: Raw, second: Raw | None, gate: Raw | None, narrow: bool) -> Raw:
+    def gated_sum(self, first: Raw, second: Raw | None, gate: Raw | None, bf16: bool) -> Raw:
         """first + second where gate > 0, and otherwise 0. All have one layout."""
-        variant = Variant.dividing(first.size, narrow)
-        y = empty(self, first.dims, kBFloat16 if narrow else kFloat32, first.strides)
-        inputs = [each and operand(each, narrow) for each in (first, second, gate)]
+        variant = Variant.dividing(first.size, bf16)
+        y = empty(self, first.dims, kBFloat16 if bf16 else kFloat32, first.strides)
+        inputs = [each and operand(each, bf16) for each in (first, second, gate)]
         count = y.size // variant.width
         self.kernels_for[variant].gated_sum(count, *inputs, y, count)
         return published(y)

@@ -13,13 +13,13 @@ _SCALARS = {"int": "i", "long long": "l", "float": "f"}
 class Variant(NamedTuple):
     """What a file that includes element.cuh is compiled for."""
 
-    narrow: bool  # bfloat16 activations, rather than float32
+    bf16: bool  # bfloat16 activations, rather than float32
     width: int  # The elements of one access.
 
     @staticmethod
-    def dividing(length: int, narrow: bool) -> "Variant":
+    def dividing(length: int, bf16: bool) -> "Variant":
         """The widest whose width divides this length."""
-        wide, single = VARIANTS[2:] if narrow else VARIANTS[:2]
+        wide, single = VARIANTS[2:] if bf16 else VARIANTS[:2]
         return single if length % wide.width else wide
 
 
@@ -30,7 +30,7 @@ def sources(variant: Variant = VARIANTS[0]) -> dict[str, str]:
     """The whole text of each kernel file, by its name."""
     folder = Path(driver.__file__).with_name("kernels")
     common = (folder / "common.cuh").read_text()
-    element = f"#define NARROW {variant.narrow:d}\n#define WIDTH {variant.width}\n"
+    element = f"#define BF16 {variant.bf16:d}\n#define WIDTH {variant.width}\n"
     element += (folder / "element.cuh").read_text()
     return {
         file.name: common + file.read_text().replace('#include "element.cuh"', element)

@@ -82,7 +82,7 @@ class CupyBackend(ArrayBackend):
     def allocate_when_short(self, nbytes: int, allocate: Callable[[int], Any] | None = None) -> Any:
         """Give up all memory that can be done without, and try again."""
         if step := recording():
-            step.obstruct("the GPU has too little memory for it")
+            step.fall_back("the GPU has too little memory for it")
         self._uploader.release()
         self.release_graphs()
         gc.collect()
@@ -155,7 +155,7 @@ class CupyBackend(ArrayBackend):
 
     def _wait_out_exchanges(self) -> None:
         if step := recording():
-            step.obstruct("it waits for the GPU, or reads a value back")
+            step.fall_back("it waits for the GPU, or reads a value back")
         if self.wait_for is not None:
             self.wait_for(driver.Event(self.context, self.stream.ptr).query)
 

@@ -11,12 +11,12 @@ from singa.backend.cuda.elementwise import CudaElements
 from singa.backend.settings import Shape, Window
 
 
-class _Plan:
+class _Launches:
     """What the shapes decide. A thread takes one access of the tensor that its kernel writes."""
 
     def __init__(self, backend: CudaElements, x_dims: Shape, window: Window, _: str) -> None:
         """The last argument is the backend's precision, for the cache to tell apart."""
-        self.narrow, width = variant = backend.variant_for(x_dims)
+        self.bf16, width = variant = backend.variant_for(x_dims)
         self.kernels = backend.kernels_for[variant]
         self.y_dims = y_dims = window.output_shape(x_dims, x_dims[1])
         self.x_threads, self.y_threads = math.prod(x_dims) // width, math.prod(y_dims) // width
@@ -27,7 +27,7 @@ class _Plan:
         self.pooling = struct.pack("11i", *sizes)  # The Pooling of pooling.cu.
 
 
-_plan = lru_cache(maxsize=1024)(_Plan)
+_plan = lru_cache(maxsize=1024)(_Launches)
 
 
 class CudaPooling(CudaElements):
@@ -40,8 +40,8 @@ class CudaPooling(CudaElements):
             return y.AsType(kFloat16), winners
         plan = _plan(self, x.dims, window, self.precision)
         winners, count = empty(self, plan.winners_dims, kInt), plan.y_threads
-        y = activation(self, plan.y_dims, plan.narrow)
-        plan.kernels.max_pool(count, packed(x, plan.narrow), y, winners, count, plan.pooling)
+        y = activation(self, plan.y_dims, plan.bf16)
+        plan.kernels.max_pool(count, packed(x, plan.bf16), y, winners, count, plan.pooling)
         return published(y), winners
 
     def max_pool_grad(self, dy: Raw, winners: Raw, x_dims: Shape, window: Window) -> Raw:
@@ -50,22 +50,22 @@ class CudaPooling(CudaElements):
         if dy.dtype != kFloat32:
             return self.max_pool_grad(dy.AsType(kFloat32), winners, x_dims, window).AsType(dy.dtype)
         plan = _plan(self, x_dims, window, self.precision)
-        dx, count = activation(self, x_dims, plan.narrow), plan.x_threads
-        plan.kernels.max_pool_grad(count, packed(dy, plan.narrow), winners, dx, count, plan.pooling)
+        dx, count = activation(self, x_dims, plan.bf16), plan.x_threads
+        plan.kernels.max_pool_grad(count, packed(dy, plan.bf16), winners, dx, count, plan.pooling)
         return published(dx)
 
     def avg_pool(self, x: Raw, window: Window) -> Raw:
         if not tunable(x):
             return super().avg_pool(x, window)
         plan = _plan(self, x.dims, window, self.precision)
-        y, count = activation(self, plan.y_dims, plan.narrow), plan.y_threads
-        plan.kernels.avg_pool(count, packed(x, plan.narrow), y, count, plan.pooling)
+        y, count = activation(self, plan.y_dims, plan.bf16), plan.y_threads
+        plan.kernels.avg_pool(count, packed(x, plan.bf16), y, count, plan.pooling)
         return published(y)
 
     def avg_pool_grad(self, dy: Raw, x_dims: Shape, window: Window) -> Raw:
         if not tunable(dy):
             return super().avg_pool_grad(dy, x_dims, window)
         plan = _plan(self, x_dims, window, self.precision)
-        dx, count = activation(self, x_dims, plan.narrow), plan.x_threads
-        plan.kernels.avg_pool_grad(count, packed(dy, plan.narrow), dx, count, plan.pooling)
+        dx, count = activation(self, x_dims, plan.bf16), plan.x_threads
+        plan.kernels.avg_pool_grad(count, packed(dy, plan.bf16), dx, count, plan.pooling)
         return published(dx)

@@ -39,7 +39,7 @@ class Recording:
         """`changes` says what the step has changed on the host so far, if anything."""
         self.backend = backend
         """The step's GPU. Without tensors as arguments, that is the first one that it uses."""
-        self.obstacle: str | None = None
+        self.fallback_reason: str | None = None
         """The first reason why no graph can stand for the step."""
         self.created: WeakSet[Storage] = WeakSet()
         self.used: WeakSet[Storage] = WeakSet()
@@ -56,9 +56,9 @@ class Recording:
         self._changes = changes
         self._aside = False
 
-    def obstruct(self, reason: str) -> None:
+    def fall_back(self, reason: str) -> None:
         """Call this before doing what a graph cannot. The step then goes on eagerly."""
-        self.obstacle = self.obstacle or reason
+        self.fallback_reason = self.fallback_reason or reason
 
     # From the gate and the backend.
 
@@ -68,13 +68,13 @@ class Recording:
             if access == CREATE:
                 self.created.add(storage)
             elif not self._aside and storage not in self.created:
-                self.obstruct("it uses a tensor that is on the host")
+                self.fall_back("it uses a tensor that is on the host")
             return
         self.backend = self.backend or backend
         if backend is not self.backend:
-            self.obstruct("it uses more than one GPU")
+            self.fall_back("it uses more than one GPU")
         elif self._aside:
-            self.obstruct("its optimizer's step_counter or lr_value is on the GPU")
+            self.fall_back("its optimizer's step_counter or lr_value is on the GPU")
         elif access == CREATE:
             self.created.add(storage)
         elif storage not in self.created:
@@ -136,7 +136,7 @@ class Recording:
             value = make()
             change = None if purpose is None or purpose in self._lives else self._changes()
         if change:
-            self.obstruct(f"it changes {change}")
+            self.fall_back(f"it changes {change}")
         if purpose not in self._lives:
             packed = pack(value)
             live = _Live(value, self._place(len(self.live_table), len(packed)))
@@ -146,7 +146,7 @@ class Recording:
                 return live
             self._lives[purpose] = live
         elif self._lives[purpose].value != value:
-            self.obstruct("it changes its optimizer's settings")
+            self.fall_back("it changes its optimizer's settings")
         return value, self._lives[purpose].place if self.capturing else None
 
     def _place(self, start: int, nbytes: int) -> Raw | None:

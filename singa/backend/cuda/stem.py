@@ -44,14 +44,14 @@ class StemPasses(Passes):
         self._kernels = backend.kernels_for[self._variant]
 
     def forward(self, x: Raw, w: Raw) -> Raw:
-        y = activation(self.backend, self.y_dims, self.narrow)
+        y = activation(self.backend, self.y_dims, self.bf16)
         images, weights = self._images(x), self._blocks(w, (0, 0), self._over_blocks.w_dims)
         self._over_blocks.run(cudnn.FORWARD, images, weights, y)
         return published(y)
 
     def weight_grad(self, dy: Raw, x: Raw, out: Raw | None) -> Raw:
-        dy, dw = packed(dy, self.narrow), self.backend.result(self.w_dims, out=out)
-        blocks = activation(self.backend, self._over_blocks.w_dims, self.narrow)
+        dy, dw = packed(dy, self.bf16), self.backend.result(self.w_dims, out=out)
+        blocks = activation(self.backend, self._over_blocks.w_dims, self.bf16)
         self._over_blocks.run(cudnn.WEIGHT_GRAD, self._images(x), blocks, dy)
         self._kernels.depth_to_space(dw.size, blocks, dw, dw.size, _shapes(dw, (0, 0), blocks))
         return dw
@@ -60,7 +60,7 @@ class StemPasses(Passes):
         return self._blocks(x, self.window.padding[0::2], self._over_blocks.x_dims)
 
     def _blocks(self, pixels: Raw, corner: Shape, dims: Shape) -> Raw:
-        blocks = activation(self.backend, dims, self.narrow)
+        blocks = activation(self.backend, dims, self.bf16)
         count = blocks.size // self._variant.width
         self._kernels.space_to_depth(count, pixels, blocks, count, _shapes(pixels, corner, blocks))
         return blocks

@@ -56,7 +56,7 @@ class Bucket:
         values = [each.data for each in parameters]
         self._parameters, self.group = list(map(weakref.ref, parameters)), group
         self.size = sum(value.size for value in values)
-        self.narrow = [value.dtype == kFloat16 for value in values]
+        self.is_half = [value.dtype == kFloat16 for value in values]
         self.buffer, starts = lay_out(values, kFloat32, BLOCK)
         self.windows = [
             self.buffer.window(start, value.dims, value.strides)
@@ -73,7 +73,7 @@ class Bucket:
         return list(zip(self.parameters, self.windows, strict=True))
 
 
-class Plan:
+class BucketPlan:
     def __init__(
         self, parameters: Sequence[Tensor], numbers: list[int], threshold: float | None
     ) -> None:

@@ -52,7 +52,7 @@ class Replicas:
         self._settled: WeakIdDict[Tensor, None] = WeakIdDict()
         """Those two, and all else that the ranks have compared."""
         self._searched_at: int | None = None
-        self._births_before = serials.count
+        self._serials_before = serials.count
         self._warned = False
 
     def number(self, parameter: Tensor) -> int:
@@ -114,7 +114,7 @@ class Replicas:
         """Once in a backward pass, though `update` adopts its parameters one by one."""
         if not self._sync or self._searched_at == Group.step:
             return []
-        if self._searched_at is not None and not any(p.birth and p.birth[1] for p in parameters):
+        if self._searched_at is not None and not any(p.serial and p.serial[1] for p in parameters):
             return []  # They belong to no layer, and a program may make such in every step.
         self._searched_at = Group.step
         networks = (each.without(self._settled) for each in self._around(parameters))
@@ -147,14 +147,14 @@ class Replicas:
             )
 
     def _identities(self, parameters: list[Tensor]) -> list[str]:
-        """Their births, counted from the start, from this object's creation, and from now.
+        """Their serials, counted from the start, from this object's creation, and from now.
 
         Any may agree, since one rank may have built models of its own in between.
         """
-        births = [each.birth for each in parameters]
+        numbers = [each.serial for each in parameters]
         return [
-            fingerprint([birth and (birth[0] - origin, birth[1]) for birth in births])
-            for origin in (0, self._births_before, serials.count)
+            fingerprint([serial and (serial[0] - origin, serial[1]) for serial in numbers])
+            for origin in (0, self._serials_before, serials.count)
         ]
 
 

@@ -12,7 +12,7 @@ from singa._core.storage import recording
 from singa._core.tensor import Tensor as Raw
 from singa.dist.collectives import Collectives
 from singa.dist.control.group import Group, Round
-from singa.dist.step.buckets import Bucket, Plan
+from singa.dist.step.buckets import Bucket, BucketPlan
 from singa.dist.step.consistency import Consistency, Settings, norm_of
 from singa.dist.step.replicas import Replicas
 from singa.dist.transport.exchanges import Described
@@ -68,7 +68,7 @@ class Step(NamedTuple):
             bucket.buffer.storage.settle()
         with timing.operation("update"):
             # float16 may hold a mean and not the sum.
-            if scale != 1 and any(any(bucket.narrow) for bucket in buckets):
+            if scale != 1 and any(any(bucket.is_half) for bucket in buckets):
                 for bucket in buckets:
                     bucket.buffer *= scale
                 scale = 1
@@ -83,14 +83,14 @@ class Strategy(ABC):
     keeps_ranks_alike = True
 
     @abstractmethod
-    def describe(self, plan: Plan) -> str:
+    def describe(self, plan: BucketPlan) -> str:
         """Everything about this step, beside the plan, that the ranks must agree on."""
 
     @abstractmethod
     def filled(self, bucket: Bucket, step: Step) -> None:
         """Backward has computed this bucket's gradients, and needs its parameters no more."""
 
-    def finish(self, plan: Plan, step: Step) -> None:
+    def finish(self, plan: BucketPlan, step: Step) -> None:
         """Backward has ended, and all parameters are prepared."""
         step.update(plan.buckets, 1 / step.ranks)
 
@@ -108,7 +108,7 @@ class Taken(NamedTuple):
 class Scheduler:
     def __init__(self, collectives: Collectives, replicas: Replicas) -> None:
         self._collectives, self._replicas = collectives, replicas
-        self._plans: dict[Any, Plan] = {}
+        self._plans: dict[Any, BucketPlan] = {}
         self.last: Taken | None = None
         """The last step, or None if `repeat` cannot stand for it."""
         self.consistency = Consistency(collectives.group)
@@ -153,10 +153,10 @@ class Scheduler:
             sent = stats.exchanges - exchanges, stats.bytes_sent - bytes_sent
             self.last = Taken(topic, *sent, updater.settings, plan.references)
 
-    def _all_are_finite(self, plan: Plan) -> bool:
+    def _all_are_finite(self, plan: BucketPlan) -> bool:
         """Every rank's own gradients, before any has gone into a residual or a parameter."""
         if recorded := recording():
-            recorded.obstruct("its optimizer has skip_nonfinite, which the host decides")
+            recorded.fall_back("its optimizer has skip_nonfinite, which the host decides")
         own = math.isfinite(norm_of(plan.windows))
         vote = self._collectives.group.propose("a check for NaN", own, optional=True)
         with self._collectives.stats.waiting():
@@ -187,13 +187,13 @@ class Scheduler:
         stats.exchanges += taken.exchanges
         stats.bytes_sent += taken.bytes_sent
 
-    def _plan(self, parameters: Sequence[Tensor], threshold: float | None) -> Plan:
+    def _plan(self, parameters: Sequence[Tensor], threshold: float | None) -> BucketPlan:
         """A plan goes when one of its parameters does, so their ids are safe in its key."""
         values = [each.data for each in parameters]
         key = threshold, *map(id, parameters), *map(_LAYOUT, values)
         plan = self._plans.pop(key, None)
         if plan is None:
-            plan = Plan(parameters, list(map(self._replicas.number, parameters)), threshold)
+            plan = BucketPlan(parameters, list(map(self._replicas.number, parameters)), threshold)
             forget = partial(_forget_plan, weakref.ref(self), key)
             plan.references = [weakref.ref(each, forget) for each in parameters]
             self.consistency.postpone()  # The ranks may not have adopted rank 0's values yet.

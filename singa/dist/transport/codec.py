@@ -38,7 +38,7 @@ class Codec(ABC):
         """Each block's largest finite magnitude, after clipping to the limit."""
 
     @abstractmethod
-    def narrow(self, values: Vector, limit: float, bounds: Vector, halves: Vector) -> None:
+    def to_half(self, values: Vector, limit: float, bounds: Vector, halves: Vector) -> None:
         """Clip, scale by the power of two that puts the block's bound high in float16, round."""
 
     @abstractmethod
@@ -99,8 +99,8 @@ class HostCodec(Codec):
     def find_bounds(self, values: Vector, limit: float, bounds: Vector) -> None:
         codec.find_bounds(values, limit, bounds)
 
-    def narrow(self, values: Vector, limit: float, bounds: Vector, halves: Vector) -> None:
-        codec.narrow(values, limit, bounds, halves.view(np.uint16))
+    def to_half(self, values: Vector, limit: float, bounds: Vector, halves: Vector) -> None:
+        codec.to_half(values, limit, bounds, halves.view(np.uint16))
 
     def widen(self, halves: Vector, bounds: Vector, values: Vector) -> None:
         codec.widen(halves.view(np.uint16), bounds, values)

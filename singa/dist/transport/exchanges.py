@@ -29,8 +29,8 @@ def from_description(description: Sequence[Any]) -> Described:
     name, *settings = description
     if name == "sparse":
         spars, top, size = settings
-        return Sparse(Selection(spars, top), size)
-    return Half() if name == "half" else dense
+        return SparseSum(Selection(spars, top), size)
+    return HalfSum() if name == "half" else dense
 
 
 class _Dense:
@@ -45,7 +45,7 @@ dense = _Dense()
 
 
 @dataclass(frozen=True)
-class Half:
+class HalfSum:
     """float32 values, clipped to the limit, travel as float16.
 
     The ranks first sum their largest magnitudes, block by block. No partial sum can exceed that
@@ -60,7 +60,7 @@ class Half:
         halves = codec.new(values.size, kFloat16)
         codec.find_bounds(values, self.limit, bounds)
         link.sum(bounds)
-        codec.narrow(values, self.limit, bounds, halves)
+        codec.to_half(values, self.limit, bounds, halves)
         link.sum(halves)
         codec.widen(halves, bounds, values)
 
@@ -95,7 +95,7 @@ class Selection(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Sparse:
+class SparseSum:
     """Sum what each rank selects of `values + residual`; the rest stays in `residual`."""
 
     selection: Selection

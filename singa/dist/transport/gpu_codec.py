@@ -54,8 +54,8 @@ class GpuCodec(Codec):
     def find_bounds(self, values: Raw, limit: float, bounds: Raw) -> None:
         self._kernels.find_bounds(bounds.size * _WARP, values, bounds, values.size, limit)
 
-    def narrow(self, values: Raw, limit: float, bounds: Raw, halves: Raw) -> None:
-        self._kernels.narrow(values.size, values, bounds, halves, values.size, limit)
+    def to_half(self, values: Raw, limit: float, bounds: Raw, halves: Raw) -> None:
+        self._kernels.to_half(values.size, values, bounds, halves, values.size, limit)
 
     def widen(self, halves: Raw, bounds: Raw, values: Raw) -> None:
         self._kernels.widen(values.size, halves, bounds, values, values.size)

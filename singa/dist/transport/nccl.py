@@ -124,15 +124,15 @@ class NcclTransport(Transport):
                 self._group.propose(agreement.topic, optional=True).values()
         self._agreement = agreement
 
-    def vote(self, topic: str, wish: str) -> list[str | None]:
-        """Every rank's wish for the step with this topic, or None from those that have begun it.
+    def vote(self, topic: str, vote: str) -> list[str | None]:
+        """Every rank's vote for the step with this topic, or None from those that have begun it.
 
         NCCL needs all ranks to capture a collective, or to replay that capture, or to do neither.
         """
-        wishes = self._group.propose(topic, wish, optional=True).values()
+        votes = self._group.propose(topic, vote, optional=True).values()
         if self._running:  # A graph's exchanges are not on our stream, so they do not queue there.
             self._running[-1].wait()
-        return [each if isinstance(each, str) else None for each in wishes]
+        return [each if isinstance(each, str) else None for each in votes]
 
     def _join(self) -> None:
         """Whatever has forked from a capture must join it, even half an exchange."""
@@ -150,7 +150,7 @@ class NcclTransport(Transport):
     def _wait_to_read(self, stats: Stats) -> None:
         """In the middle of an exchange, which is not yet among the running ones."""
         if step := recording():
-            step.obstruct("its exchange reads a value back")
+            step.fall_back("its exchange reads a value back")
         queued = driver.Event(self._context, self._context.stream)
         self._running.append(_StreamWork(self._backend.context, queued, []))
         with stats.waiting():

@@ -14,26 +14,26 @@ _CLOCK_ROUNDS = 16
 _EVENTS_PER_MESSAGE = 32  # MPI delivers a short message without waiting for its sender again.
 
 
-def wish() -> list[str] | None:
+def requested() -> list[str] | None:
     """What this rank tells the others at start-up."""
     recorder = timing.timeline()
     return [recorder.file.path, recorder.file.run] if recorder else None
 
 
-def begin(group: Group, hosts: Sequence[str], first_wish: Sequence[str] | None) -> None:
-    if first_wish is None:
+def begin(group: Group, hosts: Sequence[str], first_request: Sequence[str] | None) -> None:
+    if first_request is None:
         timing.record_to(None)
         return
     from singa.profiling import timeline
 
-    recorder = timing.timeline() or timing.record_to(first_wish[0])
+    recorder = timing.timeline() or timing.record_to(first_request[0])
     assert recorder
     offset = _clock_offset(group) if len(set(hosts)) > 1 else 0
     place = (
         group.rank,
         group.size,
         group.history.hosts[group.rank],
-        timeline.TraceFile(*first_wish),
+        timeline.TraceFile(*first_request),
     )
     if hosts[group.rank] == hosts[0]:
         recorder.become_rank(*place)

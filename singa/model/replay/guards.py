@@ -81,7 +81,7 @@ class Guards:
         self.storages: set[Storage] = set()
         self.optimizers: list[Optimizer] = []
         self.distributed: list[DistOpt] = []
-        self.obstacle: str | None = None
+        self.fallback_reason: str | None = None
         self.large_array: str | None = None
         """The path of a host array or a container whose values are not watched."""
         self._names, self._programs_names = set(_ALWAYS_CALLED), set[str]()
@@ -164,7 +164,7 @@ class Guards:
 
     def _visit_generator(self, path: str, generator: Any) -> None:
         if isinstance(generator, random.SystemRandom):
-            self.obstacle = f"it draws random numbers on the host, from {path}"
+            self.fallback_reason = f"it draws random numbers on the host, from {path}"
         else:
             what = f"{path}, by drawing random numbers on the host"
             self.settings.add_derived(what, partial(pickle.dumps, generator))
@@ -174,7 +174,9 @@ class Guards:
         if not isinstance(optimizer, FusedOptimizer) or any(
             getattr(kind, name) is not getattr(FusedOptimizer, name) for name in _OPTIMIZER_METHODS
         ):
-            self.obstacle = f"its optimizer, {kind.__name__}, takes its steps in Python of its own"
+            self.fallback_reason = (
+                f"its optimizer, {kind.__name__}, takes its steps in Python of its own"
+            )
             return
         self.optimizers.append(optimizer)
         self.state.add_derived(f"the settings of {path}", optimizer.shape_of_step)
@@ -275,7 +277,7 @@ class Guards:
     def _conclude(self) -> None:
         names = self._programs_names
         if self._iterators and "next" in names:
-            self.obstacle = f"it advances the iterator {self._iterators[0]}"
+            self.fallback_reason = f"it advances the iterator {self._iterators[0]}"
         if "hasattr" in names or names & _BY_COMPUTED_NAME:
             for path, holder, _ in self._holders:
                 if _is_programs(holder):

@@ -29,7 +29,9 @@ class _Result:
         self._raw, self._requires_grad, self._origin = y.data, y.requires_grad, None
         if learns(y):
             node = Node(Operator("a step in graph mode"), [], [y.data], learns=True)
-            node.obstacle = "a replay keeps nothing for a later backward pass; use use_graph=False"
+            node.not_differentiable = (
+                "a replay keeps nothing for a later backward pass; use use_graph=False"
+            )
             self._origin = Origin(node, 0)
 
     def copy(self) -> Tensor:
@@ -46,14 +48,14 @@ class _Tensors(NamedTuple):
     results: Any
 
 
-class Plan:
-    """Each method takes the step once. Afterwards `obstacle` may say why it has no future."""
+class Replay:
+    """Each method takes the step once. Afterwards `fallback_reason` may forbid a replay."""
 
     def __init__(self, step: Callable[..., Any], call: Call) -> None:
         self._step = step
         self.guards = Guards(step, call.objects)
         self.ranks = Ranks(self.guards.distributed)
-        self.obstacle: str | None = None
+        self.fallback_reason: str | None = None
         self.graph: Graph | None = None
         self.rehearsal = Recording(call.backend, self.guards.settings.change)
         self._writes_inputs = False
@@ -62,7 +64,7 @@ class Plan:
     def rehearse(self, call: Call) -> Any:
         rehearsal, handles = self.rehearsal, _handles_of(call.inputs, call.args, call.kwargs)
         if not start_recording(rehearsal):
-            self.obstacle = "another thread is recording a step"
+            self.fallback_reason = "another thread is recording a step"
             return self._step(*call.args, **call.kwargs)
         try:
             with _counting_passes() as passes:
@@ -74,9 +76,9 @@ class Plan:
         for storage in own - self.guards.storages:
             rehearsal.used.discard(storage)
             rehearsal.written.discard(storage)
-        self.obstacle = (
-            self.guards.obstacle
-            or rehearsal.obstacle
+        self.fallback_reason = (
+            self.guards.fallback_reason
+            or rehearsal.fallback_reason
             or self.ranks.after_rehearsal(rehearsal)
             or self._effect(handles)
             or self._unwatched(call)
@@ -131,15 +133,17 @@ class Plan:
                 capture.finish()
         except BaseException as error:
             if capture.graph is not None or not _is_refusal(error):
-                capture.obstruct("it raised an exception")  # What it did until then, it has done.
+                capture.fall_back("it raised an exception")  # What it did until then, it has done.
                 self._return_inputs(call, inputs, capture)
                 raise
             capture.abandon()
-            self.obstacle = f"its capture failed ({type(error).__name__}: {error})"
+            self.fallback_reason = f"its capture failed ({type(error).__name__}: {error})"
         else:
             self._return_inputs(call, inputs, capture)
-            self.obstacle = capture.obstacle or self._effect(handles) or _unfit(results, True)
-            if self.obstacle:
+            self.fallback_reason = (
+                capture.fallback_reason or self._effect(handles) or _unfit(results, True)
+            )
+            if self.fallback_reason:
                 return results
             assert capture.graph is not None
             self.graph, self._training_after = capture.graph, mode.snapshot()
@@ -164,7 +168,9 @@ class Plan:
 
     def _return_inputs(self, call: Call, inputs: list[Tensor], capture: Capture) -> None:
         for x, own in zip(call.inputs, inputs, strict=True):
-            if own.data.storage in capture.written or (capture.obstacle and self._writes_inputs):
+            if own.data.storage in capture.written or (
+                capture.fallback_reason and self._writes_inputs
+            ):
                 x.data.CopyData(own.data)
 
     def _template(self, result: Any, inputs: list[Tensor]) -> Any:
@@ -227,7 +233,7 @@ def _unfit(results: Any, differentiated: bool) -> str | None:
         if not isinstance(each, Tensor):
             if not isinstance(each, CONSTANTS):
                 return f"it returns a {type(each).__name__}"
-        elif not differentiated and learns(each) and not each.origin.node.obstacle:
+        elif not differentiated and learns(each) and not each.origin.node.not_differentiable:
             return "it leaves the backward pass to its caller"
     return None
 

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from singa.model.replay.plan import Plan
+from singa.model.replay.plan import Replay
 from singa.model.replay.ranks import Ranks
 from singa.model.replay.values import Call
 
@@ -18,10 +18,10 @@ _MOST_CREDIT, _COST, _EARNED_BY_A_REPLAY = 128, 4, 1
 class Policy:
     def __init__(self, step: Callable[..., Any], name: str) -> None:
         self._step, self._name = step, name
-        self._plans: dict[Hashable, Plan] = {}
+        self._plans: dict[Hashable, Replay] = {}
         """The last used comes last."""
-        self._obstacles: dict[Hashable, str] = {}
-        """First calls create parameters and states, so an obstacle counts when it comes again."""
+        self._fallback_reasons: dict[Hashable, str] = {}
+        """First calls create parameters and states, so a reason counts when it comes again."""
         self._refused: set[Hashable] = set()
         self._credit, self._unsteady = _MOST_CREDIT, ""
         self._ranks = Ranks([])
@@ -31,14 +31,14 @@ class Policy:
         call = Call(args, kwargs)
         if (call.inputs and call.backend is None) or call.key in self._refused:
             return self._eagerly(call)
-        if call.obstacle:
-            return self._eagerly(call, call.obstacle if call.backend else None)
+        if call.fallback_reason:
+            return self._eagerly(call, call.fallback_reason if call.backend else None)
         plan = self._current_plan(call)
-        hindrance = (plan.ranks if plan else self._ranks).hindrance()
+        reason = (plan.ranks if plan else self._ranks).fallback_reason()
         if plan and plan.overlaps(call):
-            hindrance = "it writes to memory that an argument shares with another tensor"
-        if hindrance:
-            return self._eagerly(call, hindrance)
+            reason = "it writes to memory that an argument shares with another tensor"
+        if reason:
+            return self._eagerly(call, reason)
         if not (plan and plan.graph):
             if self._credit < _COST:
                 return self._eagerly(call, self._unsteady)
@@ -53,7 +53,7 @@ class Policy:
         self._credit = min(self._credit + _EARNED_BY_A_REPLAY, _MOST_CREDIT)
         return plan.replay(call)
 
-    def _current_plan(self, call: Call) -> Plan | None:
+    def _current_plan(self, call: Call) -> Replay | None:
         plan = self._plans.pop(call.key, None)
         if plan is None:
             self._unsteady = "its arguments' shapes or values keep changing"
@@ -71,30 +71,30 @@ class Policy:
         return None
 
     def _rehearse(self, call: Call) -> Any:
-        plan = Plan(self._step, call)
+        plan = Replay(self._step, call)
         self._ranks = plan.ranks
-        if hindrance := plan.ranks.hindrance():
-            return self._eagerly(call, hindrance)
+        if reason := plan.ranks.fallback_reason():
+            return self._eagerly(call, reason)
         if len(self._plans) >= MOST_GRAPHS:
             _discard(self._plans.pop(next(iter(self._plans))))
         return self._prepare(plan, plan.rehearse, call)
 
-    def _prepare(self, plan: Plan, take_step: Callable[[Call], Any], call: Call) -> Any:
+    def _prepare(self, plan: Replay, take_step: Callable[[Call], Any], call: Call) -> Any:
         self._credit -= _COST
         self._plans.pop(call.key, None)
         results = take_step(call)
         if plan.rehearsal.backend is None:  # It has no use for a GPU.
             self._refused.add(call.key)
-        elif plan.obstacle is None:
+        elif plan.fallback_reason is None:
             self._plans[call.key] = plan
             if plan.graph:
-                self._obstacles.pop(call.key, None)
-        elif self._obstacles.get(call.key) == plan.obstacle:
+                self._fallback_reasons.pop(call.key, None)
+        elif self._fallback_reasons.get(call.key) == plan.fallback_reason:
             self._refused.add(call.key)
-            self._warn(plan.obstacle)
+            self._warn(plan.fallback_reason)
         else:
-            self._obstacles[call.key] = self._unsteady = plan.obstacle
-        for memory in self._obstacles, self._refused:
+            self._fallback_reasons[call.key] = self._unsteady = plan.fallback_reason
+        for memory in self._fallback_reasons, self._refused:
             if len(memory) > _MOST_REMEMBERED:
                 memory.clear()
         return results
@@ -111,7 +111,7 @@ class Policy:
             warnings.warn(message, RuntimeWarning, stacklevel=_level_of_program())
 
 
-def _discard(plan: Plan) -> None:
+def _discard(plan: Replay) -> None:
     if plan.graph:
         plan.graph.release()
 

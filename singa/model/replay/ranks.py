@@ -21,9 +21,9 @@ class Ranks:
         self._taken = [each.scheduler.last for each in distributed]
         self._stepping: list[DistOpt] = []
         self._transport: NcclTransport | None = None
-        self._wish, self._misses = _CAPTURE, 0
+        self._vote, self._misses = _CAPTURE, 0
 
-    def hindrance(self) -> str | None:
+    def fallback_reason(self) -> str | None:
         """Why this one call must be eager."""
         for each in self._distributed:
             if each.accumulating:
@@ -34,8 +34,8 @@ class Ranks:
 
     def after_rehearsal(self, rehearsal: Recording) -> str | None:
         """Why its exchanges cannot be replayed."""
-        if hindrance := self.hindrance():  # The step has left batches to a later one.
-            return hindrance
+        if reason := self.fallback_reason():  # The step has left batches to a later one.
+            return reason
         self._stepping = [  # In the order of their steps.
             each
             for inner in rehearsal.optimizers
@@ -61,14 +61,14 @@ class Ranks:
             return True
         taken = self._taken[0]
         assert taken is not None
-        wishes = set(self._transport.vote(taken.topic, self._wish))
-        if len(wishes) > 1:
-            self._misses += self._wish != _CAPTURE and None not in wishes
+        votes = set(self._transport.vote(taken.topic, self._vote))
+        if len(votes) > 1:
+            self._misses += self._vote != _CAPTURE and None not in votes
             return False
         self._misses = 0
-        if self._wish == _CAPTURE:
+        if self._vote == _CAPTURE:
             self._transport.captures += 1
-            self._wish = f"replay {self._transport.captures}"
+            self._vote = f"replay {self._transport.captures}"
         return True
 
     @property

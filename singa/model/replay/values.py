@@ -56,7 +56,7 @@ class Call:
         self.objects: list[Any] = []
         """Parameters, models and the like. A graph is for these very ones."""
         self.backend: CupyBackend | None = None
-        self.obstacle: str | None = None
+        self.fallback_reason: str | None = None
         self.key: Hashable = (
             mode.snapshot(),
             get_precision(),
@@ -75,7 +75,9 @@ class Call:
         if isinstance(value, CONSTANTS):
             return kind, value
         if isinstance(value, np.ndarray | Raw):
-            self.obstacle = f"an argument is a {kind.__module__}.{kind.__name__}, not a Tensor"
+            self.fallback_reason = (
+                f"an argument is a {kind.__module__}.{kind.__name__}, not a Tensor"
+            )
         self.objects.append(value)
         return id(value)
 
@@ -86,7 +88,7 @@ class Call:
         if isinstance(backend, CupyBackend):
             self.backend = backend
         if learns(x):
-            self.obstacle = "an argument was computed from parameters outside it"
+            self.fallback_reason = "an argument was computed from parameters outside it"
         place = self._places.setdefault(id(x), len(self._places))  # One given twice has one copy.
         return place, backend, backend.precision, raw.dims, raw.strides, raw.dtype, x.requires_grad
 

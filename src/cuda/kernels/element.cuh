@@ -1,10 +1,10 @@
 // For the files that are compiled once for each kind of activation. backend/kernels.py defines
-// NARROW, which makes the elements bfloat16, and WIDTH, the adjacent ones that a thread moves in
+// BF16, which makes the elements bfloat16, and WIDTH, the adjacent ones that a thread moves in
 // one access. Arithmetic is always in float32.
 
 constexpr int V = WIDTH;
 
-#if NARROW
+#if BF16
 typedef unsigned short Element;
 
 __device__ inline Element element_of(float value) { return rounded_to_bfloat16(value); }
@@ -31,7 +31,7 @@ __device__ inline float value_of(Element element) { return element; }
 #endif
 
 // V elements.
-#if NARROW && WIDTH > 1
+#if BF16 && WIDTH > 1
 struct alignas(2 * V) Elements {
   unsigned pairs[V / 2];  // In an array of bfloat16, each would take a register of its own.
 

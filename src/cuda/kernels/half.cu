@@ -43,7 +43,7 @@ KERNEL find_bounds(const float* values, float* bounds, long long size, float lim
   if (threadIdx.x % 32 == 0) bounds[block] = __int_as_float(largest);
 }
 
-KERNEL narrow(const float* values, const float* bounds, unsigned short* halves, long long size,
+KERNEL to_half(const float* values, const float* bounds, unsigned short* halves, long long size,
               float limit) {
   long long i = thread_index();
   if (i >= size) return;

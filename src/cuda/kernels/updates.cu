@@ -11,7 +11,7 @@ struct Update {
   const float* gradient;
   float* first;  // This and the next two may be null.
   float* second;
-  unsigned short* narrow;  // The value's copy in bfloat16.
+  unsigned short* bf16;  // The value's copy in bfloat16.
   long long size;
   long long first_block;
 };
@@ -31,7 +31,7 @@ struct Vectors {
   Vector at[160];
 };
 
-struct alignas(8) NarrowPack {
+struct alignas(8) Bf16Pack {
   unsigned short at[4];
 };
 
@@ -75,11 +75,11 @@ __device__ __forceinline__ void advance_pack(const Rule& rule, const Update& u, 
   *(Pack<N>*)(u.value + i) = value;
   if (u.first) *(Pack<N>*)(u.first + i) = mean;
   if (ADAPTIVE) *(Pack<N>*)(u.second + i) = square;
-  if (!u.narrow) return;
-  NarrowPack narrow = {};
-  EACH(k, N) narrow.at[k] = rounded_to_bfloat16(value.at[k]);
-  if (N == 4) *(NarrowPack*)(u.narrow + i) = narrow;
-  else u.narrow[i] = narrow.at[0];
+  if (!u.bf16) return;
+  Bf16Pack bf16 = {};
+  EACH(k, N) bf16.at[k] = rounded_to_bfloat16(value.at[k]);
+  if (N == 4) *(Bf16Pack*)(u.bf16 + i) = bf16;
+  else u.bf16[i] = bf16.at[0];
 }
 
 // A thread takes four elements. A graph's rule is `live`, in memory that changes between replays.
@@ -94,7 +94,7 @@ __device__ __forceinline__ void update(const Updates& updates, int count, const 
   }
   Update u = updates.at[entry_of_block(updates, count)];
   long long start = (blockIdx.x - u.first_block) * 4 * blockDim.x, end = start + 4 * blockDim.x;
-  if (end <= u.size && fit_wide_packs(u.value, u.gradient, u.first, u.second, u.narrow)) {
+  if (end <= u.size && fit_wide_packs(u.value, u.gradient, u.first, u.second, u.bf16)) {
     advance_pack<ADAPTIVE, 4>(rule, u, start + 4 * threadIdx.x);
   } else {
     for (long long i = start + threadIdx.x; i < end && i < u.size; i += blockDim.x)

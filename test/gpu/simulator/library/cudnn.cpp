@@ -184,7 +184,7 @@ int cudnnBackendExecute(void* handle, void* plan, void* variants) {
 
   Image images[3];
   const int type = operation.child(pass.tensors[0])[CUDNN_ATTR_TENSOR_DATA_TYPE];
-  const bool narrow = type == CUDNN_DATA_BFLOAT16;
+  const bool bf16 = type == CUDNN_DATA_BFLOAT16;
   for (int i = 0; i < 3; i++) {
     auto& tensor = operation.child(pass.tensors[i]);
     auto &ids = pack.attributes.at(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS);
@@ -193,7 +193,7 @@ int cudnnBackendExecute(void* handle, void* plan, void* variants) {
     size_t place = std::find(ids.begin(), ids.end(), id) - ids.begin();
     int64_t address = pack.attributes.at(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS).at(place);
     Numbers channels_last = {d[1] * d[2] * d[3], 1, d[1] * d[3], d[1]};
-    images[i] = {{reinterpret_cast<void*>(address), narrow}, d[0], d[1], d[2], d[3]};
+    images[i] = {{reinterpret_cast<void*>(address), bf16}, d[0], d[1], d[2], d[3]};
     const Values values = images[i].values;
     REQUIRE(tensor[CUDNN_ATTR_TENSOR_DATA_TYPE] == type, "the tensors differ in type");
     REQUIRE(tensor.attributes.at(CUDNN_ATTR_TENSOR_STRIDES) == channels_last, "not simulated");
@@ -211,7 +211,7 @@ int cudnnBackendExecute(void* handle, void* plan, void* variants) {
     REQUIRE(outputs == (axis ? y.w : y.h), "wrong size");
   }
   record("cudnnBackendExecute direction=%s engine=%d type=%s channels=%d stream=%d",
-         pass.name.c_str(), engine.index, narrow ? "bf16" : "float", int(x.c),
+         pass.name.c_str(), engine.index, bf16 ? "bf16" : "float", int(x.c),
          stream_of(library.stream).id);
 
   const int wanted = pass.name == "BWD_DATA" ? 0 : pass.name == "BWD_FILTER" ? 1 : 2;
