@@ -127,6 +127,7 @@ class CupyBackend(ArrayBackend):
             step.note_upload(kept, nbytes)
             if step.capturing:  # The graph holds the pinned memory.
                 return self.context.upload(target, kept.ptr)
+        self._forget_finished()
         self._uploader.upload(target, array)
 
     def download(self, source: Raw) -> NDArray[Any]:
@@ -136,6 +137,7 @@ class CupyBackend(ArrayBackend):
             source.storage.settle()
             self._wait_out_exchanges()
             self._uncaptured.download(array.reshape(-1).view(np.uint8), source)
+            self._forget_finished()
         self._raise_complaint()
         return array
 

@@ -4,6 +4,7 @@ import gc
 import pickle
 import queue
 
+import numpy as np
 import pytest
 
 from singa import autograd, model, opt, tensor, zoo
@@ -217,3 +218,15 @@ def test_a_graph_takes_no_cached_block_and_leaves_none(gpu):
     _, captured = [addresses.get() for _ in range(addresses.qsize())]
     later = [mebibytes(1, gpu) for _ in range(40)]
     assert captured not in [each.data.read_address() for each in later]
+
+
+@pytest.mark.parametrize("then", ["upload", "read"])
+def test_a_released_graphs_memory_goes_without_a_sync(driver, gpu, held, then):
+    step, x = model.graph(lambda x: mebibytes(100, gpu).size()), tensor.Tensor((1,), gpu)
+    for _ in range(3):
+        step(x)
+    start = held()
+    for graph in list(gpu.backend.graphs):
+        graph.release()
+    x.copy_from_numpy(np.zeros(1)) if then == "upload" else tensor.to_numpy(x)
+    assert start - driver.device_bytes >= 100 * MIB
