@@ -19,7 +19,7 @@ from singa.backend.array import ArrayBackend
 from singa.backend.cpu.backend import CpuBackend
 from singa.backend.cuda import backend as cuda
 from singa.backend.cuda.memory import CupyBackend
-from singa.backend.cuda.random import Key
+from singa.backend.settings import Key
 from singa.errors import ArgumentError, DeviceError
 from singa.profiling.timing import Profiler
 

@@ -45,6 +45,26 @@ class Sigmoid(Pointwise):
     what = "sigmoid"
 
 
+class Gelu(Pointwise):
+    """x times the chance that a normal variable is below x, exactly or by the tanh formula."""
+
+    what = "gelu"
+
+    def __init__(self, approximate: str = "none") -> None:
+        super().__init__()
+        self.approximate = checks.choice(self.what, "approximation", approximate, "none", "tanh")
+
+    @property
+    def formula(self) -> str:
+        return "gelu_tanh" if self.approximate == "tanh" else "gelu"
+
+
+class SiLU(Pointwise):
+    """x * sigmoid(x)."""
+
+    what = "silu"
+
+
 class SoftPlus(Pointwise):
     what = "softplus"
 
@@ -129,6 +149,14 @@ def softmax(x: Tensor, axis: int = 1) -> Tensor:
 
 def sigmoid(x: Tensor) -> Tensor:
     return Sigmoid()(x)[0]
+
+
+def gelu(x: Tensor, approximate: str = "none") -> Tensor:
+    return Gelu(approximate)(x)[0]
+
+
+def silu(x: Tensor) -> Tensor:
+    return SiLU()(x)[0]
 
 
 def softplus(x: Tensor) -> Tensor:

@@ -17,10 +17,13 @@ class Matmul(Builtin):
     what, is_product = "matmul", True
 
     def product(self, x: Raw, w: Raw) -> Raw:
-        checks.rank("matmul", "left factor", x, 2, 3, 4)
+        any_rank = isinstance(x, Raw) and len(x.dims) > 4 and len(w.dims) == 2
+        checks.rank("matmul", "left factor", x, *(() if any_rank else (2, 3, 4)))
         checks.rank("matmul", "right factor", w, 2, 3, 4)
         checks.same_floats("matmul", x, w)
         linalg.check_factors("matmul", x, w)
+        if len(w.dims) == 2 < len(x.dims):
+            return x.backend.matmul(x.as_rows(), w).reshaped((*x.dims[:-1], w.dims[1]))
         return x.backend.matmul(x, w)
 
     def forward(self, x: Raw, w: Raw) -> Raw:
@@ -32,14 +35,26 @@ class Matmul(Builtin):
     def backward(self, dy: Raw) -> tuple[Raw | None, Raw | None]:
         (x, w), backend = self.saved, dy.backend
         checks.gradient_of("matmul", dy, self.output_shape, x)
+        if len(w.dims) == 2:
+            return self._through_matrix(dy.as_rows(), x, w)
         dx = dw = None
         if self.wants(0):
-            dx = backend.matmul(dy, _transposed(w), self.destination(0))
+            dx = backend.sum_to(backend.matmul(dy, _transposed(w), self.destination(0)), x.dims)
         if self.wants(1):
-            dw = backend.matmul(_transposed(x), dy, self.destination(1))
-        if len(dy.dims) == 2:  # Nothing was broadcast.
-            return dx, dw
-        return dx and backend.sum_to(dx, x.dims), dw and backend.sum_to(dw, w.dims)
+            dw = backend.sum_to(backend.matmul(_transposed(x), dy, self.destination(1)), w.dims)
+        return dx, dw
+
+    def _through_matrix(self, dy: Raw, x: Raw, w: Raw) -> tuple[Raw | None, Raw | None]:
+        """All of x's leading axes are rows of one product."""
+        dx = dw = None
+        if self.wants(0):
+            dx = dy.backend.matmul(dy, w.permuted(), self.destination(0))
+            dx = dx if len(x.dims) == 2 else dx.reshaped(x.dims)
+        if self.wants(1) and w.is_row_major():
+            dw = dy.backend.matmul(x.as_rows().permuted(), dy, self.destination(1))
+        elif self.wants(1):  # The transpose of a parameter, such as a tied embedding.
+            dw = dy.backend.matmul(dy.permuted(), x.as_rows()).permuted()
+        return dx, dw
 
 
 def _transposed(matrices: Raw) -> Raw:
@@ -104,7 +119,7 @@ def _spelled_out(subscripts: str, operands: Sequence[Raw], unused: list[str]) ->
 
 
 class AddBias(Builtin):
-    """Adds `b` to every row of a matrix, or with `axis=1` to every column."""
+    """Adds `b` to every row, along the last axis, or with `axis=1` to every column of a matrix."""
 
     what = "add_bias"
 
@@ -115,19 +130,22 @@ class AddBias(Builtin):
         self.axis = axis
 
     def forward(self, x: Raw, b: Raw) -> Raw:
-        checks.rank("add_bias", "input", x, 2)
+        any_rank = isinstance(x, Raw) and len(x.dims) > 2 and not self.axis
+        checks.rank("add_bias", "input", x, *(() if any_rank else (2,)))
         checks.same_floats("add_bias", x, b)
-        checks.one_per_channel("add_bias", "bias", b, x.dims[1 - self.axis], x.dims)
+        checks.one_per_channel("add_bias", "bias", b, x.dims[-1 - self.axis], x.dims)
         self.bias_shape = b.dims
         if self.axis:
             return x.backend.add_bias(x.permuted(), b).permuted().reshaped(x.dims)
-        return x.backend.add_bias(x, b)
+        y = x.backend.add_bias(x.as_rows(), b)
+        return y if len(x.dims) == 2 else y.reshaped(x.dims)
 
     def backward(self, dy: Raw) -> tuple[Raw, Raw | None]:
         dy = self.checked(dy)
         if not self.wants(1):
             return dy, None
-        db = dy.backend.channel_sum(dy.permuted() if self.axis else dy, self.destination(1))
+        rows = dy.permuted() if self.axis else dy.as_rows()
+        db = dy.backend.channel_sum(rows, self.destination(1))
         return dy, db if db.dims == self.bias_shape else db.reshaped(self.bias_shape)
 
 

@@ -2,11 +2,15 @@
 
 from typing import Any
 
+from numpy.typing import ArrayLike
+
 from singa._core import mode
 from singa._core.tensor import Tensor as Raw
-from singa._core.tensor import combine
+from singa._core.tensor import combine, from_array, kFloat32
 from singa.autograd.lost_gradients import check_constant, setting
 from singa.autograd.operator import Builtin, bring_together, either_keyword
+from singa.backend.array import result_type
+from singa.backend.settings import Weighing
 from singa.device import create_cpu_device
 from singa.errors import ArgumentError
 from singa.ops import checks, sampling
@@ -89,58 +93,89 @@ class _Supervised(_Loss):
 
 
 class SoftMaxCrossEntropy(_Supervised):
-    """`t` holds a class per row, or rows of weights, each of which is divided by its sum.
+    """The classes are the last axis. `t` holds a class per row, or rows of weights, each of which
+    is divided by its sum.
 
     `label_smoothing` is the share of each row's target that is spread evenly over all classes.
+    Rows whose class is `ignore_index` do not count. `weight` says how much each class counts.
     """
 
     what = "softmax_cross_entropy"
-    label_smoothing = 0.0  # For subclasses that skip `__init__`.
+    # For subclasses that skip `__init__`.
+    label_smoothing = 0.0
+    _ignored: int | None = None
+    _weights: Any = None
 
-    def __init__(self, t: Tensor | Raw | None = None, *, label_smoothing: float = 0.0) -> None:
+    def __init__(
+        self,
+        t: Tensor | Raw | None = None,
+        *,
+        label_smoothing: float = 0.0,
+        ignore_index: int | None = None,
+        weight: Tensor | ArrayLike | None = None,
+    ) -> None:
         super().__init__(t)
         if label_smoothing != 0:
             sampling.probability(self.what, "label_smoothing", label_smoothing)
             self.label_smoothing = float(label_smoothing)
+        if ignore_index is not None:
+            self._ignored = checks.integer(self.what, "ignore_index", ignore_index)
+        if weight is not None:
+            check_constant(self.what, "weight", weight)
+            self._weights = unwrap(weight)
 
     def loss_and_gradient(self, x: Raw, t: Raw) -> tuple[Raw, Raw]:
-        check_classes(self.what, x, t)
-        backend, share = x.backend, self.label_smoothing
-        loss, dx = backend.softmax_cross_entropy(x, t)
-        if not share or x.dims[1] == 1:
-            return loss, dx
+        rows, t = self._as_rows(x, t)
+        if self._ignored is not None and t.size != rows.dims[0]:
+            raise ArgumentError(f"{self.what}: ignore_index needs class indices, not {t.dims}")
+        if self.label_smoothing or self._ignored is not None or self._weights is not None:
+            how = Weighing(self._class_weights(rows), self._ignored, self.label_smoothing)
+            loss, dx = x.backend.weighted_softmax_cross_entropy(rows, t, how)
+        else:
+            loss, dx = x.backend.softmax_cross_entropy(rows, t)
+        return loss, dx if rows is x else dx.reshaped(x.dims)
 
-        # The loss is linear in the target. To make labels dense, a GPU would be waited for.
-        def blend(own: Raw, even: Raw) -> Raw:
-            return combine(
-                "add", combine("multiply", own, 1 - share), combine("multiply", even, share)
+    def _as_rows(self, x: Raw, t: Raw) -> tuple[Raw, Raw]:
+        if len(x.dims) <= 2:
+            check_classes(self.what, x, t)
+            return x, t
+        if t.dims not in (x.dims[:-1], (*x.dims[:-1], 1), x.dims):
+            raise ArgumentError(
+                f"{self.what}: the classes of the input {x.dims} are its last axis, so the target"
+                f" must be {x.dims[:-1]} class indices or {x.dims} weights, not {t.dims}"
             )
+        return x.as_rows(), t.as_rows() if t.dims == x.dims else t.reshaped((t.size,))
 
-        even_loss, even_dx = backend.softmax_cross_entropy(x, _even_weights(x, t))
-        return blend(loss, even_loss), blend(dx, even_dx)
+    def _class_weights(self, rows: Raw) -> Raw | None:
+        weights = self._weights
+        if weights is None:
+            return None
+        if not (isinstance(weights, Raw) and weights.backend is rows.backend):
+            weights = from_array(
+                checks.numbers(self.what, "weight", weights), rows.device(), kFloat32
+            )
+        if weights.dims != rows.dims[1:]:
+            raise ArgumentError(
+                f"{self.what}: the weight must be {rows.dims[1:]}, one for each class,"
+                f" not {weights.dims}"
+            )
+        return weights if weights.dtype == kFloat32 else weights.AsType(kFloat32)
 
     def target_gradient(self, x: Raw, t: Raw, dx: Raw) -> Raw:
-        def gradient(xp: Any, x: Any, t: Any) -> Any:
+        def gradient(xp: Any, x: Any, t: Any, weights: Any = None) -> Any:
+            if weights is not None:  # Otherwise what softmax subtracts from a whole row cancels.
+                x = x - x.max(1, keepdims=True)
+                x = (x - xp.log(xp.exp(x).sum(1, keepdims=True))) * weights
             mass = t.sum(1, keepdims=True)
-            # What softmax subtracts from a whole row cancels.
             mean = xp.where(t != 0, t * x, 0).sum(1, keepdims=True) / mass
             return xp.where(mass != 0, (mean - x) / mass, 0) * factor
 
-        if t.size == x.dims[0]:  # Classes.
+        rows, targets = self._as_rows(x, t)
+        if t.size == rows.dims[0]:  # Classes.
             return Raw(t.dims, t.device(), t.dtype)
-        factor = (1 - self.label_smoothing) / x.dims[0]
-        return x.backend.evaluate(gradient, x, t)
-
-
-def _even_weights(x: Raw, t: Raw) -> Raw:
-    """Ones, but for the rows whose weights are all zero, which do not count."""
-    if t.size == x.dims[0]:
-        ones = x.empty_like()
-        ones.SetFloatValue(1)
-        return ones
-    return x.backend.evaluate(
-        lambda xp, t: 0 * t + (t.sum(1, keepdims=True) != 0), t, dtype=x.dtype
-    )
+        factor, weights = (1 - self.label_smoothing) / rows.dims[0], self._class_weights(rows)
+        operands = (rows, targets) if weights is None else (rows, targets, weights)
+        return x.backend.evaluate(gradient, *operands, dtype=result_type(x, t)).reshaped(t.dims)
 
 
 def check_classes(what: str, x: Raw, t: Raw) -> None:
@@ -233,8 +268,17 @@ class RankingLoss(_Loss):
         return combine("multiply", dneg, -1), dneg
 
 
-def softmax_cross_entropy(x: Tensor, t: Tensor, *, label_smoothing: float = 0.0) -> Tensor:
-    return SoftMaxCrossEntropy(t, label_smoothing=label_smoothing).once(x)
+def softmax_cross_entropy(
+    x: Tensor,
+    t: Tensor,
+    *,
+    label_smoothing: float = 0.0,
+    ignore_index: int | None = None,
+    weight: Tensor | ArrayLike | None = None,
+) -> Tensor:
+    return SoftMaxCrossEntropy(
+        t, label_smoothing=label_smoothing, ignore_index=ignore_index, weight=weight
+    ).once(x)
 
 
 def cross_entropy(

@@ -1,10 +1,13 @@
-"""Batch normalization."""
+"""Batch normalization, and the norms that work within one example."""
 
 from singa._core import mode
 from singa._core.tensor import Tensor as Raw
+from singa.autograd.lost_gradients import setting
 from singa.autograd.operator import Builtin, bring_together
 from singa.backend.settings import OutPair
+from singa.errors import ArgumentError
 from singa.ops import checks
+from singa.tensor import Tensor
 
 EPSILON = 1e-5
 
@@ -86,3 +89,101 @@ def gradients(
     if dscale.dims != scale.dims:
         dscale, dbias = dscale.reshaped(scale.dims), dbias.reshaped(scale.dims)
     return dx, dscale, dbias
+
+
+class _NormOfExample(Builtin):
+    """Its inputs are x, the scale, and the bias if there is one."""
+
+    def __init__(self, epsilon: float = EPSILON) -> None:
+        super().__init__()
+        self.epsilon = checked_epsilon(self.what, epsilon)
+
+    def check_parameters(self, x: Raw, axis: int, scale: Raw, bias: Raw | None) -> None:
+        checks.rank(self.what, "input", x)
+        checks.same_floats(self.what, x, scale, bias)
+        for role, each in ("scale", scale), ("bias", bias):
+            if each is not None and each.dims != (x.dims[axis],):
+                raise ArgumentError(
+                    f"{self.what}: for an input {x.dims} the {role} must be ({x.dims[axis]},),"
+                    f" not {each.dims}"
+                )
+        self.inputs = 2 if bias is None else 3
+
+    def destinations(self) -> OutPair:
+        return self.destination(1), self.destination(2) if self.inputs == 3 else None
+
+
+class LayerNorm(_NormOfExample):
+    """Along the last axis."""
+
+    what, centred = "layer_norm", True
+
+    def forward(self, x: Raw, scale: Raw, bias: Raw | None = None) -> Raw:
+        self.check_parameters(x, -1, scale, bias)
+        y, mean, inverse_std = x.backend.layer_norm(x, scale, bias, self.epsilon, self.centred)
+        self.save(x, mean, inverse_std, scale)
+        return y
+
+    def backward(self, dy: Raw) -> tuple[Raw, ...]:
+        dy, (x, mean, inverse_std, scale) = self.checked(dy), self.saved
+        found = dy.backend.layer_norm_grad(dy, x, mean, inverse_std, scale, self.destinations())
+        return found[: self.inputs]
+
+
+class RMSNorm(LayerNorm):
+    """Layer norm that subtracts no mean."""
+
+    what, centred = "rms_norm", False
+
+    def __init__(self, epsilon: float = 1e-6) -> None:
+        super().__init__(epsilon)
+
+
+class GroupNorm(_NormOfExample):
+    """Over each group of neighbouring channels, which are axis 1, and all later axes."""
+
+    what = "group_norm"
+
+    def __init__(self, groups: int, epsilon: float = EPSILON) -> None:
+        super().__init__(epsilon)
+        self.groups = checks.integer(self.what, "groups", groups)
+
+    def forward(self, x: Raw, scale: Raw, bias: Raw | None = None) -> Raw:
+        if len(x.dims) < 2 or self.groups < 1 or x.dims[1] % self.groups:
+            raise ArgumentError(
+                f"group_norm: {self.groups} groups must divide axis 1 of the input {x.dims}"
+            )
+        self.check_parameters(x, 1, scale, bias)
+        y, mean, inverse_std = x.backend.group_norm(x, self.groups, scale, bias, self.epsilon)
+        self.save(x, mean, inverse_std, scale)
+        return y
+
+    def backward(self, dy: Raw) -> tuple[Raw, ...]:
+        dy, (x, mean, inverse_std, scale) = self.checked(dy), self.saved
+        out = self.destinations()
+        found = dy.backend.group_norm_grad(dy, x, self.groups, mean, inverse_std, scale, out)
+        return found[: self.inputs]
+
+
+def checked_epsilon(what: str, epsilon: float) -> float:
+    if not (number := setting(what, "epsilon", epsilon)) >= 0:
+        raise ArgumentError(f"{what}: epsilon must be at least 0, not {epsilon}")
+    return number
+
+
+def layer_norm(
+    x: Tensor, scale: Tensor, bias: Tensor | None = None, epsilon: float = EPSILON
+) -> Tensor:
+    operator = LayerNorm(epsilon)
+    return (operator(x, scale) if bias is None else operator(x, scale, bias))[0]
+
+
+def rms_norm(x: Tensor, scale: Tensor, epsilon: float = 1e-6) -> Tensor:
+    return RMSNorm(epsilon)(x, scale)[0]
+
+
+def group_norm(
+    x: Tensor, groups: int, scale: Tensor, bias: Tensor | None = None, epsilon: float = EPSILON
+) -> Tensor:
+    operator = GroupNorm(groups, epsilon)
+    return (operator(x, scale) if bias is None else operator(x, scale, bias))[0]

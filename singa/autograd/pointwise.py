@@ -13,23 +13,25 @@ from singa.tensor import Tensor
 class Pointwise(Builtin):
     """`what` names the formula."""
 
+    @property
+    def formula(self) -> str:
+        return self.what
+
     def settings(self) -> tuple[float, ...]:
         """What the formula takes after the array."""
         return ()
 
     def forward(self, x: Raw) -> Raw:
-        formula, y = FORMULAS[self.what], elementwise.apply(self.what, x, *self.settings())
+        formula, y = FORMULAS[self.formula], elementwise.apply(self.formula, x, *self.settings())
         if formula.slope is not None:
             self.save(y if formula.slope_from_result else x)
         return y
 
     def backward(self, dy: Raw) -> Raw:
-        dy, slope, settings = self.checked(dy), FORMULAS[self.what].slope, self.settings()
-        if slope is None:
+        dy = self.checked(dy)
+        if FORMULAS[self.formula].slope is None:
             return Raw(dy.dims, dy.device(), dy.dtype)
-        return dy.backend.evaluate(
-            lambda xp, dy, at: slope(xp, at, *settings) * dy, dy, *self.saved
-        )
+        return dy.backend.pointwise_grad(self.formula, dy, self.saved[0], self.settings())
 
 
 class Clip(Pointwise):

@@ -49,13 +49,14 @@ class Embedding(Builtin):
         checks.rank(self.what, "indices", x)
         checks.rank(self.what, "table", w, 2)
         checks.same_floats(self.what, w)
-        rows = indexing.index_vector(checks.indices(self.what, x, w.dims[0], from_end=False), w)
+        rows = w.backend.embedding_indices(x, w.dims[0])
         self.save(rows, x.dims, w.dims)
         return w.backend.take(w, rows, 0).reshaped((*x.dims, w.dims[1]))
 
     def backward(self, dy: Raw) -> tuple[Raw | None, Raw]:
         dy, (rows, x_dims, w_dims) = self.checked(dy), self.saved
-        dw = dy.backend.take_grad(dy.reshaped((rows.size, w_dims[1])), rows, 0, w_dims)
+        dy = dy.reshaped((rows.size, w_dims[1]))
+        dw = dy.backend.embedding_grad(dy, rows, w_dims, self.destination(1))
         return Raw(x_dims, dy.device(), dy.dtype) if self.wants(0) else None, dw
 
 

@@ -1,6 +1,7 @@
 """Convolution and pooling of NCHW images."""
 
 import math
+from collections.abc import Sequence
 from functools import lru_cache
 
 from singa._core.tensor import Tensor as Raw
@@ -9,6 +10,7 @@ from singa.backend.settings import Shape, Window
 from singa.errors import ArgumentError
 from singa.ops import checks
 from singa.tensor import Tensor
+from singa.tensor.base import raw_of
 
 
 def _output_shape(what: str, x: Shape, channels: int, window: Window) -> Shape:
@@ -85,6 +87,61 @@ class Convolution(Builtin):
         return tuple(gradients)
 
 
+class ConvTranspose(Builtin):
+    """The gradient of a convolution with respect to its input, as a function of that of its result.
+
+    W is (input channels, output channels / groups, height, width). The window's padding is cut off
+    the result, and `output_padding` is added at its bottom and right.
+    """
+
+    what = "conv_transpose2d"
+
+    def __init__(self, window: Window, output_padding: Shape = (0, 0), groups: int = 1) -> None:
+        super().__init__()
+        self.window, self.output_padding, self.groups = window, output_padding, groups
+        if any(extra >= step for extra, step in zip(output_padding, window.stride, strict=True)):
+            raise ArgumentError(
+                f"{self.what}: output_padding {output_padding} must be less than"
+                f" the stride {window.stride}"
+            )
+
+    def forward(self, x: Raw, w: Raw, b: Raw | None = None) -> Raw:
+        checks.rank(self.what, "input", x, 4)
+        checks.rank(self.what, "weight", w, 4)
+        checks.same_floats(self.what, x, w, b)
+        window, channels = self.window, w.dims[1] * self.groups
+        if x.dims[1] != w.dims[0] or w.dims[0] % self.groups or w.dims[2:] != window.kernel:
+            raise ArgumentError(
+                f"{self.what}: weight {w.dims} does not suit the input {x.dims},"
+                f" kernel {window.kernel} and group={self.groups}"
+            )
+        size = [
+            (x.dims[2 + axis] - 1) * window.stride[axis] + window.extent(axis)
+            + self.output_padding[axis] - sum(window.padding[2 * axis : 2 * axis + 2])
+            for axis in (0, 1)
+        ]  # fmt: skip
+        if min(size) < 1:
+            raise ArgumentError(f"{self.what}: padding {window.padding} leaves nothing of {x.dims}")
+        if b is not None:
+            checks.one_per_channel(self.what, "bias", b, channels)
+        x = x.as_channels_last()
+        self.save(x, w, b is not None)
+        y = x.backend.conv2d_input_grad(x, w, (x.dims[0], channels, *size), window)
+        return y if b is None else x.backend.add_bias(y, b)
+
+    def backward(self, dy: Raw) -> tuple[Raw | None, ...]:
+        dy, (x, w, biased) = self.checked(dy).as_channels_last(), self.saved
+        backend, window = dy.backend, self.window
+        gradients: list[Raw | None] = [None] * (3 if biased else 2)
+        if biased and self.wants(2):
+            gradients[2] = backend.channel_sum(dy, self.destination(2))
+        if self.wants(0):
+            gradients[0] = backend.conv2d(dy, w, None, window)
+        if self.wants(1):
+            gradients[1] = backend.conv2d_weight_grad(x, dy, w.dims, window, self.destination(1))
+        return tuple(gradients)
+
+
 class Pooling(Builtin):
     """Padding never wins a maximum and does not count in an average."""
 
@@ -156,6 +213,42 @@ class GlobalAveragePool(Builtin):
         if self._channels_first:
             return x if len(dims) == 4 else x.reshaped((*dims[:2], math.prod(dims[2:]), 1))
         return x.reshaped((dims[0], math.prod(dims[1:-1]), 1, dims[-1])).permuted((0, 3, 1, 2))
+
+
+def _lengths(role: str, values: int | Sequence[int], minimum: int) -> tuple[int, int]:
+    found = checks.counts("conv_transpose2d", role, values, minimum)
+    if len(found) not in (1, 2):
+        raise ArgumentError(f"conv_transpose2d: the {role} is an integer or a pair, not {values}")
+    return found[0], found[-1]
+
+
+def conv_transpose2d(
+    x: Tensor,
+    W: Tensor,
+    b: Tensor | None = None,
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] = 0,
+    output_padding: int | Sequence[int] = 0,
+    dilation: int | Sequence[int] = 1,
+    group: int = 1,
+) -> Tensor:
+    """W is (in, out / group, height, width). `padding` may also be (top, bottom, left, right)."""
+    what, w = "conv_transpose2d", raw_of("conv_transpose2d", W)
+    checks.rank(what, "weight", w, 4)
+    sides = checks.counts(what, "padding", padding)
+    if len(sides) != 4:
+        height, width = _lengths("padding", sides, 0)
+        sides = height, height, width, width
+    top, bottom, left, right = sides
+    window = Window(
+        (w.dims[2], w.dims[3]),
+        _lengths("stride", stride, 1),
+        (top, bottom, left, right),
+        _lengths("dilation", dilation, 1),
+    )
+    (groups,) = checks.counts(what, "group", checks.integer(what, "group", group), 1)
+    operator = ConvTranspose(window, _lengths("output_padding", output_padding, 0), groups)
+    return (operator(x, W) if b is None else operator(x, W, b))[0]
 
 
 def globalaveragepool(x: Tensor, data_format: str = "channels_first") -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -24,8 +25,9 @@ from singa._core.tensor import (
     result_for,
 )
 from singa._runtime import environment
-from singa.backend import windows
-from singa.backend.settings import OutPair, Shape, Window
+from singa.backend import attention, windows
+from singa.backend.formulas import FORMULAS
+from singa.backend.settings import Attending, OutPair, Shape, Weighing, Window
 from singa.backend.updates import Updates
 from singa.errors import ArgumentError
 
@@ -160,6 +162,19 @@ class ArrayBackend(ABC):
         self.xp.add.at(dx, (*[slice(None)] * axis, indices.read()), self._floats(dy))
         return self._adopt(dx, dy.dtype)
 
+    def embedding_indices(self, indices: Raw, length: int) -> Raw:
+        """A copy as an int32 vector, if all are whole and from 0 to length - 1."""
+        values = indices.to_array().reshape(-1)
+        bad = values[(values < 0) | (values >= length) | (values != np.floor(values))]
+        if bad.size:
+            raise bad_index(float(bad[0]), length)
+        rows = empty(self, values.shape, kInt)
+        rows.copy_from_array(values)
+        return rows
+
+    def embedding_grad(self, dy: Raw, rows: Raw, table: Shape, out: Raw | None = None) -> Raw:
+        return self.take_grad(dy, rows, 0, table)
+
     def put(self, x: Raw, positions: Raw, values: Raw | None) -> Raw:
         """A copy of x with a vector of values, or zeros, at these row-major positions."""
         y = self.broadcast(x, x.dims)
@@ -207,6 +222,18 @@ class ArrayBackend(ABC):
         aligned = (1,) * (len(x.dims) - len(dims)) + dims
         axes = tuple(axis for axis, length in enumerate(aligned) if length == 1)
         return self._store(self._floats(x).sum(axis=axes).reshape(dims), x.dtype)
+
+    def pointwise(self, name: str, x: Raw, settings: tuple[float, ...] = ()) -> Raw:
+        """The function of that name in `FORMULAS`, in x's layout."""
+        formula = FORMULAS[name]
+        dtype = kFloat32 if x.dtype == kInt and not formula.keeps_integers else x.dtype
+        return self.evaluate(lambda xp, x: formula.value(xp, x, *settings), x, dtype=dtype)
+
+    def pointwise_grad(self, name: str, dy: Raw, at: Raw, settings: tuple[float, ...] = ()) -> Raw:
+        """`at` is the function's argument, or its result if the formula's slope takes that."""
+        slope = FORMULAS[name].slope
+        assert slope is not None
+        return self.evaluate(lambda xp, dy, at: slope(xp, at, *settings) * dy, dy, at)
 
     def relu(self, x: Raw) -> Raw:
         return self._store(self.xp.maximum(x.read(), 0), x.dtype)
@@ -360,6 +387,111 @@ class ArrayBackend(ABC):
         inverse_std = self._per_channel(1 / self.xp.sqrt(self._floats(variance) + epsilon), x)
         return (self._floats(x) - self._per_channel(mean.read(), x)) * inverse_std, inverse_std
 
+    # Norms within one example. Their statistics are float32, and their gradients vectors.
+
+    def layer_norm(
+        self, x: Raw, scale: Raw, bias: Raw | None, epsilon: float, centred: bool
+    ) -> tuple[Raw, Raw | None, Raw]:
+        """Along the last axis: the row-major result, and each row's mean and 1 / deviation.
+
+        If it is not `centred` it is RMS norm, and there is no mean.
+        """
+        rows = self._floats(x).reshape(-1, x.dims[-1])
+        normal, mean, inverse_std = self._standardise(rows, epsilon, centred)
+        y = normal * self._floats(scale) + (0 if bias is None else self._floats(bias))
+        return self._adopt(y.reshape(x.dims), x.dtype), mean, inverse_std
+
+    def layer_norm_grad(
+        self, dy: Raw, x: Raw, mean: Raw | None, inverse_std: Raw, scale: Raw,
+        out: OutPair = (None, None),
+    ) -> tuple[Raw, Raw, Raw]:  # fmt: skip
+        """dx, dscale and dbias."""
+        rows, gradient = (self._floats(each).reshape(-1, x.dims[-1]) for each in (x, dy))
+        normal, dx = self._standardise_grad(gradient * self._floats(scale), rows, mean, inverse_std)
+        return (
+            self._adopt(dx.reshape(x.dims), x.dtype),
+            self._store((gradient * normal).sum(0, np.float64), scale.dtype, out[0]),
+            self._store(gradient.sum(0, np.float64), scale.dtype, out[1]),
+        )
+
+    def group_norm(
+        self, x: Raw, groups: int, scale: Raw, bias: Raw | None, epsilon: float
+    ) -> tuple[Raw, Raw | None, Raw]:
+        """The result, and the mean and 1 / deviation of each example's groups of channels."""
+        rows = self._floats(x).reshape(-1, _group_size(x, groups))
+        normal, mean, inverse_std = self._standardise(rows, epsilon, True)
+        y = normal.reshape(x.dims) * self._per_channel(self._floats(scale), x)
+        y = y if bias is None else y + self._per_channel(self._floats(bias), x)
+        return self._store(y, x.dtype), mean, inverse_std
+
+    def group_norm_grad(
+        self, dy: Raw, x: Raw, groups: int, mean: Raw, inverse_std: Raw, scale: Raw,
+        out: OutPair = (None, None),
+    ) -> tuple[Raw, Raw, Raw]:  # fmt: skip
+        gradient, axes, size = self._floats(dy), self._batch_axes(x), _group_size(x, groups)
+        dnormal = (gradient * self._per_channel(self._floats(scale), x)).reshape(-1, size)
+        rows = self._floats(x).reshape(-1, size)
+        normal, dx = self._standardise_grad(dnormal, rows, mean, inverse_std)
+        dscale = (gradient * normal.reshape(x.dims)).sum(axes, np.float64)
+        return (
+            self._store(dx.reshape(x.dims), x.dtype),
+            self._store(dscale, scale.dtype, out[0]),
+            self._store(gradient.sum(axes, np.float64), scale.dtype, out[1]),
+        )
+
+    def _standardise(self, rows: Any, epsilon: float, centred: bool) -> tuple[Any, Raw | None, Raw]:
+        mean = self._store(rows.mean(1, np.float64), kFloat32) if centred else None
+        with np.errstate(all="ignore"):
+            rows = rows if mean is None else rows - mean.read().reshape(-1, 1)
+            variance = (rows * rows).mean(1, np.float64)
+            inverse_std = self._store(1 / self.xp.sqrt(variance + epsilon), kFloat32)
+            return rows * inverse_std.read().reshape(-1, 1), mean, inverse_std
+
+    def _standardise_grad(
+        self, dnormal: Any, rows: Any, mean: Raw | None, inverse_std: Raw
+    ) -> tuple[Any, Any]:
+        """The standardised rows, and the rows' gradient."""
+        factor = inverse_std.read().reshape(-1, 1)
+        with np.errstate(all="ignore"):
+            normal = (rows if mean is None else rows - mean.read().reshape(-1, 1)) * factor
+            moved = normal * (dnormal * normal).mean(1, keepdims=True)
+            moved = moved if mean is None else moved + dnormal.mean(1, keepdims=True)
+            return normal, (dnormal - moved) * factor
+
+    # Attention, on (batch, heads, length, width). Results are laid out by `heads_inside`.
+
+    def attention(
+        self, q: Raw, k: Raw, v: Raw, bias: Raw | None, how: Attending
+    ) -> tuple[Raw, Raw | None]:
+        """The result, and whatever statistics of the scores `attention_grad` wants.
+
+        `bias` is float32 of four axes, broadcasts to the scores, and is -inf where a key is hidden.
+        """
+        with np.errstate(all="ignore"):
+            y = attention.forward(self.xp, *map(self._floats, (q, k, v)), bias and bias.read(), how)
+        return self._adopt(y, q.dtype, heads_inside(y.shape)), None
+
+    def attention_grad(
+        self, dy: Raw, q: Raw, k: Raw, v: Raw, bias: Raw | None, y: Raw, statistics: Raw | None,
+        how: Attending, bias_learns: bool = False,
+    ) -> tuple[Raw, Raw, Raw, Raw | None]:  # fmt: skip
+        """dq, dk, dv, and dbias if it learns. This version needs neither y nor the statistics."""
+        with np.errstate(all="ignore"):
+            *gradients, dbias = attention.backward(
+                self.xp, *map(self._floats, (dy, q, k, v)), bias and bias.read(), how, bias_learns
+            )
+        dq, dk, dv = (self._adopt(each, q.dtype, heads_inside(each.shape)) for each in gradients)
+        return dq, dk, dv, self._adopt(dbias, kFloat32) if bias_learns else None
+
+    def rotate(self, x: Raw, cos: Raw, sin: Raw, backwards: bool) -> Raw:
+        """Turn elements i and i + n of each head. cos and sin are (1 or batch, length, n)."""
+        values, y, n = self._floats(x), x.Clone(), cos.dims[2]
+        first, second = values[..., :n], values[..., n : 2 * n]
+        c, s = cos.read()[:, None], sin.read()[:, None] * (-1 if backwards else 1)
+        y.write()[..., :n] = first * c - second * s
+        y.write()[..., n : 2 * n] = second * c + first * s
+        return y
+
     # Losses, over the rows of a matrix. Each returns the loss and its gradient.
 
     def softmax(self, x: Raw) -> Raw:
@@ -384,6 +516,29 @@ class ArrayBackend(ABC):
         dx = xp.where(mass != 0, xp.exp(log_p) - shares, 0) / rows
         return self._store(losses.sum().reshape(1) / rows, x.dtype), self._store(dx, x.dtype)
 
+    def weighted_softmax_cross_entropy(self, x: Raw, target: Raw, how: Weighing) -> tuple[Raw, Raw]:
+        """With a class per row, the mean is over the weights of the classes that are not ignored.
+
+        It is 0 if those add up to 0. With a target of x's shape, it is over the rows.
+        """
+        xp, (rows, classes) = self.xp, x.dims
+        weights = np.float32(1) if how.weights is None else how.weights.read()
+        if target.size == rows:
+            labels = target.read().reshape(rows, 1)
+            counted = labels != (np.inf if how.ignore_index is None else how.ignore_index)
+            self.check_labels(target.read(), classes, how.ignore_index)
+            shares = ((labels == xp.arange(classes)) & counted).astype(np.float32)
+            count = (shares * weights).sum()
+        else:
+            mass = self._floats(target).sum(1, keepdims=True)
+            counted, count = mass != 0, xp.full((1,), rows, np.float32)
+            shares = self._floats(target) / xp.where(counted, mass, 1)
+        shares = xp.where(counted, (shares * (1 - how.smoothing) + how.smoothing / classes), 0)
+        shares, log_p = shares * weights / xp.where(count == 0, np.inf, count), self._log_softmax(x)
+        losses = xp.where(shares != 0, shares * xp.minimum(-log_p, LARGEST_LOSS), 0)
+        dx = xp.where(counted, xp.exp(log_p) * shares.sum(1, keepdims=True) - shares, 0)
+        return self._store(losses.sum().reshape(1), x.dtype), self._store(dx, x.dtype)
+
     def class_weights(self, target: Raw, dims: Shape) -> Raw:
         """One-hot rows if `target` is a class per row; otherwise `target` itself."""
         rows, classes = dims
@@ -392,8 +547,9 @@ class ArrayBackend(ABC):
         self.check_labels(target.read(), classes)
         return self._adopt(target.read().reshape(rows, 1) == self.xp.arange(classes), kFloat32)
 
-    def check_labels(self, labels: Any, classes: int) -> None:
+    def check_labels(self, labels: Any, classes: int, ignored: int | None = None) -> None:
         good = (labels >= 0) & (labels < classes) & (labels == self.xp.floor(labels))
+        good = good if ignored is None else good | (labels == ignored)
         if not good.all():
             row = int(good.argmin())
             raise bad_label(float(labels.reshape(-1)[row]), row, classes)
@@ -411,6 +567,22 @@ def bad_label(label: float, row: int, classes: int) -> ArgumentError:
         f"softmax_cross_entropy: label {label:g} in row {row} is not one of"
         f" the {classes} classes 0 to {classes - 1}"
     )
+
+
+def bad_index(index: float, length: int) -> ArgumentError:
+    if not index.is_integer():
+        return ArgumentError(f"embedding: the indices must be whole, not {index:g}")
+    return ArgumentError(f"embedding: index {int(index)} is not from 0 to {length - 1}")
+
+
+def heads_inside(dims: Shape) -> Shape:
+    """The strides that store (batch, heads, length, width) with each position's heads together."""
+    _, heads, length, width = dims
+    return length * heads * width, width, heads * width, 1
+
+
+def _group_size(x: Raw, groups: int) -> int:
+    return math.prod(x.dims[1:]) // groups
 
 
 def result_type(*tensors: Raw) -> int:

@@ -58,6 +58,32 @@ def _erf(xp: Any, x: Any) -> Any:
     return xp.where(size < 0.5, x * _polynomial(_ERF_SERIES, square), xp.sign(x) * (1 - tail))
 
 
+def _normal_below(xp: Any, x: Any) -> Any:
+    return 0.5 + 0.5 * _erf(xp, x * math.sqrt(0.5))
+
+
+def _gelu_slope(xp: Any, x: Any) -> Any:
+    return _normal_below(xp, x) + x * xp.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
+
+
+_TANH_GAIN, _TANH_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
+
+
+def _tanh_gate(xp: Any, x: Any) -> Any:
+    """(1 + tanh(u)) / 2 is sigmoid(2 * u), which loses no digits below zero."""
+    return _sigmoid(xp, _TANH_GAIN * x * (1 + _TANH_CUBIC * x * x))
+
+
+def _gelu_tanh_slope(xp: Any, x: Any) -> Any:
+    gate, near = _tanh_gate(xp, x), xp.clip(x, -20, 20)  # Beyond, the cube may overflow.
+    return gate + gate * (1 - gate) * _TANH_GAIN * near * (1 + 3 * _TANH_CUBIC * near * near)
+
+
+def _silu_slope(xp: Any, x: Any) -> Any:
+    gate = _sigmoid(xp, x)
+    return gate * (1 + x * (1 - gate))
+
+
 FORMULAS = {
     # Arithmetic.
     "abs": Formula(_ufunc("abs"), _ufunc("sign"), keeps_integers=True),
@@ -94,6 +120,9 @@ FORMULAS = {
     "atanh": Formula(_ufunc("arctanh"), lambda xp, x: 1 / (1 - x * x)),
     # Activations.
     "sigmoid": Formula(_sigmoid, lambda xp, y: y * (1 - y), slope_from_result=True),
+    "gelu": Formula(lambda xp, x: x * _normal_below(xp, x), _gelu_slope),
+    "gelu_tanh": Formula(lambda xp, x: x * _tanh_gate(xp, x), _gelu_tanh_slope),
+    "silu": Formula(lambda xp, x: x * _sigmoid(xp, x), _silu_slope),
     "softplus": Formula(lambda xp, x: xp.logaddexp(x, 0), _sigmoid),
     "softsign": Formula(
         lambda xp, x: x / (1 + xp.abs(x)), lambda xp, x: 1 / xp.square(1 + xp.abs(x))

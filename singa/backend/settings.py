@@ -6,7 +6,47 @@ from singa._core.tensor import Tensor as Raw
 
 Shape = tuple[int, ...]
 OutPair = tuple[Raw | None, Raw | None]
-"""Where the gradients of batch norm's scale and bias will end up."""
+"""Where the gradients of a norm's scale and bias will end up."""
+
+
+class Key(NamedTuple):
+    """64 random bits, from which a kernel makes as many numbers as it needs."""
+
+    bits: int
+    live: Raw | None = None
+    """Where a CUDA graph finds the bits of each replay."""
+
+    @staticmethod
+    def pack(bits: int) -> bytes:
+        return bits.to_bytes(8, "little", signed=True)
+
+
+class Attending(NamedTuple):
+    """The settings of attention. There is a key only if something is dropped."""
+
+    causal: bool
+    scale: float
+    dropout: float = 0.0
+    key: Key | None = None
+
+    @property
+    def least_kept(self) -> int:
+        """A weight is dropped if its 32 random bits are below this."""
+        return min(round(self.dropout * 2**32), 2**32 - 1)
+
+    @property
+    def gain(self) -> float:
+        """The factor of the weights that are kept."""
+        return 1 / (1 - self.dropout) if self.dropout < 1 else 0.0
+
+
+class Weighing(NamedTuple):
+    """How much each row and class counts in softmax cross entropy."""
+
+    weights: Raw | None = None
+    """A float32 vector, with one for each class."""
+    ignore_index: int | None = None
+    smoothing: float = 0.0
 
 
 class Window(NamedTuple):

@@ -4,9 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from singa import autograd
+from singa._core.tensor import Tensor as Raw
 from singa.device import Device, get_default_device
 from singa.errors import ArgumentError
 from singa.layer.arguments import at_least, bind
@@ -16,7 +18,10 @@ from singa.tensor import Tensor
 
 
 class Linear(Weighted):
-    """x @ W + b. `Linear(out)`, or `Linear(in, out[, bias])`, which has its parameters at once."""
+    """x @ W + b, along x's last axis.
+
+    `Linear(out)`, or `Linear(in, out[, bias])`, which has its parameters at once.
+    """
 
     parameter_names = "W", "b"
     _sizes = "out_features", "bias"
@@ -44,7 +49,9 @@ class Linear(Weighted):
         self.b = new_parameter("b", (self.out_features,), device) if self.bias else None
 
     def initialize(self, x: Tensor) -> None:
-        features = self._channels(x, 2)
+        if not (isinstance(x, Tensor) and x.ndim() > 2):
+            self._channels(x, 2)
+        features = x.shape[-1]
         if not hasattr(self, "W") or self.W.shape[0] != features:
             self._create(features, x.device)
         elif not hasattr(self, "b"):  # The program has assigned a W of its own.
@@ -95,8 +102,26 @@ class Gemm(Weighted):
         return autograd.gemm(x, self.W, self.b, self.alpha, self.beta, self.transA, self.transB)
 
 
+class _EarlyDraw:
+    """Fills a table that is used before its layer's first call, and disturbs no other draw."""
+
+    def __init__(self, table: Raw, initializer: str) -> None:
+        self.table, self.initializer = Raw(table), initializer
+
+    def wait(self) -> None:
+        (random,), size = self.table.device().random.spawn(1), self.table.size
+        if self.initializer == "uniform":
+            self.table.copy_from_array(random.uniform(-1, 1, size))
+        else:
+            self.table.copy_from_array(random.standard_normal(size, np.float32))
+
+
 class Embedding(Weighted):
-    """The rows of W that the input indexes."""
+    """The rows of W that the input indexes.
+
+    W exists at once, and its values are drawn when it is first used. If that is in the layer's
+    first call, they come from the input's device, in turn with those of the other lazy layers.
+    """
 
     parameter_names = ("W",)
     _sizes = "input_dim", "output_dim"
@@ -110,18 +135,27 @@ class Embedding(Weighted):
                 f"Embedding: initializer is 'gaussian' or 'uniform', not {initializer!r}"
             )
         self.initializer = initializer
+        self.W = new_parameter("W", (self.input_dim, self.output_dim), get_default_device())
+        self.W.data.storage.defer(_EarlyDraw(self.W.data, initializer))
+
+    def _is_too_late(self, name: str, value: Any) -> bool:
+        return super()._is_too_late(name, value) and not is_undrawn(self.W)
 
     def initialize(self, x: Tensor) -> None:
-        """Programs call this on every step, so the table is made only once."""
+        """Programs call this on every step, so the table is drawn only once."""
         if not isinstance(x, Tensor):
             raise ArgumentError(f"Embedding takes a Tensor, not {type(x).__name__}")
-        if not hasattr(self, "W"):
-            self.W = new_parameter("W", (self.input_dim, self.output_dim), x.device)
-            self.W.uniform(-1, 1) if self.initializer == "uniform" else self.W.gaussian(0, 1)
+        if hasattr(self, "W") and not is_undrawn(self.W):
+            return
+        table = new_parameter("W", (self.input_dim, self.output_dim), x.device)
+        table.uniform(-1, 1) if self.initializer == "uniform" else table.gaussian(0, 1)
+        if hasattr(self, "W"):
+            self.W.data = table.data  # An optimizer or another layer may hold the tensor.
+        else:
+            self.W = table
 
     def from_pretrained(self, W: Tensor | NDArray[Any], freeze: bool = True) -> None:
-        if not hasattr(self, "W"):
-            self.initialize(W if isinstance(W, Tensor) else Tensor())
+        Embedding.initialize(self, W if isinstance(W, Tensor) else Tensor())
         self.set_params(W=W)
         self.W.requires_grad = self.W.stores_grad = not freeze
 
@@ -129,3 +163,13 @@ class Embedding(Weighted):
         if isinstance(x, Tensor):
             self.W.to_device(x.device)  # Not its type: indices may be floats of any width.
         return autograd.embedding(x, self.W)
+
+    def attend(self, x: Tensor) -> Tensor:
+        """x @ W.T, which has a score for each row of the table: an output layer tied to this."""
+        self._follow(x, self.W)
+        return autograd.matmul(x, autograd.transpose(self.W, (1, 0)))
+
+
+def is_undrawn(table: Tensor) -> bool:
+    """Whether it is an embedding's table that nothing has read or written yet."""
+    return isinstance(table.data.storage.pending, _EarlyDraw)

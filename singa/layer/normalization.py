@@ -1,12 +1,14 @@
-"""The batch normalization layers."""
+"""The normalization layers."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
+from singa import autograd
 from singa._core import mode
 from singa._core.tensor import Tensor as Raw
-from singa.autograd.normalization import BatchNorm, HeldBatchNorm
+from singa.autograd.normalization import BatchNorm, HeldBatchNorm, checked_epsilon
 from singa.autograd.synchronized import SyncBatchNorm
 from singa.device import Device, get_default_device
+from singa.errors import ArgumentError
 from singa.layer.arguments import at_least
 from singa.layer.base import new_parameter
 from singa.layer.settings import BuiltIn
@@ -64,3 +66,66 @@ class SyncBatchNorm2d(BatchNorm2d):
         if collectives and collectives.group.size > 1 and mode.trains():
             return SyncBatchNorm(mean, variance, self.momentum, collectives)
         return super()._operator(mean, variance)
+
+
+class _NormOfExample(BuiltIn):
+    """It keeps no statistics, and does the same in training and in evaluation."""
+
+    parameter_names = "scale", "bias"
+    _absent: ClassVar = {"weight": "its weights are scale", "eps": "that is epsilon"}
+    _sizes = "width", "channels"
+    bias: Tensor | None
+
+    def _create(self, length: int, epsilon: float, bias: bool) -> None:
+        self.epsilon = checked_epsilon(type(self).__name__, epsilon)
+        self.scale = new_parameter("scale", (length,), get_default_device()).set_value(1)
+        self.bias = new_parameter("bias", (length,), get_default_device()) if bias else None
+
+    def _is_too_late(self, name: str, value: Any) -> bool:
+        return bool(value != self.scale.shape[0])
+
+    def _applies(self, name: str, value: Any) -> bool:
+        if name == "bias" and value is False:
+            self.bias = None
+        return name == "bias" and value is False
+
+
+class LayerNorm(_NormOfExample):
+    """Along the last axis, which is `width` long."""
+
+    def __init__(self, width: int, epsilon: float = 1e-5, bias: bool = True) -> None:
+        self.width = at_least(1, "LayerNorm: width", width)
+        self._create(self.width, epsilon, bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        self._follow(x, self.scale, self.bias)
+        return autograd.layer_norm(x, self.scale, self.bias, self.epsilon)
+
+
+class RMSNorm(_NormOfExample):
+    """Layer norm that subtracts no mean and adds no bias."""
+
+    def __init__(self, width: int, epsilon: float = 1e-6) -> None:
+        self.width = at_least(1, "RMSNorm: width", width)
+        self._create(self.width, epsilon, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        self._follow(x, self.scale)
+        return autograd.rms_norm(x, self.scale, self.epsilon)
+
+
+class GroupNorm(_NormOfExample):
+    """Over each of `groups` groups of the channels, which are axis 1, and all later axes."""
+
+    def __init__(
+        self, groups: int, channels: int, epsilon: float = 1e-5, bias: bool = True
+    ) -> None:
+        self.groups = at_least(1, "GroupNorm: groups", groups)
+        self.channels = at_least(1, "GroupNorm: channels", channels)
+        if self.channels % self.groups:
+            raise ArgumentError(f"GroupNorm: {groups} groups must divide the {channels} channels")
+        self._create(self.channels, epsilon, bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        self._follow(x, self.scale, self.bias)
+        return autograd.group_norm(x, self.groups, self.scale, self.bias, self.epsilon)

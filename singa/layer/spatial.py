@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from singa.autograd.activation import relu
-from singa.autograd.spatial import Convolution, Pooling
+from singa.autograd.spatial import Convolution, Pooling, conv_transpose2d
 from singa.backend.settings import Window
 from singa.device import Device, get_default_device
 from singa.errors import ArgumentError
@@ -165,6 +165,50 @@ class Conv2d(_Sliding, Weighted):
         convolve = Convolution(self._window_over(x), self.group)
         (y,) = convolve(x, self.W) if self.b is None else convolve(x, self.W, self.b)
         return relu(y) if self.activation == "RELU" else y
+
+
+class ConvTranspose2d(Weighted):
+    """A transposed convolution, which enlarges by its stride. W is (in, out / group, *kernel)."""
+
+    parameter_names = "W", "b"
+    _sizes = "in_channels", "out_channels", "kernel_size", "bias"
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Size,
+        stride: Size = 1,
+        padding: Size = 0,
+        output_padding: Size = 0,
+        *,
+        dilation: Size = 1,
+        group: int = 1,
+        bias: bool = True,
+    ) -> None:
+        what = "ConvTranspose2d"
+        self.in_channels = at_least(1, f"{what}: in_channels", in_channels)
+        self.out_channels = at_least(1, f"{what}: out_channels", out_channels)
+        self.kernel_size = _pair(f"{what}: kernel_size", kernel_size)
+        self.stride = _pair(f"{what}: stride", stride)
+        self.padding = _sides(f"{what}: padding", padding)
+        self.output_padding = _pair(f"{what}: output_padding", output_padding, 0)
+        self.dilation = _pair(f"{what}: dilation", dilation)
+        self.group, self.bias = at_least(1, f"{what}: group", group), bias
+        if in_channels % group or out_channels % group:
+            raise ArgumentError(
+                f"{what}: group={group} must divide both the {in_channels} input"
+                f" and the {out_channels} output channels"
+            )
+        one_filter, device = (out_channels // group, *self.kernel_size), get_default_device()
+        self.W = new_parameter("W", (in_channels, *one_filter), device)
+        self.W.gaussian(0, math.sqrt(2 / (math.prod(one_filter) + in_channels)))
+        self.b = new_parameter("b", (out_channels,), device) if bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        self._follow(x, self.W, self.b)
+        geometry = self.stride, self.padding, self.output_padding, self.dilation
+        return conv_transpose2d(x, self.W, self.b, *geometry, self.group)
 
 
 class SeparableConv2d(BuiltIn):

@@ -1,12 +1,14 @@
 """Layers that only call the function of their name."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
+
+from numpy.typing import ArrayLike
 
 from singa import autograd
 from singa.layer.base import Layer
 from singa.layer.settings import BuiltIn
-from singa.ops import sampling
+from singa.ops import checks, sampling
 from singa.tensor import Tensor
 
 
@@ -18,6 +20,19 @@ class ReLU(Layer):
 class Sigmoid(Layer):
     def forward(self, x: Tensor) -> Tensor:
         return autograd.sigmoid(x)
+
+
+class GELU(Layer):
+    def __init__(self, approximate: str = "none") -> None:
+        self.approximate = checks.choice("GELU", "approximation", approximate, "none", "tanh")
+
+    def forward(self, x: Tensor) -> Tensor:
+        return autograd.gelu(x, self.approximate)
+
+
+class SiLU(Layer):
+    def forward(self, x: Tensor) -> Tensor:
+        return autograd.silu(x)
 
 
 class SoftMax(BuiltIn):
@@ -64,21 +79,35 @@ class Dropout(BuiltIn):
 
 
 class SoftMaxCrossEntropy(BuiltIn):
-    _smoothing = 0.0  # Subclasses may skip `__init__`, or have a `label_smoothing` of their own.
+    # Subclasses may skip `__init__`, or have attributes of the settings' names for their own ends.
+    _settings: Mapping[str, Any] = {}
 
-    def __init__(self, *, label_smoothing: float = 0.0) -> None:
-        what = "SoftMaxCrossEntropy"
-        self._smoothing = sampling.probability(what, "label_smoothing", label_smoothing)
+    def __init__(
+        self,
+        *,
+        label_smoothing: float = 0.0,
+        ignore_index: int | None = None,
+        weight: Tensor | ArrayLike | None = None,
+    ) -> None:
+        self._applies("label_smoothing", label_smoothing)
+        self._applies("ignore_index", ignore_index)
+        self._applies("weight", weight)
         if type(self) is SoftMaxCrossEntropy:
-            vars(self)["label_smoothing"] = self._smoothing
+            vars(self).update(self._settings)
 
     def _applies(self, name: str, value: Any) -> bool:
+        what = "SoftMaxCrossEntropy"
         if name == "label_smoothing":
-            self._smoothing = sampling.probability(type(self).__name__, name, value)
+            value = sampling.probability(what, name, value)
+        elif name not in ("ignore_index", "weight"):
+            return False
+        elif value is not None:
+            value = (checks.numbers if name == "weight" else checks.integer)(what, name, value)
+        self._settings = {**self._settings, name: value}
         return False
 
     def forward(self, x: Tensor, t: Tensor) -> Tensor:
-        return autograd.softmax_cross_entropy(x, t, label_smoothing=self._smoothing)
+        return autograd.softmax_cross_entropy(x, t, **self._settings)
 
 
 class CrossEntropy(Layer):

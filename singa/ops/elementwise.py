@@ -2,7 +2,6 @@
 
 from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import combine, kFloat32, kInt
-from singa.backend.formulas import FORMULAS
 from singa.errors import ArgumentError
 from singa.ops import checks
 
@@ -15,9 +14,7 @@ def floating(dtype: int) -> int:
 def apply(name: str, x: Raw, *settings: float) -> Raw:
     """The function of that name in `FORMULAS`."""
     checks.tensors(name, x)
-    formula = FORMULAS[name]
-    dtype = x.dtype if formula.keeps_integers else floating(x.dtype)
-    return x.backend.evaluate(lambda xp, x: formula.value(xp, x, *settings), x, dtype=dtype)
+    return x.backend.pointwise(name, x, settings)
 
 
 def floor_divide(left: Raw | float, right: Raw | float) -> Raw:

@@ -347,6 +347,12 @@ cdef class Tensor:
             )
         return (<Tensor>self.as_row_major()).alias(dims, row_major(dims), 0)
 
+    def as_rows(self):
+        """A matrix whose columns are the last axis. A matrix stays as it is."""
+        if len(self.dims) == 2:
+            return self
+        return self.reshaped((count((1,) + self.dims[:-1]), self.dims[-1]))
+
     def permuted(self, axes=None):
         """A view with the axes in this order, or reversed."""
         cdef Tensor result

@@ -192,7 +192,7 @@ def test_a_used_layer_pickles():
         (lambda: Conv2d(6, 3, activation="TANH"), "not 'TANH'"),
         (lambda: SeparableConv2d(6, 3, padding=-1), "SeparableConv2d: padding"),
         (lambda: BatchNorm2d(4, 1.5), "momentum must be from 0 to 1, not 1.5"),
-        (lambda: Linear(6)(tensor.ones(IMAGE)), "Linear: the input must have 2 axes"),
+        (lambda: Linear(6)(tensor.ones((3,))), "Linear: the input must have 2 axes"),
         (lambda: Linear(6)(np.ones(ROWS)), "Linear takes a Tensor, not ndarray"),
         (lambda: Conv2d(6, 3)(tensor.ones(ROWS)), "Conv2d: the input must have 4 axes"),
         (lambda: Conv2d(6, 3)(tensor.ones((0, 4, 7, 7))), "empty"),

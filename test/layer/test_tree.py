@@ -67,7 +67,7 @@ def test_initialize_runs_once_with_the_first_arguments(first):
 def test_a_failed_first_call_initializes_nothing():
     dense = layer.Linear(3)
     with pytest.raises(ArgumentError):
-        dense(tensor.ones((2, 2, 2)))
+        dense(tensor.ones((2,)))
     assert dense(tensor.ones((2, 5))).shape == (2, 3)
 
 

@@ -129,6 +129,48 @@ def supervised(loss, target, theirs, domain=lambda x: [x], shape=None):
     )
 
 
+def attention(q, k, v=None, bias=None, causal=False, mask=None, scale=None):
+    def ours(q, k, v, bias=None):
+        return autograd.attention(q, k, v, causal, mask, scale=scale, bias=bias)
+
+    def theirs(F, q, k, v, bias=0):
+        seen = np.ones((q.shape[2], k.shape[2]))
+        seen = np.tril(seen, k.shape[2] - q.shape[2]) if causal else seen
+        addend = q.new_tensor(np.where(seen * (1 if mask is None else mask), 0, -np.inf)) + bias
+        return F.scaled_dot_product_attention(q, k, v, addend, scale=scale, enable_gqa=True)
+
+    return Op(ours, theirs, [q, k, v or k] + [bias] * bool(bias))
+
+
+def rotary(shape, angles, **settings):
+    def theirs(F, x):
+        n = angles.shape[-1]
+        turned = (x[..., :n] + 1j * x[..., n : 2 * n]) * (1j * x.new_tensor(angles)).exp()
+        y = x.clone()
+        y[..., :n], y[..., n : 2 * n] = turned.real, turned.imag
+        return y
+
+    return Op(given(autograd.rotary, **settings), theirs, [shape])
+
+
+def token_loss(target, **settings):
+    target = np.array(target, np.float32)
+    dense = target.ndim == 3
+
+    def theirs(F, x):
+        t = x.new_tensor(target / target.sum(2, keepdims=True) if dense else target).flatten(0, 1)
+        named = {k: x.new_tensor(v) if k == "weight" else v for k, v in settings.items()}
+        return F.cross_entropy(x.flatten(0, 1), t if dense else t.long(), **named).reshape(1)
+
+    return Op(
+        lambda x: autograd.softmax_cross_entropy(
+            x, tensor.from_numpy(target, x.device), **settings
+        ),
+        theirs,
+        [(*target.shape[:2], 4)],
+    )
+
+
 def rearranged(ours, numpys, shape):
     """An operator that copies elements, where NumPy says from which positions."""
     sources = np.array(numpys(np.arange(np.prod(shape)).reshape(shape)), ndmin=1)
@@ -382,6 +424,37 @@ OPS = {
     ),
     "gather": gather(1, [2, 0, -1, 2]),
     "gather nested": gather(-1, [[0, 1], [1, 1], [-2, 0]]),
+    "gelu": Op(autograd.gelu, lambda F, x: F.gelu(x), [SMALL]),
+    "gelu by tanh": Op(
+        given(autograd.gelu, "tanh"), lambda F, x: F.gelu(x, approximate="tanh"), [SMALL]
+    ),
+    "silu": Op(autograd.silu, lambda F, x: F.silu(x), [SMALL]),
+    "layer_norm": Op(
+        autograd.layer_norm, lambda F, x, *p: F.layer_norm(x, (19,), *p), [(2, 3, 19), (19,), (19,)]
+    ),
+    "rms_norm": Op(
+        autograd.rms_norm, lambda F, x, w: F.rms_norm(x, (5,), w, 1e-6), [(2, 3, 2, 5), (5,)]
+    ),
+    "group_norm": Op(
+        lambda x, *p: autograd.group_norm(x, 2, *p),
+        lambda F, x, *p: F.group_norm(x, 2, *p),
+        [(2, 6, 3, 2), (6,), (6,)],
+    ),
+    "conv_transpose2d": Op(
+        given(autograd.conv_transpose2d, (2, 3), (1, 0), (1, 2), (1, 2), 2),
+        lambda F, *xs: F.conv_transpose2d(*xs, (2, 3), (1, 0), (1, 2), 2, (1, 2)),
+        [(2, 4, 3, 2), (4, 3, 3, 2), (6,)],
+    ),
+    "attention": attention((2, 4, 3, 5), (2, 2, 6, 5), (2, 2, 6, 3), causal=True),
+    "attention with a bias": attention((2, 2, 3, 4), (2, 2, 4, 4), bias=(2, 3, 4), scale=0.3),
+    "rotary": rotary((2, 3, 4, 6), np.outer(range(2, 6), [1, 0.1, 0.01]), base=1000, offset=2),
+    "matmul on leading axes": matmul((2, 1, 3, 2, 4), (4, 5)),
+    "add_bias on leading axes": Op(autograd.add_bias, lambda F, x, b: x + b, [SMALL, SMALL[-1:]]),
+    "loss on tokens": token_loss([[0, 3, 1], [2, 2, 0]]),
+    "loss that ignores and weighs": token_loss(
+        [[0, -100, 1], [3, 2, -100]], ignore_index=-100, weight=[1, 2, 0.5, 3], label_smoothing=0.2
+    ),
+    "loss that weighs shares": token_loss(abs(normal(2, 3, 4)), weight=[1, 2, 0.5, 3]),
     "gather one": gather(0, 1),
     "embedding": rearranged(
         lambda w: autograd.embedding(tensor.from_numpy(ROWS, w.device), w),

@@ -10,7 +10,7 @@ cdef class Storage:
     cdef public Storage bf16
     cdef public object signs
     cdef char* pointer
-    cdef object pending
+    cdef readonly object pending
     cdef list readers
 
     cdef int own(self, owner) except -1

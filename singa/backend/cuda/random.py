@@ -1,22 +1,13 @@
 """Random numbers that a GPU makes itself, from a key and each element's place."""
 
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import TYPE_CHECKING, cast
 
 from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import kFloat32
+from singa.backend.settings import Key
 
 if TYPE_CHECKING:
     from singa.backend.cuda.backend import CudaBackend
-
-
-class Key(NamedTuple):
-    bits: int
-    live: Raw | None = None
-    """Where a CUDA graph finds the bits of each replay."""
-
-    @staticmethod
-    def pack(bits: int) -> bytes:
-        return bits.to_bytes(8, "little", signed=True)
 
 
 def dropout(x: Raw, key: Key, ratio: float) -> Raw:

@@ -38,7 +38,6 @@ CUBLAS, READS = "calling cuBLAS API during stream capture", "reads a value back"
 UNCAPTURED = {
     "conv by handle": CUBLAS,
     "conv uneven padding": CUBLAS,
-    "matmul batch by matrix": CUBLAS,
     "matmul broadcast": CUBLAS,
     "embedding": READS,
     "dropout": "it seeds a device",
