@@ -27,6 +27,8 @@ _ELSEWHERE = {
 }
 """What other libraries call them."""
 _MEANINGS = {name: name for name in _SETTINGS.split()} | _ELSEWHERE
+_PROGRAMS_OWN = "base_lr", "initial_lr", "steps", "warmup_steps", "schedule", "scheduler"
+"""Programs keep these on an optimizer for a schedule of their own, so they only warn."""
 
 
 class Checked:
@@ -50,11 +52,13 @@ class Checked:
 
     def _check_new(self, name: str, value: Any) -> None:
         kind, meant = type(self), setting_meant_by(name)
+        if is_own := name in _PROGRAMS_OWN and hasattr(self, "lr"):
+            meant = None
         # A subclass may copy its keywords into attributes, by names that its code never mentions.
         if meant and (is_built_in(kind) or sys._getframe(2).f_locals.get("self") is not self):
             hint = f"; did you mean {meant}?" if meant != name and hasattr(self, meant) else ""
             raise AttributeError(f"{kind.__name__} has no setting {name}{hint}")
-        if is_built_in(kind) and isinstance(value, Real):
+        if is_built_in(kind) and (isinstance(value, Real) or is_own):
             message = f"{kind.__name__} has no setting {name}, so it does not affect training"
             warnings.warn(message, RuntimeWarning, stacklevel=3)
 

@@ -184,3 +184,11 @@ def test_skipping_is_counted_and_never_silent_for_ever(wrap, kind):
     resumed = kind(1)
     resumed.set_states(sgd.get_states())
     assert resumed.skipped_steps == 199
+
+
+@pytest.mark.parametrize(("name", "value"), [("base_lr", 0.1), ("steps", 0), ("scheduler", min)])
+def test_a_program_may_keep_its_own_schedule_on_an_optimizer(name, value):
+    sgd = opt.SGD(0.1)
+    with pytest.warns(RuntimeWarning, match="does not affect training"):
+        setattr(sgd, name, value)
+    assert getattr(sgd, name) == value
