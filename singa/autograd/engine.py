@@ -34,6 +34,8 @@ class BackwardPass:
         self._schedule = None if y.origin is None else Schedule(y.origin.node, only)
         if self._schedule:
             lost_gradients.check_saved_values(self._schedule)
+            if y.origin.node.is_explicit:
+                lost_gradients.check_parameters(self._schedule)
         self.parameters = self._schedule.parameters if self._schedule else []
         """In the order that `run` yields them."""
 

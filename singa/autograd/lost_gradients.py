@@ -115,6 +115,18 @@ def check_saved_values(schedule: Schedule) -> None:
         _warn_once(Cut.here(), "overwritten", problem)
 
 
+def check_parameters(schedule: Schedule) -> None:
+    """Clearing `requires_grad` is how PyTorch freezes a parameter, and SINGA does not."""
+    for parameter in schedule.parameters:
+        if not parameter.requires_grad:
+            _warn_once(
+                Cut.here(),
+                "requires_grad",
+                f"the parameter {parameter.name} gets a gradient although its requires_grad is"
+                " False. To leave it as it is, freeze() its layer or clear its stores_grad.",
+            )
+
+
 def check_modes(schedule: Schedule) -> None:
     """Before an optimizer that was not told its parameters takes all that it finds."""
     if schedule.mixes_modes():

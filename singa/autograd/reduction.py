@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 
 from singa._core.tensor import Tensor as Raw
-from singa._core.tensor import combine
+from singa._core.tensor import combine, from_array
 from singa.autograd.operator import Builtin
-from singa.ops import checks, reduction
+from singa.ops import checks, elementwise, reduction
 from singa.tensor import Tensor
 
 
@@ -40,6 +40,29 @@ class ReduceMean(ReduceSum):
     def backward(self, dy: Raw) -> Raw:
         dy = self.checked(dy)
         return super().backward(combine("divide", dy, math.prod(self.input_shape) / (dy.size or 1)))
+
+
+class Norm(Builtin):
+    """`Tensor.l1` or `Tensor.l2`. At zero, where a bias starts, its gradient is zero."""
+
+    what = "norm"
+
+    def __init__(self, order: int) -> None:
+        super().__init__()
+        self.order = order
+
+    def forward(self, x: Raw) -> Raw:
+        self.value = x.L1() if self.order == 1 else x.L2()
+        self.save(x)
+        return from_array([self.value], x.device(), x.dtype)
+
+    def backward(self, dy: Raw) -> Raw:
+        (x,) = self.saved
+        if self.order == 1 or not self.value:
+            slope = combine("divide", elementwise.apply("sign", x), x.size)
+        else:
+            slope = combine("divide", x, self.value * x.size**2)
+        return combine("multiply", slope, self.checked(dy))
 
 
 def reduce_sum(x: Tensor, axes: Sequence[int] | None = None, keepdims: int = 1) -> Tensor:

@@ -13,7 +13,7 @@ from singa._core.tensor import empty, repeated_positions
 from singa.autograd import activation, arithmetic, logic, pointwise, shaping
 from singa.autograd.conversion import cast, identity
 from singa.autograd.linalg import Einsum, Product
-from singa.autograd.reduction import reduce_mean, reduce_sum
+from singa.autograd.reduction import Norm, reduce_mean, reduce_sum
 from singa.autograd.selection import gather
 from singa.autograd.slicing import Slice, cat
 from singa.backend.array import result_type
@@ -135,6 +135,11 @@ def _averaged(x: Tensor, axes: Shape) -> Tensor:
 
 
 @_twin
+def _norm(x: Tensor, order: int) -> Tensor:
+    return Norm(order)(_as(float32, x))[0]
+
+
+@_twin
 def _softmax(x: Tensor) -> Tensor:
     return activation.softmax(x, -1)
 
@@ -149,7 +154,7 @@ def _product(what: str, a: Tensor, b: Tensor) -> Tensor:
     a, b = a if rows else a.reshape((1, a.size())), b if columns else b.reshape((b.size(), 1))
     y = Product()(a, b)[0]
     if not (rows and columns):  # A vector's axis is dropped.
-        y = y.reshape(y.shape[:-2] + rows + columns or (1,))
+        y = history.reshape_result(y, y.shape[:-2] + rows + columns or (1,))
     return _as(dtype, y)
 
 

@@ -173,7 +173,8 @@ class Layer:
         """Undo `eval`. A layer inside whose own `eval` was called goes on evaluating."""
         if not mode:
             return Layer.eval(self)
-        _part("modes").train(self, bool(vars(self).pop("_own_mode", 0)))
+        vars(self).pop("_own_mode", None)
+        _part("modes").train(self)
 
     def eval(self) -> None:
         """No dropout, and batch norm by its running statistics, in this layer and all in it."""
@@ -211,6 +212,8 @@ class Layer:
             self._register_child(name, value)
             return
         self._child_layers.pop(name, None)
+        if name in self.statistic_names and isinstance(value, Tensor):
+            value._is_state = True
         if isinstance(value, Tensor) and (value.is_dummy() or self._is_fresh(name, value)):
             value.name = self._path_to(name)
             if self._parameter_serial is not None:
@@ -348,11 +351,17 @@ class Layer:
         return x.shape[1]
 
 
+def is_constant(tensor: Tensor) -> bool:
+    """Inside `record()`, even `count + 1` has an origin, though no parameter went into it."""
+    return tensor.origin is None or not (tensor.origin.node.learns or tensor.origin.node.obstacle)
+
+
 def _is_activation(layer: Layer, name: str, value: Any) -> bool:
     """Whether a value that takes a buffer's place shows that the attribute only caches results."""
     old = vars(layer).get(name)
     return isinstance(value, Tensor) and (
-        value.origin is not None or (isinstance(old, Tensor) and old.shape != value.shape)
+        (value is not old and not is_constant(value))
+        or (isinstance(old, Tensor) and old.shape != value.shape)
     )
 
 

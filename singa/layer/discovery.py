@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from singa.autograd.operator import Operator
 from singa.backend.settings import Window
-from singa.layer.base import Layer
+from singa.layer.base import Layer, is_constant
 from singa.tensor import Tensor
 
 _OPAQUE_PARTS = "singa.opt.", "singa.dist.", "singa.device", "singa.datasets."
@@ -200,7 +200,7 @@ def holdings(root: object, follows: Follows | None = None, ask: bool = True) -> 
             parameters.add(tensor)
         if trains or tensor in frozen or tensor in listed.get(id(holder), ()):
             states.setdefault(tensor, Held(path, tensor, owner))
-        elif owner is not None and local_path in owner._buffer_paths and _is_leaf(tensor):
+        elif owner is not None and local_path in owner._buffer_paths and _is_buffer(tensor):
             buffers.setdefault(tensor, Held(path, tensor, owner))
     others = [held for tensor, held in buffers.items() if tensor not in states]
     return Holdings(list(states.values()), others, parameters, layers, links)
@@ -213,8 +213,9 @@ def _is_cached(tensor: Tensor, owner: Layer | None, local_path: str) -> bool:
     return owner is not None and local_path in owner._cached_inputs
 
 
-def _is_leaf(tensor: Tensor) -> bool:
-    return tensor.origin is None and not tensor.is_empty()
+def _is_buffer(tensor: Tensor) -> bool:
+    """A running mean that was updated in place is one, whatever history that gave it."""
+    return bool(is_constant(tensor) or tensor._own_write) and not tensor.is_empty()
 
 
 def _listed_states(layer: Layer, ask: bool) -> set[Tensor]:

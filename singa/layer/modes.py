@@ -27,9 +27,8 @@ def mark_parts(root: Layer, reason: int) -> None:
                 vars(link.value).pop("_inherited_mode", None)
 
 
-def train(layer: Layer, evaluated: bool) -> None:
-    """A part that is told to train does so within a layer that evaluates."""
+def train(layer: Layer) -> None:
+    """It trains even within a layer that evaluates, and so do parts that it took from one."""
     if layer._inherited_mode:
         vars(layer)["_inherited_mode"] = mode.TRAINS_ANYWAY
-    if evaluated or layer._inherited_mode:
-        mark_parts(layer, 0)
+    mark_parts(layer, 0)

@@ -67,10 +67,10 @@ class Model(Layer):
         )
 
     def train(self, mode: bool = True) -> None:
-        evaluated, self.training = not self.training, bool(mode)
+        self.training = bool(mode)
         _mode.follow_model(self.training)
         if mode:
-            modes.train(self, evaluated)
+            modes.train(self)
         else:
             modes.mark_parts(self, _mode.AS_PART_OF_MODEL)
 
@@ -91,7 +91,7 @@ class Model(Layer):
         if not self.training:
             with _mode.of_layer(_mode.AS_MODEL, 0):  # `forward` may come from a mixin.
                 return self.forward(*input, **kwargs)
-        if _mode.is_explicit() and not self._has_step():
+        if (_mode.is_explicit() or self._inherited_mode) and not self._has_step():
             return self.forward(*input, **kwargs)
         _mode.begin_step()
         before = None

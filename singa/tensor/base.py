@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NoReturn
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from singa._core import mode
 from singa._core import tensor as _raw
 from singa._core.tensor import Tensor as CTensor
 from singa._runtime import serials
@@ -29,6 +30,16 @@ def _operator(ufunc: str, reflected: bool = False) -> Callable[[Tensor, Tensor |
         return _combined(ufunc, other, self) if reflected else _combined(ufunc, self, other)
 
     return apply
+
+
+def _comparison(ufunc: str) -> Callable[[Tensor, Tensor | float], Tensor]:
+    return lambda self, other: compared(ufunc, self, other)
+
+
+def compared(ufunc: str, left: Any, right: Any) -> Tensor:
+    result = _combined(ufunc, left, right)
+    result._is_comparison = True
+    return result
 
 
 def _in_place(ufunc: str) -> Callable[[Tensor, Tensor | float], Tensor]:
@@ -81,6 +92,8 @@ class Tensor:
     leaf_creator: ClassVar[Callable[[Tensor], Any]]
 
     _stores_grad = False
+    _is_state = False  # A parameter, frozen or not, or a statistic: a write to it is an update.
+    _is_comparison = False
     _cut: history.Cut | None = None
     _own_write = 0  # The stamp of the last write that its history knows of.
     _creator: Any = None
@@ -131,6 +144,8 @@ class Tensor:
     @stores_grad.setter
     def stores_grad(self, stores_grad: bool) -> None:
         self._stores_grad = stores_grad
+        if stores_grad:
+            self._is_state = True
         if stores_grad and self.serial is None:
             self.serial = serials.take_number(), ""
 
@@ -146,8 +161,8 @@ class Tensor:
         return format(self.item(), specification) if specification else str(self)
 
     def __bool__(self) -> bool:
-        """Programs write `if b:` for `if b is not None:`."""
-        return True
+        """Programs write `if b:` for `if b is not None:`, but also `if loss < best:`."""
+        return bool(self.item()) if self._is_comparison and self.size() == 1 else True
 
     def __len__(self) -> int:
         return self.shape[0] if self.shape else 0
@@ -156,7 +171,7 @@ class Tensor:
         """A copy. An integer keeps its axis, and going forwards a stop of 0 is the end."""
         region, dims = indexing.subscript(self.shape, keys)
         part = _sliced(self, region)
-        return part if part.shape == dims else part.reshape(dims)
+        return part if part.shape == dims else history.reshape_result(part, dims)
 
     def __iter__(self) -> Iterator[Tensor]:
         return (self[row] for row in range(len(self)))
@@ -285,13 +300,18 @@ class Tensor:
     def is_transpose(self) -> bool:
         return self.data.transpose()
 
-    def l1(self) -> float:
+    def l1(self) -> Any:
         """The sum of the magnitudes, divided by the size."""
-        return self.data.L1()
+        return history.twins["_norm"](self, 1) if self._may_be_penalty() else self.data.L1()
 
-    def l2(self) -> float:
+    def l2(self) -> Any:
         """The Euclidean norm, divided by the size."""
-        return self.data.L2()
+        return history.twins["_norm"](self, 2) if self._may_be_penalty() else self.data.L2()
+
+    def _may_be_penalty(self) -> bool:
+        """Then its norm is a tensor, not a float. `loss.l1()` is how SINGA reads a loss."""
+        is_loss = self.size() == 1 and not self._stores_grad
+        return mode.records() and not is_loss and history.has_history(self)
 
     # New tensors.
 
@@ -405,8 +425,8 @@ class Tensor:
     __pow__, __rpow__ = _operator("power"), _operator("power", reflected=True)
     __iadd__, __isub__ = _in_place("add"), _in_place("subtract")
     __imul__, __itruediv__ = _in_place("multiply"), _in_place("divide")
-    __lt__, __le__ = _operator("less"), _operator("less_equal")
-    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
+    __lt__, __le__ = _comparison("less"), _comparison("less_equal")
+    __gt__, __ge__ = _comparison("greater"), _comparison("greater_equal")
     __hash__ = object.__hash__
 
     __floordiv__, __rfloordiv__ = _operator("//"), _operator("//", reflected=True)
@@ -423,11 +443,13 @@ class Tensor:
     def __eq__(self, other: object) -> Any:
         if not isinstance(other, Tensor | int | float | np.number):
             return NotImplemented
-        return _combined("equal", self, other)
+        return compared("equal", self, other)
 
-    def __ne__(self, other: object) -> bool:
-        # Python would negate the truth of `==`, and a tensor is always true.
-        return self is not other
+    def __ne__(self, other: object) -> Any:
+        is_alike = isinstance(other, Tensor) and other is not self and other.shape == self.shape
+        if self.shape and (is_alike or isinstance(other, int | float | np.number)):
+            return compared("equal", self == other, 0)
+        return self is not other  # Programs also tell one parameter from another in this way.
 
 
 # The primitives of those methods. `singa.autograd.twins` has each once more, for `record()`.

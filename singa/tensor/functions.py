@@ -16,13 +16,14 @@ from singa.tensor.base import (
     _combined,
     _product,
     as_line,
+    compared,
     float32,
     from_raw_tensor,
     raw_of,
     unwrap,
 )
 from singa.tensor.creation import zeros_like
-from singa.tensor.history import differentiable
+from singa.tensor.history import differentiable, reshape_result
 
 Operand = Tensor | float
 
@@ -168,23 +169,23 @@ def pow(t: Tensor, x: Operand, out: Tensor | None = None) -> Tensor:
 
 
 def lt(t: Tensor, x: Operand) -> Tensor:
-    return _combine("less", t, x)
+    return compared("less", t, x)
 
 
 def le(t: Tensor, x: Operand) -> Tensor:
-    return _combine("less_equal", t, x)
+    return compared("less_equal", t, x)
 
 
 def gt(t: Tensor, x: Operand) -> Tensor:
-    return _combine("greater", t, x)
+    return compared("greater", t, x)
 
 
 def ge(t: Tensor, x: Operand) -> Tensor:
-    return _combine("greater_equal", t, x)
+    return compared("greater_equal", t, x)
 
 
 def eq(t: Tensor, x: Operand) -> Tensor:
-    return _combine("equal", t, x)
+    return compared("equal", t, x)
 
 
 def axpy(alpha: Operand, x: Tensor, y: Tensor) -> Tensor:
@@ -210,7 +211,9 @@ def sum(t: Tensor, axis: int | Sequence[int] | None = None, out: Tensor | None =
     x = raw_of("sum", t)
     axes = reduction.all_axes(x) if axis is None else checks.axes_of("sum", axis, x)
     result = _summed(t, axes)
-    return _deliver("sum", result if len(axes) < len(x.dims) else result.reshape((1, 1)), out)
+    if len(axes) == len(x.dims):
+        result = reshape_result(result, (1, 1))
+    return _deliver("sum", result, out)
 
 
 def average(t: Tensor, axis: int | None = None) -> Tensor | float:
@@ -228,13 +231,13 @@ def average(t: Tensor, axis: int | None = None) -> Tensor | float:
 def sum_rows(M: Tensor) -> Tensor:
     """The sum of the rows, as a row."""
     checks.rank("sum_rows", "matrix", raw_of("sum_rows", M), 2)
-    return sum(M, 0).reshape((1, M.shape[1]))
+    return reshape_result(sum(M, 0), (1, M.shape[1]))
 
 
 def sum_columns(M: Tensor) -> Tensor:
     """The sum of the columns, as a column."""
     checks.rank("sum_columns", "matrix", raw_of("sum_columns", M), 2)
-    return sum(M, 1).reshape((M.shape[0], 1))
+    return reshape_result(sum(M, 1), (M.shape[0], 1))
 
 
 def softmax(t: Tensor, out: Tensor | None = None) -> Tensor:
@@ -272,7 +275,7 @@ def tensordot(A: Tensor, B: Tensor, axes: Any = 2) -> Tensor:
     rows, columns = a.shape[: a.ndim() - len(of_a)], b.shape[len(of_b) :]
     inner = math.prod(b.shape[: len(of_b)])
     left, right = a.reshape((math.prod(rows), inner)), b.reshape((inner, math.prod(columns)))
-    return _product("tensordot", left, right).reshape(rows + columns or (1, 1))
+    return reshape_result(_product("tensordot", left, right), rows + columns or (1, 1))
 
 
 def add_row(alpha: float, v: Tensor, beta: float, M: Tensor) -> Tensor:

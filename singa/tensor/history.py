@@ -62,8 +62,8 @@ def _learns(t: Tensor) -> bool:
 
 
 def lost_at(t: Tensor) -> Cut | None:
-    """Where it lost its history by accident. A parameter needs none."""
-    return None if t._cut is None or t._cut.is_meant or t._stores_grad else t._cut
+    """Where it lost its history by accident. A parameter needs none, even when frozen."""
+    return None if t._cut is None or t._cut.is_meant or t._is_state else t._cut
 
 
 def has_history(value: Any) -> bool:
@@ -97,6 +97,14 @@ def differentiable(plain: _Function) -> _Function:
     return cast(_Function, call)
 
 
+def reshape_result(result: Tensor, dims: Iterable[int]) -> Tensor:
+    """For a tensor that the program never sees, so that writing to the view can spoil nothing."""
+    view = result.reshape(dims)
+    if view.origin is not None:
+        view.creator.gives_view = False
+    return view
+
+
 def forget(target: Tensor) -> None:
     """Its values have been replaced by ones that depend on nothing."""
     if target.origin is not None or target._cut is not None:
@@ -117,8 +125,12 @@ def write(
     sources = _floats(operands)
     others = [each for each in sources if each is not target]
     keeps_own = len(others) < len(sources)
-    is_state = target.serial is not None and target.origin is None
-    if is_state or target.dtype == kInt or not any(map(has_history, sources)):
+    is_computed = target.origin is not None and target.origin.node.learns
+    is_update = target._is_state and not is_computed
+    if is_computed and keeps_own and others and _has_left_record(target):
+        in_place()
+        target._cut = Cut.here()  # Nothing shows whether the others came from parameters.
+    elif is_update or target.dtype == kInt or not any(map(has_history, sources)):
         in_place()
         if not keeps_own:
             forget(target)
@@ -136,6 +148,10 @@ def write(
             target._cut = cut
     if target.origin is not None:
         target._own_write = target.data.storage.last_write
+
+
+def _has_left_record(t: Tensor) -> bool:
+    return t.origin.node.is_explicit and mode.tracks() and not mode.keeps()
 
 
 def _recorded_write(target: Tensor, value: Callable[[Tensor], Tensor]) -> Tensor:

@@ -2,6 +2,7 @@
 
 import pickle
 import threading
+import warnings
 import weakref
 
 import numpy as np
@@ -295,3 +296,105 @@ def test_a_very_long_graph_is_freed_without_recursion():
     reference = weakref.ref(w)
     del y, w
     assert reference() is None
+
+
+@pytest.mark.parametrize(
+    "compute",
+    [
+        tensor.sum,
+        tensor.sum_rows,
+        tensor.sum_columns,
+        lambda w: w[0, 1:],
+        lambda w: w @ tensor.ones((2,)),
+        lambda w: tensor.tensordot(w, tensor.ones((2, 2))),
+    ],
+)
+def test_a_result_that_was_reshaped_on_its_way_out_is_no_view(compute):
+    w = parameter([[1.0, 2.0], [3.0, 4.0]])
+    with autograd.record():
+        plain, scaled = compute(w), compute(w)
+        scaled *= 3
+        assert_equal(gradient(tensor.sum(scaled), w), 3 * gradient(tensor.sum(plain), w))
+
+
+def test_a_sum_that_a_layer_keeps_in_an_attribute_is_differentiated():
+    class Penalised(layer.Layer):
+        def initialize(self, x):
+            self.w = parameter([3.0])
+
+        def forward(self, x):
+            self.penalty = tensor.zeros((1,))
+            self.penalty += self.w**2
+
+    net = Penalised()
+    with autograd.record():
+        net(None)
+    assert_equal(gradient(net.penalty, net.w), [6])
+
+
+def test_a_parameter_that_was_computed_in_the_block_is_updated_in_place():
+    with autograd.record():
+        w = tensor.ones((1,)) * 4
+        w.stores_grad = True
+        for _ in range(2):
+            w -= 0.25 * autograd.gradients(w * w)[w]
+    assert w.item() == 1
+
+
+def test_a_term_that_is_added_after_the_block_warns():
+    w = parameter([3.0])
+    with autograd.record():
+        loss = w * 2
+    loss += w * w
+    with pytest.warns(GradientWarning, match="ignores the write"):
+        gradient(loss, w)
+
+
+def test_clearing_requires_grad_warns_that_it_freezes_nothing():
+    w = parameter([3.0])
+    w.requires_grad = False
+    with autograd.record(), pytest.warns(GradientWarning, match="freeze"):
+        gradient(w * tensor.ones((1,)), w)
+
+
+@pytest.mark.parametrize(
+    ("norm", "values", "slope"),
+    [("l1", [3, -4], [0.5, -0.5]), ("l2", [3, -4], [0.3, -0.4]), ("l2", [0, 0], [0, 0])],
+)
+def test_a_norm_can_be_a_term_of_the_loss(norm, values, slope):
+    w = parameter(np.float32(values))
+    with autograd.record():
+        loss = 2 * getattr(w, norm)()
+        assert type(loss.l1()) is float
+    assert loss.item() == 2 * getattr(w, norm)()
+    assert_close(gradient(loss, w), 2 * np.float32(slope))
+
+
+def test_buffers_that_a_step_updates_are_still_saved():
+    class Tracking(layer.Layer):
+        def __init__(self):
+            self.w = parameter([3.0])
+            self.count, self.mean, self.total, self.h = (tensor.zeros((1,)) for _ in range(4))
+
+        def forward(self):
+            self.h = self.w * 2
+            self.count = self.count + 1
+            self.mean = 0.5 * self.mean + 0.5 * self.h.detach()
+            self.total += self.h
+
+    net = Tracking()
+    with autograd.record():
+        net(), net()
+    saved = {name: each.item() for name, each in net.get_states().items()}
+    assert saved == {"w": 3, "count": 2, "mean": 4.5, "total": 12}
+
+
+def test_a_frozen_parameter_that_began_as_a_copy_is_quiet():
+    autograd.training = True
+    first, second = layer.Linear(2, 2), layer.Linear(2, 2)
+    second.W = first.W.clone()
+    second.W.stores_grad = True
+    second.freeze()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        second(tensor.ones((1, 2)))

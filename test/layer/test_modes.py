@@ -132,3 +132,20 @@ def test_an_optimizer_that_would_train_the_teacher_says_so():
         opt.SGD(0.1, params=student)(autograd.mse_loss(student(X), teacher(X)))
         with pytest.warns(GradientWarning, match=r"in eval\(\)"):
             opt.SGD(0.1)(autograd.mse_loss(student(X), teacher(X)))
+
+
+@pytest.mark.parametrize("take", [lambda part: part, copy.deepcopy])
+def test_a_part_of_an_evaluated_model_trains_in_the_model_that_takes_it(take):
+    pretrained = compiled(Net())
+    pretrained.eval()
+    net = Net(take(pretrained.parts[1]))
+    net.train()
+    with autograd.record():
+        assert moves(net.inner, net)
+        assert not moves(pretrained.parts[1], pretrained)
+
+
+def test_a_model_with_no_step_evaluates_inside_another():
+    net = layer.Sequential(compiled(Net()))
+    net.eval()
+    assert not drops(net)

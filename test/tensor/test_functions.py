@@ -248,3 +248,17 @@ def test_what_singa_refuses_with_other_exceptions():
         t[0] = 1
     with pytest.raises(NotImplementedError, match="inplace=False"):
         t.uniform(0, 1, inplace=False)
+
+
+def test_a_comparison_of_one_element_has_its_value():
+    zero, one = tensor.zeros((1,)), tensor.ones((1, 1))
+    assert zero and zero < one and zero <= 0 and zero == 0 and zero != 1 and tensor.gt(one, 0)
+    assert not (zero > one or zero >= 1 or zero == 1 or zero != 0 or tensor.lt(one, 0))
+    assert min(zero, one) is zero is min(one, zero)
+
+
+def test_not_equal_gives_a_mask():
+    ids = tensor.from_numpy(np.int32([5, 0, 2]))
+    assert tensor.to_numpy(ids != 0).tolist() == [1, 0, 1]
+    assert tensor.to_numpy(ids != tensor.from_numpy(np.int32([5, 1, 2]))).tolist() == [0, 1, 0]
+    assert ids != tensor.zeros((2,)) and (ids != ids) is False
