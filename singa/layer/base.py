@@ -353,7 +353,8 @@ class Layer:
 
 def is_constant(tensor: Tensor) -> bool:
     """Inside `record()`, even `count + 1` has an origin, though no parameter went into it."""
-    return tensor.origin is None or not (tensor.origin.node.learns or tensor.origin.node.obstacle)
+    node = tensor.origin and tensor.origin.node
+    return node is None or not (node.learns or node.not_differentiable)
 
 
 def _is_activation(layer: Layer, name: str, value: Any) -> bool:
