@@ -5,7 +5,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 try:
-    from singa import autograd, device, initializer, layer, model, opt, singa_wrap, tensor
+    from singa import autograd, device, initializer, layer, model, opt, singa_wrap, state, tensor
     from singa.compat import v1 as _v1
     from singa.dist.launch import launcher as _launcher
 except ImportError as error:
@@ -16,7 +16,17 @@ except ImportError as error:
         " first, so leave the clone to use the singa that pip installed, or run: pip install -e ."
     ) from None
 
-__all__ = ["autograd", "device", "initializer", "layer", "model", "opt", "singa_wrap", "tensor"]
+__all__ = [
+    "autograd",
+    "device",
+    "initializer",
+    "layer",
+    "model",
+    "opt",
+    "singa_wrap",
+    "state",
+    "tensor",
+]
 
 __version__ = singa_wrap.SINGA_VERSION
 

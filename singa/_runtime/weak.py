@@ -51,10 +51,10 @@ class WeakIdDict(MutableMapping[K, V]):
         return len(self.by_id)
 
     def __repr__(self) -> str:
-        return f"WeakIdDict({dict(self)})"
+        return f"{type(self).__name__}({dict(self)})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return WeakIdDict, (), None, None, iter(self.items())
+        return type(self), (), None, None, iter(self.items())
 
     def get(self, key: K, default: Any = None) -> Any:
         return self.by_id.get(id(key), default)

@@ -9,6 +9,7 @@ from functools import partial
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
+from singa import state
 from singa._core.storage import recording
 from singa.autograd import engine
 from singa.dist import strategies, uneven
@@ -379,6 +380,29 @@ class DistOpt(Checked):
         for own, total in zip(tensors, totals, strict=True):
             total /= self._collectives.contributors
             own.CopyData(total)
+
+    def declare_state(self) -> dict[str, state.Kind]:
+        return {
+            "opt": state.Shared(),
+            "sparse_residuals": state.PerRank(),
+            "partial_updates": state.Shared(),
+        }
+
+    @property
+    def sparse_residuals(self) -> dict[Tensor, Tensor]:
+        return self.residuals.by_parameter()
+
+    @sparse_residuals.setter
+    def sparse_residuals(self, residuals: Mapping[Tensor, Tensor]) -> None:
+        self.residuals.replace(residuals)
+
+    @property
+    def partial_updates(self) -> int:
+        return self.partial.calls
+
+    @partial_updates.setter
+    def partial_updates(self, calls: int) -> None:
+        self.partial.calls = calls
 
     def get_states(self) -> dict[str, Any]:
         return self.opt.get_states()

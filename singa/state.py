@@ -1,0 +1,146 @@
+"""How an object declares its state, so that checkpoints, `join()` and graph mode can serve it.
+
+An owner has a method `declare_state`, which names attributes and gives the kind of each:
+
+    def declare_state(self):
+        return {"calls": state.Shared(), "errors": state.PerRank()}
+
+The attributes are read and assigned in the usual way, so a property serves too. They may hold
+numbers, text, tensors, arrays, NumPy generators, other owners, and containers of those.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+from singa._core.tensor import Tensor as Raw
+from singa._core.tensor import empty
+from singa._runtime.weak import WeakIdDict
+from singa.errors import ArgumentError
+from singa.tensor import Tensor, float32, from_raw_tensor
+
+__all__ = ["Kind", "Owner", "PerParameter", "PerRank", "Shard", "Sharded", "Shared", "declared"]
+
+
+@dataclass(frozen=True)
+class Shared:
+    """All ranks hold the same value. After `join()` they take it from the one that went on longest.
+
+    If they have drifted apart, another number of ranks gets the mean of the tensors.
+    """
+
+
+@dataclass(frozen=True)
+class PerRank:
+    """Each rank holds a value of its own. `resize` says what another number of ranks gets.
+
+    "mean": the saved ranks' mean of floating-point tensors and arrays, and otherwise rank 0's.
+    "own": each rank its own, and a new rank keeps what it has. "reset": all keep what they have.
+    """
+
+    resize: Literal["mean", "own", "reset"] = "mean"
+
+    def __post_init__(self) -> None:
+        if self.resize not in ("mean", "own", "reset"):
+            raise ArgumentError(f"resize must be 'mean', 'own' or 'reset', not {self.resize!r}")
+
+
+@dataclass(frozen=True)
+class Sharded:
+    """Each rank holds `Shard`s, alone or in a dict, and writes them to a checkpoint itself.
+
+    Another number of ranks gets each whole tensor, on the host, and `Shard.of` cuts it anew.
+    """
+
+
+Kind = Shared | PerRank | Sharded
+
+
+class Owner(Protocol):
+    def declare_state(self) -> Mapping[str, Kind]: ...
+
+
+def is_owner(value: object) -> bool:
+    return hasattr(type(value), "declare_state")
+
+
+def declared(owner: Owner) -> dict[str, Kind]:
+    """Its declarations, checked."""
+    kinds = dict(owner.declare_state())
+    for name, kind in kinds.items():
+        if not isinstance(kind, Kind):
+            raise ArgumentError(
+                f"{type(owner).__name__}.declare_state: {name} must be state.Shared(),"
+                f" state.PerRank() or state.Sharded(), not {kind!r}"
+            )
+    return kinds
+
+
+def walk(owner: Owner, outer: tuple[Owner, ...] = ()) -> Iterator[tuple[str, Any, str, Kind]]:
+    """The path, owner, name and kind of each value, with an inner owner's values in its place."""
+    outer = *outer, owner
+    for name, kind in declared(owner).items():
+        if not is_owner(value := getattr(owner, name)):
+            yield name, owner, name, kind
+        elif not any(value is each for each in outer):
+            for path, holder, inner, its_kind in walk(value, outer):
+                yield f"{name}.{path}", holder, inner, its_kind
+
+
+class PerParameter(WeakIdDict[Tensor, Any]):
+    """A value for each parameter, dropped along with it. A checkpoint has it by its path."""
+
+    def zeros(self, parameter: Tensor) -> Tensor:
+        """The parameter's entry: float32, on its device and in its layout, and at first zeros."""
+        entry: Tensor | None = self.by_id.get(id(parameter))
+        if entry is None or entry.shape != parameter.shape:
+            entry = self[parameter] = from_raw_tensor(_empty_like(parameter.data)).set_value(0)
+        elif not entry.data.is_like(parameter.data, float32):
+            moved = _empty_like(parameter.data)
+            moved.CopyData(entry.data)
+            entry.data = moved
+        return entry
+
+
+@dataclass
+class Shard:
+    """The elements from `start` on, in memory order, of a tensor with this shape and strides."""
+
+    values: Tensor
+    start: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @classmethod
+    def of(cls, value: "Tensor | Shard | None", like: Tensor, start: int, stop: int) -> "Shard":
+        """The float32 elements `start` to `stop` of a value that is laid out as `like`.
+
+        `value` is the whole, a shard that has those elements, or None for zeros.
+        """
+        raw, size = like.data, stop - start
+        if isinstance(value, Tensor):
+            if value.shape != raw.dims:
+                raise ArgumentError(f"{like.name} is {raw.dims}, but its state is {value.shape}")
+            whole = empty(value.data.backend, raw.dims, float32, raw.strides)
+            whole.CopyData(value.data)
+            value = cls(from_raw_tensor(whole.window(0, (raw.size,))), 0, raw.dims, raw.strides)
+        if value is not None:
+            held = value.values.data
+            alike = value.shape == raw.dims and raw.has_strides(value.strides)
+            if not (alike and value.start <= start <= stop <= value.start + held.size):
+                raise ArgumentError(
+                    f"this rank's shard of the state of {like.name} lacks the elements {start} to"
+                    f" {stop}. With the same number of ranks, keep the buckets and the device."
+                )
+            if (held.size, held.backend) == (size, raw.backend):
+                return value
+        values = from_raw_tensor(empty(raw.backend, (size,), float32))
+        if value is None:
+            values.set_value(0)
+        else:
+            values.data.CopyData(held.window(start - value.start, (size,)))
+        return cls(values, start, raw.dims, raw.strides)
+
+
+def _empty_like(value: Raw) -> Raw:
+    return empty(value.backend, value.dims, float32, value.strides)
