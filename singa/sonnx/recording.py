@@ -54,6 +54,13 @@ class Trace:
             raise ArgumentError(
                 f"to_onnx: the outputs do not depend on the inputs. {_NOT_RECORDED}"
             )
+        if any(each._is_unrecorded and not each._is_state for each in self.constants.values()):
+            warnings.warn(
+                "to_onnx: a tensor that was computed from a layer's or an operator's result is"
+                f" exported as a constant. {_NOT_RECORDED}; call detach() if that is meant",
+                RuntimeWarning,
+                stacklevel=3,
+            )
 
     def _walk(self, ends: list[Source], listed: Collection[Source]) -> Iterator[Source]:
         """The leaves, depth first and left to right. Graphs are too deep for recursion."""

@@ -94,6 +94,7 @@ class Tensor:
     _stores_grad = False
     _is_state = False  # A parameter, frozen or not, or a statistic: a write to it is an update.
     _is_comparison = False
+    _is_unrecorded = False  # Computed from an operator's result, in a way that no export can see.
     _cut: history.Cut | None = None
     _own_write = 0  # The stamp of the last write that its history knows of.
     _creator: Any = None

@@ -92,6 +92,8 @@ def differentiable(plain: _Function) -> _Function:
         is_step = type(args[0]) is str and args[0] in STEP_FUNCTIONS
         if result.dtype != kInt and not is_step and (cut := _cut_from(sources)):
             result._cut = cut
+        if any(each.origin is not None or each._is_unrecorded for each in sources):
+            result._is_unrecorded = True
         return result
 
     return cast(_Function, call)
@@ -107,8 +109,9 @@ def reshape_result(result: Tensor, dims: Iterable[int]) -> Tensor:
 
 def forget(target: Tensor) -> None:
     """Its values have been replaced by ones that depend on nothing."""
-    if target.origin is not None or target._cut is not None:
+    if target.origin is not None or target._cut is not None or target._is_unrecorded:
         target.origin = target._cut = None
+        target._is_unrecorded = False
 
 
 def write(

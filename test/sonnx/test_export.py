@@ -230,6 +230,14 @@ def test_a_long_chain_and_a_recurrent_layer():
     check(sonnx.to_onnx(xs, [y], keep_order=False), arrays[::-1], [y])
 
 
+def test_a_branch_that_was_not_recorded_is_noticed():
+    x = tensor.from_numpy(normal(2, 3))
+    y = autograd.add(x, autograd.relu(x) * 2 + 1)
+    with pytest.warns(RuntimeWarning, match="exported as a constant") as caught:
+        sonnx.to_onnx([x], [y])
+    assert caught[0].filename == __file__
+
+
 def test_what_was_not_recorded_is_noticed():
     x = tensor.from_numpy(normal(2, 3))
     with pytest.warns(RuntimeWarning, match="not recorded") as caught:
