@@ -12,10 +12,12 @@ from singa.datasets.folder import ImageFolder
 from singa.datasets.idx import read_idx
 from singa.datasets.loader import Loader
 from singa.datasets.mnist import Mnist, download_mnist, load_mnist
+from singa.datasets.samples import DataLoader
 
 __all__ = [
     "Batches",
     "Cifar",
+    "DataLoader",
     "ImageFolder",
     "Loader",
     "Mnist",

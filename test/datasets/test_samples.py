@@ -1,0 +1,92 @@
+"""DataLoader: any data set, with each sample once an epoch on any number of ranks."""
+
+from collections import namedtuple
+from itertools import islice, product
+
+import numpy as np
+import pytest
+from support.ranks import worlds
+
+from singa import tensor
+from singa.datasets import DataLoader
+from singa.errors import ArgumentError, DataError
+
+
+def loaders(count, size, ranks, **options):
+    return [
+        DataLoader(range(count), size, collate=list, workers=0, rank=r, world_size=ranks, **options)
+        for r in range(ranks)
+    ]
+
+
+def flat(shares):
+    return [each for share in shares for batch in share for each in batch]
+
+
+def test_each_sample_once_an_epoch_wherever_the_ranks_change():
+    for count, size, old, new in product((9, 13, 16, 25), (1, 2, 3), (1, 3, 4), (1, 3, 4)):
+        whole = [list(each) for each in loaders(count, size, old, train=True)]
+        for stop in range(len(whole[0]) + 1):
+            before, after = (loaders(count, size, ranks, train=True) for ranks in (old, new))
+            first = [list(islice(each, stop)) for each in before]
+            left = count - before[0].position
+            for each in after:
+                each.set_states(before[0].get_states())
+            second = [list(each) for each in after]
+            assert len(set(map(len, second))) == 1 and {each.epoch for each in after} == {1}
+            assert all(0 < len(batch) <= size for share in second for batch in share)
+            seen = flat(first + second)
+            assert set(seen) == set(range(count))
+            assert len(seen) == count or size == 1 or 0 < left < new
+            if old == new:
+                assert [a + b for a, b in zip(first, second, strict=True)] == whole
+
+
+def test_epochs_differ_and_evaluation_is_in_order():
+    (shuffled,), (plain,) = loaders(9, 4, 1, train=True, drop_last=True), loaders(9, 4, 1)
+    first, second = list(shuffled), list(shuffled)
+    assert first != second and [*map(len, first)] == [4, 4] and len(shuffled) == 2
+    assert list(plain) == list(plain) == [[0, 1, 2, 3], [4, 5, 6, 7], [8]]
+
+
+Pair = namedtuple("Pair", "x name")
+
+
+def test_fields_are_stacked_on_the_device(dev):
+    pairs = [Pair(np.full(2, n / 2), f"n{n}") for n in range(3)]
+    ones = [tensor.ones((1,))] * 3
+    data = {"pair": pairs, "more": ([[n, 1] for n in range(3)], np.arange(3), ones)}
+    batch = next(iter(DataLoader(data, 2, dev, workers=2)))
+    tensors = batch["pair"].x, *batch["more"]
+    assert [tensor.to_numpy(each).tolist() for each in tensors] == [
+        [[0, 0], [0.5, 0.5]], [[0, 1], [1, 1]], [0, 1], [[1], [1]]
+    ]  # fmt: skip
+    assert {each.device for each in tensors} == {dev}
+    assert (batch["pair"].name, tensors[1].dtype) == (["n0", "n1"], tensor.int32)
+
+
+@worlds(2, transports=["shm"])
+def test_the_ranks_are_the_jobs(ranks):
+    def load(rank):
+        rank.optimizer()
+        return list(DataLoader(range(5), 2, collate=list))
+
+    assert ranks(load) == [[[0, 1], [3]], [[2], [4]]]
+
+
+@pytest.mark.parametrize(
+    ("data", "error", "complaint"),
+    [
+        (([1, 2], [1]), ArgumentError, r"one length, not \[2, 1\]"),
+        (iter([1]), ArgumentError, "a length and indexing"),
+        ("data.csv", ArgumentError, "is not text"),
+        ([], ArgumentError, "no samples"),
+        ([[1], [1, 2]], DataError, "a collate function that pads"),
+        ([1, None], DataError, "cannot stack"),
+        ([{"a": 1}, {"b": 1}], DataError, "the keys"),
+        ([(1,), (1, 2)], DataError, "tuples of"),
+    ],
+)
+def test_bad_data(data, error, complaint):
+    with pytest.raises(error, match=complaint):
+        list(DataLoader(data, 2, train=True))
