@@ -17,7 +17,8 @@ from singa._core.storage import recording
 from singa._runtime import cores, environment
 from singa.backend.array import ArrayBackend
 from singa.backend.cpu.backend import CpuBackend
-from singa.backend.cuda import backend as cuda
+from singa.backend.cuda import libraries as cuda
+from singa.backend.cuda.backend import CudaBackend
 from singa.backend.cuda.memory import CupyBackend
 from singa.backend.settings import Key
 from singa.errors import ArgumentError, DeviceError
@@ -286,4 +287,4 @@ def _usable_id(device_id: int) -> int:
 
 @cache
 def _gpu(device_id: int) -> Device:
-    return Device(device_id, cuda.CudaBackend)
+    return Device(device_id, CudaBackend)

@@ -9,7 +9,7 @@ from support.devices import require_gpu
 
 from singa import device, tensor
 from singa._runtime import cores as _cores
-from singa.backend.cuda import backend as cuda
+from singa.backend.cuda import libraries as cuda
 from singa.errors import ArgumentError, DeviceError
 
 

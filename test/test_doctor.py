@@ -12,7 +12,7 @@ from support import jobs
 from support.ranks import worlds
 
 import singa
-from singa.backend.cuda import backend as cuda
+from singa.backend.cuda import libraries as cuda
 from singa.dist.control.processes import has_ended
 from singa.doctor import gpus, host, mpi, probes, variables
 from singa.doctor import ranks as together

@@ -6,7 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,9 +31,6 @@ from singa.backend.settings import Attending, OutPair, Shape, Weighing, Window
 from singa.backend.updates import Updates
 from singa.errors import ArgumentError
 
-if TYPE_CHECKING:
-    from singa.device import Device
-
 LARGEST_LOSS = -float(np.log(np.finfo(np.float32).tiny))
 
 
@@ -45,8 +42,9 @@ class ArrayBackend(ABC):
 
     xp: Any
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Any) -> None:
         self.device = device
+        """The device that is made from this back end, for its tensors and messages to name."""
 
     @cached_property
     def precision(self) -> str:

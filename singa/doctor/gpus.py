@@ -8,7 +8,7 @@ from importlib import metadata
 
 from singa import device
 from singa._core import cudnn, nccl
-from singa.backend.cuda import backend as cuda
+from singa.backend.cuda import libraries as cuda
 from singa.doctor.findings import Finding, install, ok, problem, warning
 from singa.doctor.host import computes_correctly
 from singa.errors import DeviceError

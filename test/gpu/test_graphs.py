@@ -301,16 +301,17 @@ def test_another_thread_may_wait_for_the_gpu_during_a_capture(gpu, replays):
 
 
 def test_a_graph_keeps_its_convolutions_plans(gpu, replays, monkeypatch):
-    from singa.backend.cuda import backend as cuda
+    from singa._core import cudnn
+    from singa.backend.cuda import convolution
 
-    class Plan(cuda.cudnn.Convolution):
+    class Plan(cudnn.Convolution):
         def __init__(self, *args):
             super().__init__(*args)
             plans.add(self)
 
     plans, net = weakref.WeakSet(), Net(sgd())
-    monkeypatch.setattr(cuda.cudnn, "Convolution", Plan)
-    monkeypatch.setattr(cuda, "_passes", cuda._passes.__wrapped__)  # As if the cache kept none.
+    monkeypatch.setattr(cudnn, "Convolution", Plan)
+    monkeypatch.setattr(convolution, "_passes", convolution._passes.__wrapped__)  # No cache.
     for step in range(4):
         net(*batch(gpu, step))
     assert replays

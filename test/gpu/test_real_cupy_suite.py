@@ -8,7 +8,7 @@ from gpu import null
 from gpu.simulation import ROOT
 
 from singa.backend import formulas
-from singa.backend.cuda import backend as cuda
+from singa.backend.cuda import libraries as cuda
 
 CUPYS_MODULES = {"xp", "_xp", "cupy", "_cupy", "cuda", "_cuda", "runtime"}
 

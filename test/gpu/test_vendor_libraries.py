@@ -10,7 +10,7 @@ import pytest
 from support.devices import missing
 
 from singa.backend.cuda import kernels
-from singa.backend.cuda.backend import library_path
+from singa.backend.cuda.libraries import library_path
 from singa.errors import DeviceError
 
 
@@ -93,7 +93,7 @@ def test_no_two_kernels_share_a_name():
 def load_binding(binding, library):
     script = f"""
 from singa._core import {binding}
-from singa.backend.cuda.backend import library_path
+from singa.backend.cuda.libraries import library_path
 {binding}.load(library_path({library!r}))
 """
     return subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

@@ -1,4 +1,4 @@
-"""A GPU's memory and its one compute stream, through CuPy, which also runs the plain operations.
+"""A GPU's memory, its one compute stream and its libraries. CuPy runs the plain operations.
 
 Only `synchronize` and `download` make the host wait, and an upload that is far ahead of the GPU.
 """
@@ -17,20 +17,23 @@ from weakref import WeakSet
 import numpy as np
 from numpy.typing import NDArray
 
-from singa._core import driver
+from singa._core import cublas, cudnn, driver
 from singa._core.block_cache import BlockCache, for_cupy
 from singa._core.storage import recording
 from singa._core.tensor import NUMPY_TYPES
 from singa._core.tensor import Tensor as Raw
 from singa.backend.array import ArrayBackend, bad_label
 from singa.backend.cuda import out_of_memory
+from singa.backend.cuda.kernels import VARIANTS, Kernels, Variant
+from singa.backend.cuda.libraries import library_path, load_cupy
 from singa.backend.cuda.uploads import Uploader
 from singa.backend.settings import Shape
+from singa.errors import DeviceError
 
 if TYPE_CHECKING:
     from singa.backend.cuda.capture import Executable, Graph
-    from singa.device import Device
 
+AMPERE = 80  # The first compute capability with bfloat16 and TF32.
 CACHED_BYTES = 32 << 20
 """The most dropped memory that a GPU keeps back from CuPy's pool."""
 
@@ -39,8 +42,9 @@ class CupyBackend(ArrayBackend):
     in_use = False
     """Whether this process has a GPU."""
 
-    def __init__(self, device: Device, cupy: Any) -> None:
+    def __init__(self, device: Any) -> None:
         super().__init__(device)
+        cupy = load_cupy()
         self._cupy, gpu = cupy, cupy.cuda.Device(device.id())
         gpu.use()
         self.bus_id: str = gpu.pci_bus_id
@@ -65,6 +69,10 @@ class CupyBackend(ArrayBackend):
         self._complaint_memory = cupy.cuda.alloc_pinned_memory(16)
         self._complaint = np.frombuffer(self._complaint_memory, np.int64, 2)
         self._complaint[:] = 0
+        self.complaint_address: int = self._complaint_memory.ptr
+        """Host memory in which a kernel reports bad input."""
+        self.kernels_for = {each: Kernels(cupy, self.context, each) for each in VARIANTS}
+        self.kernels = self.kernels_for[VARIANTS[0]]
         out_of_memory.backends[device.id()] = self
         CupyBackend.in_use = True
 
@@ -78,6 +86,37 @@ class CupyBackend(ArrayBackend):
     def capture_stream(self) -> Any:
         """The default stream cannot be captured."""
         return self.xp.cuda.Stream(non_blocking=True)
+
+    @cached_property
+    def cublas(self) -> cublas.Handle:
+        cublas.load(library_path("cublas"))
+        return cublas.Handle(self.context, self.allocate)
+
+    @cached_property
+    def cudnn(self) -> cudnn.Handle:
+        cudnn.load(library_path("cudnn"))
+        return cudnn.Handle(self.context, self.scratch)
+
+    @cached_property
+    def capability(self) -> int:
+        """90 for compute capability 9.0."""
+        return int(self.xp.cuda.Device(self.device.id()).compute_capability)
+
+    @property
+    def mixed(self) -> bool:
+        """Whether products are computed, and images held, in bfloat16."""
+        if self.precision != "bf16":
+            return False
+        if self.capability < AMPERE:
+            raise DeviceError(
+                f"the precision bf16 needs a GPU of compute capability 8.0 or more, but"
+                f" {self.device} has {self.capability / 10}; use tf32 or fp32"
+            )
+        return True
+
+    def variant_for(self, dims: Shape) -> Variant:
+        """Of the kernels that take a pixel's or a row's channels. Matrices stay in float32."""
+        return Variant.dividing(dims[1], len(dims) == 4 and self.mixed)
 
     def allocate_when_short(self, nbytes: int, allocate: Callable[[int], Any] | None = None) -> Any:
         """Give up all memory that can be done without, and try again."""

@@ -4,19 +4,14 @@ Tensor cores are slow on 3 channels. With each block's pixels as 16 channels, a 
 stride 2 becomes a 4 x 4 one of stride 1.
 """
 
-from __future__ import annotations
-
 import struct
-from typing import TYPE_CHECKING
 
 from singa._core import cudnn
 from singa._core.convolution import Passes
 from singa._core.operands import activation, packed, published
 from singa._core.tensor import Tensor as Raw
+from singa.backend.cuda.memory import CupyBackend
 from singa.backend.settings import Shape, Window
-
-if TYPE_CHECKING:
-    from singa.backend.cuda.backend import UnfusedCudaBackend
 
 CHANNELS = 16
 
@@ -31,9 +26,7 @@ def suits(x_dims: Shape, w_dims: Shape, window: Window) -> bool:
 class StemPasses(Passes):
     """The input's gradient, which a stem seldom needs, is an ordinary convolution's."""
 
-    def __init__(
-        self, backend: UnfusedCudaBackend, x_dims: Shape, w_dims: Shape, window: Window
-    ) -> None:
+    def __init__(self, backend: CupyBackend, x_dims: Shape, w_dims: Shape, window: Window) -> None:
         super().__init__(backend, x_dims, w_dims, window)
         height, width = ((length + 1) // 2 for length in window.kernel)
         # The blocks that the window visits, its padding among them.

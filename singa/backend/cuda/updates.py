@@ -1,24 +1,19 @@
 """The optimizers' updates on a GPU: one launch for many tensors. The structs are updates.cu's."""
 
-from __future__ import annotations
-
 import struct
-from typing import TYPE_CHECKING
 
 from singa._core import multi_tensor
 from singa._core.driver import BLOCK_THREADS
 from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import empty, kFloat32
+from singa.backend.cuda.memory import CupyBackend
 from singa.backend.updates import Rule, Update, Updates
-
-if TYPE_CHECKING:
-    from singa.backend.cuda.backend import CudaBackend
 
 _VECTOR, _MOST_VECTORS, _VECTOR_SPAN = struct.Struct("Q2q"), 160, 32 * BLOCK_THREADS
 
 
 class CudaUpdates(Updates):
-    backend: CudaBackend
+    backend: CupyBackend
 
     def step_floats(
         self, updates: list[Update], rule: Rule, norm: Raw | None, live: Raw | None

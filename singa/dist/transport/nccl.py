@@ -13,8 +13,9 @@ from singa._core import driver, nccl
 from singa._core.storage import recording
 from singa._core.tensor import Tensor as Raw
 from singa._runtime import environment
-from singa.backend.cuda.backend import CudaBackend, library_path
+from singa.backend.cuda.backend import CudaBackend
 from singa.backend.cuda.kernels import Kernels
+from singa.backend.cuda.libraries import library_path
 from singa.dist.control.group import Deadline, Group, Round
 from singa.dist.control.history import naming
 from singa.dist.transport.base import Exchange, Link, Stats, Transport, Work, poll
