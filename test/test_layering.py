@@ -1,6 +1,7 @@
 """Imports point down: a part of the package uses only those in the tiers before its own."""
 
 import ast
+import graphlib
 import re
 from pathlib import Path
 
@@ -14,7 +15,7 @@ TIERS = [
     ["backend"],
     ["device"],
     ["ops"],
-    ["tensor", "initializer"],
+    ["tensor", "initializer", "state"],
     ["dist"],
     ["autograd"],
     ["layer"],
@@ -68,3 +69,25 @@ def test_the_compiled_core_imports_nothing_above_it():
     sources = "".join(path.read_text() for path in Path(__file__).parents[1].glob("src/*/*.pyx"))
     used = re.findall(r"^\s*(?:from|c?import) singa(?:\.| import )(\w+)", sources, re.MULTILINE)
     assert {TIER[each] for each in used} == {0}
+
+
+def modules():
+    found = {}
+    for path in PACKAGE.rglob("*.py"):
+        name = ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
+        found[name.removesuffix(".__init__")] = path
+    return found
+
+
+def dependencies():
+    """The modules that each one imports, at its top or in a function."""
+    paths, found = modules(), {}
+    for module, path in paths.items():
+        names = imported(ast.parse(path.read_text()), path.relative_to(PACKAGE).as_posix())
+        used = {name if name in paths else name.rpartition(".")[0] for name in names}
+        found[module] = used & paths.keys() - {module}
+    return found
+
+
+def test_no_modules_import_each_other():
+    graphlib.TopologicalSorter(dependencies()).prepare()

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any
 
+from singa._core import mode
 from singa._core.backward import Schedule
 from singa._core.tensor import Tensor as Raw
 from singa.autograd import lost_gradients
 from singa.errors import ArgumentError
 from singa.profiling import timing
 from singa.tensor import Tensor, from_raw_tensor
+from singa.tensor.history import Cut
 
 pass_listeners: list[Callable[[Sequence[Tensor]], None]] = []
 """Called with its parameters whenever a backward pass begins."""
@@ -77,11 +79,14 @@ def backward(y: Tensor, dy: Tensor | float | None = None) -> Iterator[tuple[Tens
 
     Pairs come lazily, roughly last layer first, and the caller may overwrite both at once.
     """
+    cut = Cut.here(is_meant=True)._replace(is_gradient=True) if mode.records() else None
     with timing.phase("backward"):
         for parameter, gradient in BackwardPass(y).run(dy):
             for listener in gradient_listeners:
                 listener(parameter, gradient)
-            yield parameter, from_raw_tensor(gradient)
+            result = from_raw_tensor(gradient)
+            result._cut = cut
+            yield parameter, result
 
 
 class _Gradients(dict[Any, Tensor]):

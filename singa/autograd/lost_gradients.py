@@ -59,10 +59,9 @@ def check_input(operator: Operator, x: Tensor) -> Cut | None:
 
 
 def _is_outdated(x: Tensor) -> bool:
-    node, last_write = x.origin.node, x.data.storage.last_write
-    return bool(
-        node.learns and not node.not_differentiable and node.written < last_write != x._own_write
-    )
+    node, storage = x.origin.node, x.data.storage
+    matters = (node.learns or storage in history.given_history) and not node.not_differentiable
+    return bool(matters and node.written < storage.last_write != x._own_write)
 
 
 def check_constant(what: str, role: str, value: Any) -> None:
@@ -87,6 +86,13 @@ def setting(what: str, role: str, value: Any) -> float:
 def check_loss(loss: Tensor) -> None:
     """Before a backward pass."""
     node: Node | None = loss.origin and loss.origin.node
+    if node is not None and node.cut is not None and node.cut.is_gradient:
+        _warn_once(
+            node.cut,
+            "gradient",
+            f"the loss depends on a gradient taken at {node.cut}, which counts as a constant: there"
+            " are no second derivatives. Call detach() on it if that is meant.",
+        )
     if node is not None and node.learns:
         if cut := history.lost_at(loss):
             _warn_once(

@@ -11,7 +11,7 @@ class Layer(layer.Layer, metaclass=ABCMeta):
 
     _nests = True
 
-    def find_sublayers(self) -> list[tuple[str, layer.Layer]]:
+    def find_sublayers(self) -> list[tuple[str, Any]]:
         return list(self._child_layers.items())
 
     def set_one_param(self, parameter_name: str, parameter_value: Any) -> None:

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from importlib import import_module
-from typing import Any, ClassVar
+from collections.abc import Callable, Mapping
+from typing import Any
 from weakref import WeakValueDictionary
 
 from singa._core import mode as _mode
@@ -16,6 +14,9 @@ from singa._runtime import serials
 from singa.backend.settings import Shape
 from singa.device import Device
 from singa.errors import ArgumentError
+from singa.layer import copying, discovery, freezing, modes, summary
+from singa.layer import states as _states
+from singa.layer.node import LayerNode, is_constant
 from singa.ops import checks
 from singa.tensor import Tensor, float32, from_raw_tensor, int32
 from singa.tensor.base import follow_first
@@ -23,12 +24,6 @@ from singa.tensor.base import follow_first
 all_layers: WeakValueDictionary[int, Layer] = WeakValueDictionary()
 """Every layer that exists, in the order of their creation."""
 _serials = itertools.count()
-
-
-@functools.cache
-def _part(name: str) -> Any:
-    """The other modules of this package are built on this one, so it imports them late."""
-    return import_module(f"singa.layer.{name}")
 
 
 def _initializing_first(forward: Callable[..., Any]) -> Callable[..., Any]:
@@ -47,7 +42,7 @@ def _initializing_first(forward: Callable[..., Any]) -> Callable[..., Any]:
         else:
             results = forward(self, *inputs, **settings)
         if self._frozen_parameters is not None:
-            _part("freezing").drop_activations(results)
+            freezing.drop_activations(results)
         return results
 
     return run
@@ -61,7 +56,7 @@ def _counting_as_initialized(initialize: Callable[..., Any]) -> Callable[..., An
             with _mode.plain():  # A parameter that is computed from another is still a leaf.
                 if self._frozen_parameters is None:
                     return initialize(self, *inputs, **settings)
-                with _part("freezing").freezing_what_appears(self):
+                with freezing.freezing_what_appears(self):
                     return initialize(self, *inputs, **settings)
         except BaseException:
             self._initialized = before
@@ -77,7 +72,7 @@ def _noting_buffers(build: Callable[..., Any]) -> Callable[..., Any]:
     def run(self: Layer, /, *args: Any, **kwargs: Any) -> Any:
         if self._building:
             return build(self, *args, **kwargs)
-        tensors_of = _part("discovery").tensors_of
+        tensors_of = discovery.tensors_of
         given = [*tensors_of(self).values(), *args, *kwargs.values()]
         vars(self)["_building"] = True
         try:
@@ -97,35 +92,17 @@ def _listing_each_once(get: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(get)
     def run(*args: Any, **kwargs: Any) -> Any:
         listing = functools.partial(get, *args, **kwargs)
-        return _part("states").without_repeats(listing(), listing)
+        return _states.without_repeats(listing(), listing)
 
     return run
 
 
-class Layer:
+class Layer(LayerNode):
     """Calling a layer runs `forward`. The first `forward` runs `initialize` on its arguments.
 
     It owns the layers and tensors in its attributes, lists, dicts and closures, and the `get_` and
     `set_` methods name them by their dotted paths below the root. docs/models.md has the rules.
     """
-
-    sep = "."
-    parameter_names: ClassVar[tuple[str, ...]] = ()
-    statistic_names: ClassVar[tuple[str, ...]] = ()
-
-    # Class-level defaults, since subclasses may call `__init__` late or never.
-    name: str | None = None
-    _layer_path = ""
-    _parameter_serial: int | None = None
-    _serial = 0
-    _initialized = False
-    _own_mode = _inherited_mode = 0  # Why it evaluates: see `modes`.
-    _building = False  # Whether a program's `__init__` or `initialize` is running.
-    _buffer_paths: frozenset[str] = frozenset()
-    _cached_inputs: frozenset[str] = frozenset()  # The attributes in which a call keeps its inputs.
-    _back_links: frozenset[str] = frozenset()  # The attributes that refer to a layer above.
-    _nests = False  # Whether it is part of a classic network, whose `get_params` nests.
-    _frozen_parameters: tuple[Tensor, ...] | None = None  # None unless the layer is frozen.
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -151,10 +128,10 @@ class Layer:
         return {name: value for name, value in vars(self).items() if name not in own}
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> Any:
-        return _part("copying").deep_copy(self, memo)
+        return copying.deep_copy(self, memo)
 
     def __repr__(self) -> str:
-        return str(_part("summary").summary(self))
+        return summary.summary(self)
 
     def __init__(self) -> None:
         """There is nothing to set up, so attributes may be assigned before this call."""
@@ -174,20 +151,20 @@ class Layer:
         if not mode:
             return Layer.eval(self)
         vars(self).pop("_own_mode", None)
-        _part("modes").train(self)
+        modes.train(self)
 
     def eval(self) -> None:
         """No dropout, and batch norm by its running statistics, in this layer and all in it."""
         vars(self)["_own_mode"] = _mode.AS_LAYER
-        _part("modes").mark_parts(self, _mode.AS_LAYER)
+        modes.mark_parts(self, _mode.AS_LAYER)
 
     def freeze(self) -> None:
         """Stop training this layer and all in it: no gradients, and batch norm as in evaluation."""
-        _part("freezing").freeze(self)
+        freezing.freeze(self)
 
     def unfreeze(self) -> None:
         """Undo `freeze`, for this layer and all in it."""
-        _part("freezing").unfreeze(self)
+        freezing.unfreeze(self)
 
     def device_check(self, *inputs: Tensor) -> None:
         """Move the others, in place, to the first one's device."""
@@ -198,11 +175,6 @@ class Layer:
             other.to_type(inputs[0].dtype)
 
     # The tree.
-
-    @property
-    def _child_layers(self) -> dict[str, Layer]:
-        layers: dict[str, Layer] = vars(self).setdefault("_sublayers", {})
-        return layers
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._buffer_paths and not self._building and _is_activation(self, name, value):
@@ -242,39 +214,13 @@ class Layer:
 
     def _register_child(self, name: str, child: Layer) -> None:
         # A layer that is being built is above those that it hands itself to.
-        if child._building or (not self._building and _part("discovery").contains(child, self)):
+        if child._building or (not self._building and discovery.contains(child, self)):
             vars(self)["_back_links"] = self._back_links | {name}
         elif name in self._back_links:
             vars(self)["_back_links"] = self._back_links - {name}
         if all(each is not self for each in child._layer_tree()):  # The names form a tree.
             self._child_layers[name] = child
             child._move_layer(self._path_to(name), self._nests)
-
-    def _move_layer(self, path: str, nests: bool) -> None:
-        if not self._initialized:  # Tensors made early are named as if made at the first call.
-            for attribute, tensor in self._own_tensors(statistics=True):
-                if tensor.name == self._path_to(attribute):
-                    tensor.name = f"{path}{self.sep}{attribute}"
-        self.name = self._layer_path = path
-        self._nests = nests or type(self)._nests
-        for name, child in self._child_layers.items():
-            child._move_layer(self._path_to(name), self._nests)
-
-    def _path_to(self, attribute: str) -> str:
-        return f"{self._layer_path}{self.sep}{attribute}" if self._layer_path else attribute
-
-    def _is_fresh(self, attribute: str, tensor: Tensor) -> bool:
-        return tensor.name == attribute and attribute in self.parameter_names + self.statistic_names
-
-    def _layer_tree(self) -> Iterator[Layer]:
-        yield self
-        for child in self._child_layers.values():
-            yield from child._layer_tree()
-
-    def _own_tensors(self, statistics: bool) -> Iterator[tuple[str, Tensor]]:
-        for attribute in self.parameter_names + (self.statistic_names if statistics else ()):
-            if isinstance(tensor := getattr(self, attribute, None), Tensor):
-                yield attribute, tensor
 
     def _note_cached_inputs(self, before: Mapping[str, Any], inputs: tuple[Any, ...]) -> None:
         """An input may have `stores_grad`, as for a saliency map, and is still no parameter."""
@@ -283,40 +229,28 @@ class Layer:
         if names := {k for k, v in own.items() if id(v) in given and before.get(k) is not v}:
             own["_cached_inputs"] = self._cached_inputs | names
 
-    def _separate_namesakes(self) -> None:
-        """Layers that had their names before they joined this tree may bring equal ones."""
-        bearers: dict[str, dict[Tensor, str]] = defaultdict(dict)
-        for each in self._layer_tree():
-            for attribute, value in vars(each).items():
-                if isinstance(value, Tensor):
-                    bearers[value.name].setdefault(value, each._path_to(attribute))
-        for namesakes in bearers.values():
-            if len(namesakes) > 1:
-                for tensor, path in namesakes.items():
-                    tensor.name = path
-
     # Parameters, and states: those, the running statistics and the buffers.
 
     def get_params(self) -> dict[str, Any]:
         """The live tensors."""
         if self._nests:
-            return dict(_part("states").nested_parameters(self))
+            return _states.nested_parameters(self)
         self._separate_namesakes()
-        return dict(_part("states").named(self, statistics=False))
+        return _states.named(self, statistics=False)
 
     def get_states(self) -> dict[str, Tensor]:
         self._separate_namesakes()
         own = self.get_params() if self._overrides("get_params") else {}
-        return dict(_part("states").named(self, statistics=True, first=own))
+        return _states.named(self, statistics=True, first=own)
 
     def set_params(self, parameters: Mapping[str, Any] | None = None, **nested: Any) -> None:
         """Copy tensors or arrays in. Keywords go by attribute, as in classic programs."""
-        _part("states").assign_nested(self, nested)
+        _states.assign_nested(self, nested)
         if parameters is not None:
-            _part("states").assign(self, parameters, statistics=False)
+            _states.assign(self, parameters, statistics=False)
 
     def set_states(self, states: Mapping[str, Any]) -> None:
-        _part("states").assign(self, states, statistics=True)
+        _states.assign(self, states, statistics=True)
         if self._overrides("set_params"):
             self.set_params(states)
 
@@ -326,9 +260,6 @@ class Layer:
             if getattr(mine, method) is not getattr(Layer, method):
                 return True
         return False
-
-    def _awaits_initialize(self) -> bool:
-        return not self._initialized and self._overrides("initialize")
 
     # For the built-in layers.
 
@@ -349,12 +280,6 @@ class Layer:
             raise ArgumentError(f"{type(self).__name__} takes a Tensor, not {type(x).__name__}")
         checks.rank(type(self).__name__, "input", x.data, *ranks)
         return x.shape[1]
-
-
-def is_constant(tensor: Tensor) -> bool:
-    """Inside `record()`, even `count + 1` has an origin, though no parameter went into it."""
-    node = tensor.origin and tensor.origin.node
-    return node is None or not (node.learns or node.not_differentiable)
 
 
 def _is_activation(layer: Layer, name: str, value: Any) -> bool:

@@ -6,13 +6,13 @@ from contextlib import suppress
 from types import CellType, FunctionType
 from typing import Any
 
-from singa.layer.base import Layer
 from singa.layer.discovery import holdings
+from singa.layer.node import LayerNode
 
 _WALKED = "the layers whose closures have been seen to"
 
 
-def deep_copy(layer: Layer, memo: dict[Any, Any]) -> Any:
+def deep_copy(layer: LayerNode, memo: dict[Any, Any]) -> Any:
     """Python shares functions between copies, so a copy would run and train the first's layers."""
     functions: list[FunctionType] = []
     leading: set[int] = set()
@@ -39,7 +39,7 @@ def deep_copy(layer: Layer, memo: dict[Any, Any]) -> Any:
     return result
 
 
-def _closures(layer: Layer, memo: dict[Any, Any]) -> tuple[list[FunctionType], set[int]]:
+def _closures(layer: LayerNode, memo: dict[Any, Any]) -> tuple[list[FunctionType], set[int]]:
     """The functions that lead to a layer or a state, and the ids of all that does."""
     found = holdings(layer, ask=False)
     memo[_WALKED].update(map(id, found.layers))

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from singa.autograd.operator import Operator
 from singa.backend.settings import Window
-from singa.layer.base import Layer, is_constant
+from singa.layer.node import LayerNode, is_constant
 from singa.tensor import Tensor
 
 _OPAQUE_PARTS = "singa.opt.", "singa.dist.", "singa.device", "singa.datasets."
@@ -37,7 +37,7 @@ class Link(NamedTuple):
     path: str
     value: Any
     holder: Any
-    owner: Layer | None
+    owner: LayerNode | None
     """The last layer before the value on that path."""
     local_path: str
     """The part of the path after the owner."""
@@ -50,7 +50,7 @@ class Link(NamedTuple):
 class Held(NamedTuple):
     path: str
     tensor: Tensor
-    owner: Layer | None
+    owner: LayerNode | None
 
 
 class Holdings(NamedTuple):
@@ -61,7 +61,7 @@ class Holdings(NamedTuple):
     buffers: list[Held]
     """The other tensors that a layer's `__init__` or `initialize` made."""
     parameters: set[Tensor]
-    layers: list[Layer]
+    layers: list[LayerNode]
     links: list[Link]
 
     def cached(self) -> dict[str, Tensor]:
@@ -91,7 +91,7 @@ def walk(root: object, follows: Follows | None = None) -> Iterator[Link]:
             path += "_"
         taken.add(path)
         owner, local = start.owner, f"{start.local_path}.{name}"
-        if isinstance(holder, Layer):
+        if isinstance(holder, LayerNode):
             owner, local = holder, str(name)
         known = first.get(id(value))
         link = Link(path, value, holder, owner, local, known[0] if known else path, unusual)
@@ -133,7 +133,7 @@ def _spelled(key: object) -> str:
 
 def _contents(holder: Any) -> Iterator[tuple[object, Any]]:
     """From copies of the containers, since a thread of the program's may be filling one."""
-    if isinstance(holder, Layer):
+    if isinstance(holder, LayerNode):
         children = holder._child_layers
         yield from list(children.items())
         for name, value in list(vars(holder).items()):
@@ -163,10 +163,10 @@ def _stores_tensors(mapping: Mapping[Any, Any]) -> bool:
     """Other mappings may read their values from a file, or hold them weakly."""
 
     def follows(holder: Any, name: object, value: Any) -> bool:
-        return isinstance(value, Layer | Tensor | dict | list | tuple)
+        return isinstance(value, LayerNode | Tensor | dict | list | tuple)
 
     links = walk(getattr(mapping, "__dict__", {}), follows)
-    return any(isinstance(link.value, Layer | Tensor) for link in links)
+    return any(isinstance(link.value, LayerNode | Tensor) for link in links)
 
 
 def _is_opaque(value: object) -> bool:
@@ -187,7 +187,9 @@ def holdings(root: object, follows: Follows | None = None, ask: bool = True) -> 
     """With `ask`, what a layer's own `get_params` or `get_states` lists is a state too."""
     links = list(walk(root, follows))
     firsts = [link for link in links if link.path == link.first_path]
-    layers = [each for each in (root, *(link.value for link in firsts)) if isinstance(each, Layer)]
+    layers = [
+        each for each in (root, *(link.value for link in firsts)) if isinstance(each, LayerNode)
+    ]
     listed = {id(each): _listed_states(each, ask) for each in layers}
     frozen = {tensor for each in layers for tensor in each._frozen_parameters or ()}
     parameters = frozen | {t for each in layers for _, t in each._own_tensors(statistics=False)}
@@ -206,7 +208,7 @@ def holdings(root: object, follows: Follows | None = None, ask: bool = True) -> 
     return Holdings(list(states.values()), others, parameters, layers, links)
 
 
-def _is_cached(tensor: Tensor, owner: Layer | None, local_path: str) -> bool:
+def _is_cached(tensor: Tensor, owner: LayerNode | None, local_path: str) -> bool:
     """Whether it is an input or an activation, whose gradient the program may want to look at."""
     if tensor.origin is not None and tensor.origin.node.learns:
         return True
@@ -218,7 +220,7 @@ def _is_buffer(tensor: Tensor) -> bool:
     return bool(is_constant(tensor) or tensor._own_write) and not tensor.is_empty()
 
 
-def _listed_states(layer: Layer, ask: bool) -> set[Tensor]:
+def _listed_states(layer: LayerNode, ask: bool) -> set[Tensor]:
     if ask and layer._overrides("get_params", "get_states") and not layer._awaits_initialize():
         with only_declared():
             return set(layer.get_states().values())
@@ -234,7 +236,7 @@ def only_declared() -> Iterator[None]:
         declared_only.reset(before)
 
 
-def tensors_of(layer: Layer) -> dict[str, Tensor]:
+def tensors_of(layer: LayerNode) -> dict[str, Tensor]:
     """Those in its own attributes, lists and dicts, by their paths."""
     links = walk(layer, lambda _, __, value: isinstance(value, (Tensor, *_CONTAINERS)))
     return {link.local_path: link.value for link in links if isinstance(link.value, Tensor)}
@@ -244,19 +246,19 @@ def tensors_of(layer: Layer) -> dict[str, Tensor]:
 
 
 def _goes_down(holder: Any, name: object, value: Any) -> bool:
-    return isinstance(value, (Layer, *_CONTAINERS)) and not _goes_back(holder, name)
+    return isinstance(value, (LayerNode, *_CONTAINERS)) and not _goes_back(holder, name)
 
 
 def _goes_back(holder: Any, name: object) -> bool:
-    return isinstance(holder, Layer) and name in holder._back_links
+    return isinstance(holder, LayerNode) and name in holder._back_links
 
 
-def contains(holder: object, layer: Layer) -> bool:
+def contains(holder: object, layer: LayerNode) -> bool:
     """Whether attributes, lists and dicts lead down from the holder to the layer."""
     return any(link.value is layer for link in walk(holder, _goes_down))
 
 
-def inside(root: Layer) -> Follows:
+def inside(root: LayerNode) -> Follows:
     """Keeps a walk out of what holds the layer: its parent, or a trainer that it refers to."""
 
     @cache
@@ -264,7 +266,7 @@ def inside(root: Layer) -> Follows:
         return {id(link.value) for link in walk(root, _goes_down)}
 
     def follows(holder: Any, name: object, value: Any) -> bool:
-        if isinstance(holder, Layer) and isinstance(value, Layer):
+        if isinstance(holder, LayerNode) and isinstance(value, LayerNode):
             return not _goes_back(holder, name)
         if isinstance(value, (Tensor, *_CONTAINERS, FunctionType, MethodType, partial)):
             return True
@@ -278,4 +280,4 @@ def inside(root: Layer) -> Follows:
 
 def within(root: object) -> Holdings:
     """Its holdings, without those of the layers above it."""
-    return holdings(root, inside(root) if isinstance(root, Layer) else None)
+    return holdings(root, inside(root) if isinstance(root, LayerNode) else None)

@@ -8,12 +8,12 @@ from collections.abc import Container, Iterator
 from contextlib import contextmanager
 
 from singa._core import mode
-from singa.layer.base import Layer
 from singa.layer.discovery import within
+from singa.layer.node import LayerNode
 from singa.tensor import Tensor
 
 
-def freeze(root: Layer, spared: Container[int] = ()) -> None:
+def freeze(root: LayerNode, spared: Container[int] = ()) -> None:
     states, _, _, layers, _ = within(root)
     for each in layers:
         if id(each) not in spared and each._frozen_parameters is None:
@@ -31,7 +31,7 @@ def freeze(root: Layer, spared: Container[int] = ()) -> None:
             each._frozen_parameters += tuple((own & frozen) - set(each._frozen_parameters))
 
 
-def unfreeze(root: Layer) -> None:
+def unfreeze(root: LayerNode) -> None:
     for each in within(root).layers:
         for tensor in each._frozen_parameters or ():
             tensor.stores_grad = True
@@ -39,7 +39,7 @@ def unfreeze(root: Layer) -> None:
 
 
 @contextmanager
-def freezing_what_appears(root: Layer) -> Iterator[None]:
+def freezing_what_appears(root: LayerNode) -> Iterator[None]:
     """Around a frozen layer's `initialize`. What the program has unfrozen stays so."""
     states, _, _, layers, _ = within(root)
     frozen = {tensor for each in layers for tensor in each._frozen_parameters or ()}

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from singa.dist.step.replicas import Network
 from singa.layer.base import Layer, all_layers
 from singa.layer.discovery import Holdings, holdings, inside, within
+from singa.layer.node import LayerNode
 from singa.layer.normalization import SyncBatchNorm2d
 from singa.tensor import Tensor
 
@@ -41,7 +42,7 @@ def _outermost() -> Iterator[tuple[Layer, Holdings]]:
     return ((root, found) for root, found in roots if id(root) not in inner)
 
 
-def _has_frozen_parameters(layer: Layer) -> bool:
+def _has_frozen_parameters(layer: LayerNode) -> bool:
     own = (tensor for _, tensor in layer._own_tensors(statistics=False))
     return bool(layer._frozen_parameters) or any(not each.stores_grad for each in own)
 

@@ -14,8 +14,8 @@ import numpy as np
 
 from singa.backend.settings import Shape
 from singa.errors import ArgumentError
-from singa.layer.base import Layer
 from singa.layer.discovery import Holdings, declared_only, holdings, inside, only_declared, within
+from singa.layer.node import LayerNode
 from singa.ops import checks
 from singa.tensor import Tensor
 
@@ -27,7 +27,7 @@ _waiting = ContextVar[tuple[int, ...]]("waiting", default=())
 """The ids of the layers that have passed a call on to another, which may hold them in turn."""
 
 
-def _passing_on(root: Layer, method: Callable[..., Any], *arguments: Any) -> Any:
+def _passing_on(root: LayerNode, method: Callable[..., Any], *arguments: Any) -> Any:
     before = _waiting.set((*_waiting.get(), id(root)))
     try:
         return method(*arguments)
@@ -35,7 +35,7 @@ def _passing_on(root: Layer, method: Callable[..., Any], *arguments: Any) -> Any
         _waiting.reset(before)
 
 
-def _registered(root: Layer, *methods: str) -> Iterator[Layer]:
+def _registered(root: LayerNode, *methods: str) -> Iterator[LayerNode]:
     """The layers below it, depth first, but not those below one that overrides the methods."""
     for name, child in root._child_layers.items():
         if name not in root._back_links:
@@ -44,14 +44,14 @@ def _registered(root: Layer, *methods: str) -> Iterator[Layer]:
                 yield from _registered(child, *methods)
 
 
-def _held(root: Layer, *methods: str) -> tuple[Holdings, list[tuple[str, Layer]]]:
+def _held(root: LayerNode, *methods: str) -> tuple[Holdings, list[tuple[str, LayerNode]]]:
     """What it holds outside the layers that override the methods, and the unregistered such."""
     is_inside, waiting, closed = inside(root), _waiting.get(), set[int]()
 
     def follows(holder: Any, name: object, value: Any) -> bool:
         if id(holder) in closed or id(value) in waiting:
             return False
-        if value is not root and isinstance(value, Layer) and value._overrides(*methods):
+        if value is not root and isinstance(value, LayerNode) and value._overrides(*methods):
             closed.add(id(value))
         return is_inside(holder, name, value)
 
@@ -67,12 +67,12 @@ def _held(root: Layer, *methods: str) -> tuple[Holdings, list[tuple[str, Layer]]
     ]
 
 
-def _listing(layer: Layer, statistics: bool) -> dict[str, Tensor]:
+def _listing(layer: LayerNode, statistics: bool) -> dict[str, Tensor]:
     return layer.get_states() if statistics else layer.get_params()
 
 
 def named(
-    root: Layer, statistics: bool, first: Mapping[str, Tensor] | None = None
+    root: LayerNode, statistics: bool, first: Mapping[str, Tensor] | None = None
 ) -> dict[str, Tensor]:
     found = dict(first or {})
     for each in root, *_registered(root, *_GETTERS, *_SETTERS):
@@ -92,7 +92,7 @@ def named(
     return found
 
 
-def _undeclared(root: Layer, statistics: bool) -> Iterator[tuple[str, Tensor]]:
+def _undeclared(root: LayerNode, statistics: bool) -> Iterator[tuple[str, Tensor]]:
     held, overriding = _held(root, *_GETTERS, *_SETTERS)
     for path, tensor, _ in (*held.states, *held.buffers):
         if statistics or tensor in held.parameters:
@@ -115,7 +115,7 @@ def without_repeats(listing: Any, again: Callable[[], Any]) -> Any:
     return {name: t for name, t in listing.items() if name in declared or chosen[id(t)] == name}
 
 
-def nested_parameters(layer: Layer) -> dict[str, Any]:
+def nested_parameters(layer: LayerNode) -> dict[str, Any]:
     """As classic programs have them: a dict for each sub-layer."""
     own = dict(layer._own_tensors(statistics=False))
     children = layer._child_layers.items()
@@ -123,7 +123,7 @@ def nested_parameters(layer: Layer) -> dict[str, Any]:
     return {**own, **inner, **_outside_children(layer)}
 
 
-def _outside_children(layer: Layer) -> dict[str, Tensor]:
+def _outside_children(layer: LayerNode) -> dict[str, Tensor]:
     if declared_only.get():
         return {}
     is_inside = inside(layer)
@@ -140,14 +140,14 @@ def _outside_children(layer: Layer) -> dict[str, Tensor]:
 # Setting.
 
 
-def assign_nested(layer: Layer, nested: Mapping[str, Any]) -> None:
+def assign_nested(layer: LayerNode, nested: Mapping[str, Any]) -> None:
     copy_all(list(_nested_copies(layer, nested)))
 
 
-def _nested_copies(layer: Layer, nested: Mapping[str, Any]) -> Iterator[Copy]:
+def _nested_copies(layer: LayerNode, nested: Mapping[str, Any]) -> Iterator[Copy]:
     for name, value in nested.items():
         target = getattr(layer, name, None)
-        if isinstance(target, Layer) and isinstance(value, Mapping):
+        if isinstance(target, LayerNode) and isinstance(value, Mapping):
             yield from _nested_copies(target, value)
         elif isinstance(target, Tensor) or (target := _outside_children(layer).get(name)):
             yield target, value
@@ -155,14 +155,14 @@ def _nested_copies(layer: Layer, nested: Mapping[str, Any]) -> Iterator[Copy]:
             raise ArgumentError(f"{type(layer).__name__} has no parameter {name!r}")
 
 
-def assign(root: Layer, values: Mapping[str, Any], statistics: bool) -> None:
+def assign(root: LayerNode, values: Mapping[str, Any], statistics: bool) -> None:
     if not isinstance(values, Mapping):
         raise ArgumentError(f"expected a dict of tensors by name, not {type(values).__name__}")
     root._separate_namesakes()
     by_attribute = {t.name: values[a] for a, t in root._own_tensors(statistics) if a in values}
     values = {**by_attribute, **values}
     copies: dict[Tensor, Any] = {}
-    delegates: list[tuple[Layer, Mapping[str, Any]]] = []
+    delegates: list[tuple[LayerNode, Mapping[str, Any]]] = []
     for each in root, *_registered(root, *_SETTERS):
         if each is root or not each._overrides(*_SETTERS):
             own = [tensor for _, tensor in each._own_tensors(statistics)]
@@ -186,7 +186,7 @@ def assign(root: Layer, values: Mapping[str, Any], statistics: bool) -> None:
 
 
 def _share_of(
-    layer: Layer, prefix: str, values: Mapping[str, Any], given: Mapping[Tensor, Any]
+    layer: LayerNode, prefix: str, values: Mapping[str, Any], given: Mapping[Tensor, Any]
 ) -> dict[str, Any]:
     """An unregistered layer's values, under the names that it knows."""
     below = (name for name in values if isinstance(name, str) and name.startswith(prefix))
@@ -194,7 +194,9 @@ def _share_of(
     return by_path | {name: given[t] for name, t in layer.get_states().items() if t in given}
 
 
-def _left_to_overrides(root: Layer, delegates: list[Layer], statistics: bool) -> Container[int]:
+def _left_to_overrides(
+    root: LayerNode, delegates: list[LayerNode], statistics: bool
+) -> Container[int]:
     """What a layer lists and sets by itself, it may store in another form."""
     with only_declared():
         listings = [each.get_states() for each in delegates]
@@ -211,7 +213,7 @@ def _fits(tensor: Tensor, shape: Shape) -> bool:
     return checks.alike(shape or (1,), tensor.shape) or shape == (tensor.size(),)
 
 
-def copy_all(copies: list[Copy], root: Layer | None = None) -> None:
+def copy_all(copies: list[Copy], root: LayerNode | None = None) -> None:
     """Copy nothing unless every value fits. A buffer of the root's that does not is passed over."""
     for tensor, value in copies:
         if not isinstance(value, Tensor) and not (

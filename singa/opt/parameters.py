@@ -1,5 +1,6 @@
 """An optimizer's `params`: the parameters that it updates, of which some may not exist yet."""
 
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from types import MethodType
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from singa._runtime import serials
 from singa._runtime.weak import WeakIdDict
 from singa.errors import ArgumentError
-from singa.layer.base import Layer
+from singa.layer.base import Layer, all_layers
 from singa.layer.discovery import within
 from singa.tensor import Tensor
 
@@ -24,6 +25,7 @@ class Parameters:
             )
         self.__setstate__({"parts": parts})
         self._search()  # A Sequential that was made only for this call is about to die.
+        self._warn_of_lazy_siblings(what)
 
     def __getstate__(self) -> dict[str, list[object]]:
         return {"parts": [*self._holders, *self._members()]}
@@ -52,6 +54,24 @@ class Parameters:
     def end_step(self) -> None:
         """One search serves all of a step's new parameters, but layers may change between steps."""
         self._searched_at = None
+
+    def _warn_of_lazy_siblings(self, what: str) -> None:
+        """`get_params()` of a network that has not run lists only the layers that are not lazy."""
+        if self._holders:
+            return
+        for root in list(all_layers.values()):
+            layers = list(root._layer_tree())
+            built = [[tensor for _, tensor in each._own_tensors(False)] for each in layers]
+            pairs = zip(layers, built, strict=True)
+            lazy = [each for each, own in pairs if not own and each._awaits_initialize()]
+            tensors = [tensor for own in built for tensor in own]
+            if lazy and tensors and all(each in self._is_member for each in tensors):
+                return warnings.warn(
+                    f"{what} lacks the parameters that {lazy[0].name or 'the network'} will make at"
+                    " its first call. Pass the layers themselves, or compile the model first.",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
 
     def _members(self) -> list[Tensor]:
         return [each for each, is_member in self._is_member.items() if is_member]

@@ -134,6 +134,12 @@ class Tensor:
         """A pickled or copied tensor is a leaf."""
         return vars(self) | dict.fromkeys(("origin", "_cut", "_creator", "serial", "_lent"))
 
+    def __copy__(self) -> Tensor:
+        twin = object.__new__(type(self))
+        twin.__setstate__(self.__getstate__())
+        history.cut_between(self, twin)
+        return twin
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self.stores_grad = self._stores_grad
@@ -389,6 +395,8 @@ class Tensor:
         _only_in_place(inplace)
         self.data.SetFloatValue(checks.number("set_value", "value", x))
         history.forget(self)
+        if isinstance(x, Tensor):
+            history.cut_between(x, self)
         return self
 
     def gaussian(self, mean: float, std: float, inplace: bool = True) -> Tensor:
@@ -505,6 +513,10 @@ def _repeated(x: Tensor, repeats: int | Sequence[int], axis: int) -> Tensor:
 
 def as_line(what: str, vector: Tensor, matrix: Tensor, lines: int) -> Tensor:
     return vector.reshape(linalg.as_line(what, unwrap(vector), matrix.data, lines).dims)
+
+
+def dtype_for(dtype: np.dtype[Any]) -> int:
+    return int32 if dtype.kind in "iu" else float16 if dtype == np.float16 else float32
 
 
 def _dtype_code(dtype: int | str) -> int:

@@ -6,15 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from singa._core.tensor import NUMPY_TYPES, borrowed, channels_last, empty, flat, row_major
+from singa._core.tensor import (
+    NUMPY_TYPES,
+    borrowed,
+    channels_last,
+    empty,
+    flat,
+    from_array,
+    row_major,
+)
 from singa._core.tensor import Tensor as Raw
 from singa.backend.cuda.memory import CupyBackend
 from singa.backend.settings import Shape
 from singa.device import Device
 from singa.errors import ArgumentError
 from singa.tensor import lending, shared_ranges
-from singa.tensor.base import Tensor, from_raw_tensor, int32
-from singa.tensor.creation import dtype_for, from_numpy
+from singa.tensor.base import Tensor, dtype_for, from_raw_tensor, int32
 from singa.tensor.lending import SharingError
 
 _GPU_ALIGNMENT = 16
@@ -74,7 +81,9 @@ def _share_or_copy(x: Any, home: Device, copy: bool | None) -> Raw:
         except _NeedsCopy as reason:
             if copy is False:
                 raise SharingError(f"from_dlpack: copy=False, but the array {reason}") from None
-    return from_numpy(array, home).data if isinstance(array, np.ndarray) else _copy_on(home, array)
+    if isinstance(array, np.ndarray):
+        return from_array(array, home, dtype_for(array.dtype))
+    return _copy_on(home, array)
 
 
 def _open(x: Any, home: Device) -> tuple[Any, bool]:

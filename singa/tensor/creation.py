@@ -12,7 +12,7 @@ from singa._core.tensor import Tensor as Raw
 from singa.device import Device, create_cpu_device
 from singa.ops import checks, indexing, sampling
 from singa.tensor import history
-from singa.tensor.base import Tensor, float16, float32, from_raw_tensor, int32, raw_of
+from singa.tensor.base import Tensor, dtype_for, from_raw_tensor, raw_of
 
 
 def from_raw_tensors(tt: Iterable[Raw]) -> list[Tensor]:
@@ -28,10 +28,6 @@ def from_numpy(np_array: NDArray[Any], dev: Device | None = None) -> Tensor:
     """A copy: int32 of integers, float16 of float16, float32 of anything else."""
     array = np.asarray(np_array)
     return Tensor(device=dev, dtype=dtype_for(array.dtype), data=array)
-
-
-def dtype_for(dtype: np.dtype[Any]) -> int:
-    return int32 if dtype.kind in "iu" else float16 if dtype == np.float16 else float32
 
 
 def from_dlpack(x: Any, /, *, device: Device | None = None, copy: bool | None = None) -> Tensor:

@@ -11,8 +11,10 @@ import os
 import sys
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
+from weakref import WeakSet
 
 from singa._core import mode
+from singa._core.storage import Storage
 from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import kInt
 from singa.errors import GraphError
@@ -26,6 +28,8 @@ STEP_FUNCTIONS = {"sign", "ceil", "less", "less_equal", "greater", "greater_equa
 """Their gradient is zero, so none is lost."""
 
 twins: dict[str, Callable[..., Tensor]] = {}
+given_history: WeakSet[Storage] = WeakSet()
+"""The memory that a recorded write has gone into. Earlier views lack its history."""
 
 
 class Cut(NamedTuple):
@@ -34,6 +38,7 @@ class Cut(NamedTuple):
     filename: str
     lineno: int
     is_meant: bool = False  # By `detach()`.
+    is_gradient: bool = False  # It matters only if a loss is then computed from it.
 
     @classmethod
     def here(cls, is_meant: bool = False) -> Cut:
@@ -58,7 +63,7 @@ def _floats(values: Iterable[Any]) -> list[Tensor]:
 def _learns(t: Tensor) -> bool:
     if t.origin is not None and t.origin.node.learns and not t.origin.node.not_differentiable:
         return True
-    return t._stores_grad and t.requires_grad and mode.keeps()
+    return t._stores_grad and t.requires_grad
 
 
 def lost_at(t: Tensor) -> Cut | None:
@@ -97,6 +102,12 @@ def differentiable(plain: _Function) -> _Function:
         return result
 
     return cast(_Function, call)
+
+
+def cut_between(source: Any, result: Tensor) -> None:
+    """For a way of copying values that is never differentiated."""
+    if cut := _cut_from(_floats([source])):
+        result._cut = cut
 
 
 def reshape_result(result: Tensor, dims: Iterable[int]) -> Tensor:
@@ -141,6 +152,7 @@ def write(
         result = _recorded_write(target, value)
         in_place()
         target.origin, target.requires_grad, target._cut = result.origin, True, None
+        given_history.add(target.data.storage)
     else:
         is_shift = shifts and sum(each is target for each in operands) == 1
         cut = _cut_from(others if is_shift else sources)

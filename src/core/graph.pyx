@@ -24,6 +24,8 @@ cdef long long nodes = 0
 # Beyond this many bytes the older ones are held weakly, so kept results do not keep their batches.
 cdef Py_ssize_t HELD_BYTES = 16 << 20
 cdef Py_ssize_t SMALL_LEAF = 256  # Such as a number. Tracking it would cost as much as holding it.
+# Only an export follows a history without parameters, and a running average's would never end.
+cdef int LONGEST_CONSTANT_CHAIN = 20000
 cdef object held_leaves = deque()
 cdef Py_ssize_t held_bytes = 0
 
@@ -116,7 +118,10 @@ cdef Edge edge_to(x, Raw raw):
     edge.origin, edge.dims, edge.identity = x.origin, raw.dims, <size_t><void*>x
     if x._stores_grad:
         edge.parameter = x
-    if edge.origin is None:
+    if edge.origin is not None:
+        if edge.origin.node.depth > LONGEST_CONSTANT_CHAIN and not edge.origin.node.learns:
+            edge.origin = None  # Like a leaf that has been freed.
+    else:
         edge.held = x
         if edge.parameter is None and raw.storage.nbytes > SMALL_LEAF and x.serial is None:
             hold_for_a_while(edge, raw.storage.nbytes)
@@ -125,11 +130,14 @@ cdef Edge edge_to(x, Raw raw):
 
 cdef bint is_outdated(Edge edge, Raw raw) noexcept:
     cdef Node node = edge.origin.node
-    return node.learns and raw.storage.last_write > node.written and node.not_differentiable is None
+    if raw.storage.last_write <= node.written or node.not_differentiable is not None:
+        return False
+    return node.learns or node.mode & RECORD
 
 
 def call(self, *xs):
     cdef int mode = bits()
+    cdef long long depth = 0
     cdef list raws = [], edges = []
     cdef bint requires_grad = False, learns = False, apart = False
     cdef bint differentiated = keeps_under(mode) and self.differentiable
@@ -158,7 +166,7 @@ def call(self, *xs):
         learns = learns or edge.parameter is not None
         if edge.origin is not None:
             learns = learns or edge.origin.node.learns
-            cut = cut or edge.origin.node.cut
+            cut, depth = cut or edge.origin.node.cut, max(depth, edge.origin.node.depth)
         if differentiated and (
             x._cut is not None or (edge.origin is not None and is_outdated(edge, raw))
         ):
@@ -176,7 +184,7 @@ def call(self, *xs):
         self._saved = None
     node = Node.__new__(Node)
     describe(node, self, edges, results, learns, mode)
-    node.cut = cut
+    node.cut, node.depth = cut, depth + 1
     self._last_node, self._edges, self._outputs = PyWeakref_NewRef(node, None), edges, node.outputs
     return outputs_of(node, results, raws, requires_grad)
 

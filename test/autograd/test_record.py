@@ -1,5 +1,6 @@
 """`record()`, `no_grad()`, writes in place, and what a kept result holds."""
 
+import copy
 import pickle
 import threading
 import warnings
@@ -398,3 +399,48 @@ def test_a_frozen_parameter_that_began_as_a_copy_is_quiet():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         second(tensor.ones((1, 2)))
+
+
+def test_a_running_average_keeps_a_bounded_history():
+    with autograd.record():
+        average = tensor.zeros((1,)) + 1
+        first = weakref.ref(average.origin.node)
+        for _ in range(20_010):
+            average = autograd.identity(average)
+    assert first() is None and average.item() == 1
+
+
+def test_an_earlier_view_of_what_was_given_a_history_is_refused():
+    with autograd.record():
+        total = tensor.zeros((2, 1))
+        view = total.reshape((2,))
+        total += parameter([1.0])
+        with pytest.raises(GraphError, match="another tensor on its memory"):
+            tensor.sum(view)
+
+
+def test_copies_that_are_never_differentiated_warn():
+    w = parameter([3.0])
+    before = w * 2
+    with autograd.record():
+        for cut in before, copy.copy(w * 2), tensor.zeros((1,)).set_value(w * 2):
+            with pytest.warns(GradientWarning, match="no gradient flows back"):
+                cut * w
+
+
+def test_params_that_leave_out_lazy_layers_warn():
+    net = layer.Sequential(layer.Linear(3, 3), layer.Linear(1))
+    with pytest.warns(RuntimeWarning, match="will make at its first call"):
+        opt.SGD(0.1, params=net.get_params())
+    opt.SGD(0.1, params=net)
+    net(tensor.ones((1, 3)))
+    opt.SGD(0.1, params=net.get_params())
+
+
+def test_a_penalty_on_a_gradient_warns():
+    w = parameter([3.0])
+    with autograd.record():
+        slope = autograd.gradients(w * w)[w]
+        autograd.gradients(w + slope.detach() ** 2)
+        with pytest.warns(GradientWarning, match="no second derivatives"):
+            autograd.gradients(w + slope**2)

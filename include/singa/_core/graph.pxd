@@ -9,6 +9,7 @@ cdef class Node:
     cdef readonly long long serial
     cdef readonly long long written
     cdef int mode
+    cdef long long depth
 
 
 cdef class Origin:
