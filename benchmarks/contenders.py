@@ -11,6 +11,7 @@ import jobs
 import numpy as np
 from numpy.typing import NDArray
 from workloads import MOMENTUM, WEIGHT_DECAY, Workload, ours
+from workloads.ours_gpt import build_adamw
 
 from singa import autograd, device, opt, tensor
 from singa._core.tensor import Tensor as Raw
@@ -63,15 +64,15 @@ def require_torch(parser: argparse.ArgumentParser, rows: Sequence[str]) -> None:
         parser.error("PyTorch is not installed; leave its rows out of --rows")
 
 
-def build(network: str, lr: float, args: argparse.Namespace) -> dict[str, Contender]:
+def build(work: Workload, lr: float, args: argparse.Namespace) -> dict[str, Contender]:
     contenders: dict[str, Contender] = {}
     for row in args.rows:
         if row in TORCH:
             from contenders_torch import Peer
 
-            contenders[row] = Peer(row, network, lr, args.device)
+            contenders[row] = Peer(row, work, lr, args.device)
         else:
-            contenders[row] = Ours(row, network, lr, args)
+            contenders[row] = Ours(row, work, lr, args)
     return contenders
 
 
@@ -117,14 +118,15 @@ class WithoutOverlap(Scheduler):
 
 
 class Ours:
-    def __init__(self, row: str, network: str, lr: float, args: argparse.Namespace) -> None:
-        inner = UnfusedSgd(lr) if row == "no-fused-sgd" else opt.SGD(lr, MOMENTUM, 0, WEIGHT_DECAY)
+    def __init__(self, row: str, work: Workload, lr: float, args: argparse.Namespace) -> None:
+        usual = build_adamw() if work.gpt else opt.SGD(lr, MOMENTUM, 0, WEIGHT_DECAY)
+        inner = UnfusedSgd(lr) if row == "no-fused-sgd" else usual
         self.row, self.sgd = row, (sgd := opt.DistOpt(inner))
         on_gpu = args.device == "cuda"
         self.dev = (
             device.create_cuda_gpu_on(sgd.local_rank) if on_gpu else device.create_cpu_device()
         )
-        self.network = ours.build_network(network)
+        self.network = ours.build_network(work)
         if row == "no-overlap":
             sgd.scheduler = WithoutOverlap(sgd.communicator.collectives, sgd.replicas)
         sparse = partial(sgd.backward_and_sparse_update, threshold=None)

@@ -9,19 +9,22 @@ from contenders import Images, Labels
 from numpy.typing import NDArray
 from torch import distributed, nn
 from workloads import Workload, peer
+from workloads.peer_gpt import build_adamw
 
 from singa import opt
 
 
 class Peer:
-    def __init__(self, row: str, network: str, lr: float, device: str) -> None:
+    def __init__(self, row: str, work: Workload, lr: float, device: str) -> None:
         self._device = device
         if device == "cuda":
             torch.cuda.set_device(opt.DistOpt().local_rank)
         peer.tune(device)
-        self._network = peer.build_network(network).to(device, memory_format=torch.channels_last)
+        self._network = peer.build_network(work).to(device, memory_format=torch.channels_last)
         self._forward, self._sgd = self._network, peer.build_sgd(self._network)
         self._sgd.param_groups[0]["lr"] = lr
+        if work.gpt:
+            self._sgd = build_adamw(self._network, fused=True, capturable=False)
         if row == "ddp":
             if not distributed.is_initialized():
                 jobs.start_torch("nccl" if device == "cuda" else "gloo")

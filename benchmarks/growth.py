@@ -73,7 +73,7 @@ def growth(args: argparse.Namespace) -> dict[str, float]:
 
 
 def leak(args: argparse.Namespace) -> dict[str, Any]:
-    rows = contenders.build("mnist", LR / 10, args)
+    rows = contenders.build(WORKLOADS["mnist"], LR / 10, args)
     work = WORKLOADS["mnist"]._replace(batch=1)
     steps = cycle([each.steps(work) for each in rows.values()])
 

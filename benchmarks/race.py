@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from workloads import Workload
 
-MODULES = {"singa": "workloads.ours", "torch": "workloads.peer"}
+MODULES = {"singa": "workloads.ours", "torch": "workloads.peer", "products": "workloads.products"}
 COMPILING_FACTOR = 3  # `torch.compile` gets this many times the others' deadline.
 UNSTEADY_STEPS = 4  # A graph has been rehearsed and captured by then.
 

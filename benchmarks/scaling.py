@@ -18,7 +18,7 @@ from typing import Any
 import contenders
 import jobs
 import numpy as np
-from workloads import LR, WORKLOADS, Workload, ours
+from workloads import LR, WORKLOADS, Workload, add_gpt_arguments, chosen, ours
 
 from singa import device, opt, tensor
 from singa._runtime import cores
@@ -31,9 +31,8 @@ Rounds = dict[str, list[float]]
 
 
 def measure(args: argparse.Namespace) -> dict[str, Any]:
-    work = WORKLOADS[args.workload]
-    work = work._replace(batch=args.batch or work.batch)
-    rows = contenders.build(work.name, LR, args)
+    work = chosen(args)
+    rows = contenders.build(work, LR, args)
     steps = {row: each.steps(work) for row, each in rows.items()}
     second_losses = {row: [float(step()) for _ in range(2)][1] for row, step in steps.items()}
     losses = {row: loss for row, loss in second_losses.items() if row in DENSE}
@@ -150,13 +149,14 @@ def main() -> None:
     add("--threads", type=jobs.count, default=1, help="of each rank, for all rows")
     add("--batch", type=jobs.count, help="of each rank; default: the workload's")
     contenders.add_arguments(parser, ["alone", "dense", "torch-alone", "ddp"])
-    add("--steps", type=jobs.count, help="in each round; default: 20, or 1 of ResNet-50 on a CPU")
+    add("--steps", type=jobs.count, help="in each round; default: 20, or on a CPU 1 but for mnist")
     add("--rounds", type=jobs.count, default=9)
     add("--json", type=Path, help="write every round's times here")
+    add_gpt_arguments(parser)
     args = parser.parse_args()
     args.device = args.device or ("cuda" if device.get_num_gpus() else "cpu")
-    args.batch = args.batch or WORKLOADS[args.workload].batch
-    args.steps = args.steps or (1 if (args.workload, args.device) == ("resnet50", "cpu") else 20)
+    args.batch = chosen(args).batch
+    args.steps = args.steps or (1 if args.workload != "mnist" and args.device == "cpu" else 20)
     most = device.get_num_gpus() if args.device == "cuda" else cores.threads() // args.threads
     counts = sorted({max(most, 1), *(1 << power for power in range(most.bit_length()))})
     args.ranks = args.ranks or ([2] if args.rate else counts)

@@ -4,8 +4,10 @@ mnist     The network of mnist_cnn.py, batch 64. Every step uploads a batch and 
           and the loss back, as that script does.
 resnet50  ResNet-50 on one batch of 224x224 images that stays on the device: 8 on the CPU, and 32
           on a GPU.
+gpt       GPT-2's network with a tied output layer, on one batch of tokens. The row `products alone`
+          is the floor: its matrix products as singa computes them, without those inside attention.
 
-Both use SGD with momentum and weight decay.
+The first two use SGD with momentum and weight decay, and gpt uses AdamW with clipping.
 Each contender has a process of its own, and they take turns, round by round. One that fails or
 hangs is named, and the others go on. All start from the same weights, and their losses must agree.
 A graph must be replayed, with the losses of the eager step. Memory is the most that a step has
@@ -24,16 +26,17 @@ from pathlib import Path
 import numpy as np
 from race import COMPILING_FACTOR, UNSTEADY_STEPS, Result, Rules, race
 from reporting.machine import stand_in
-from workloads import WORKLOADS
+from workloads import WORKLOADS, add_gpt_arguments, chosen
 
 OUR_MODES = {"cpu": ["eager"], "cuda": ["eager", "graph", "nccl"]}
 TORCH_MODES = {
     "cpu": ["default", "tuned", "compile"],
     "cuda": ["default", "tuned", "graph", "compile"],
 }
-COMPARED_STEPS = {"mnist": 8, "resnet50": 3}  # With PyTorch. After more, rounding has grown.
+COMPARED_STEPS = {"mnist": 8, "resnet50": 3, "gpt": 4}  # After more, rounding has grown.
 CHECKED_REPLAYS = 4
 REFERENCE = "singa eager"
+FLOOR = "products alone"
 
 
 def check_losses(results: dict[str, Result], rules: Rules) -> None:
@@ -41,7 +44,7 @@ def check_losses(results: dict[str, Result], rules: Rules) -> None:
     exact = rules.precision == "fp32" or (rules.precision, rules.device) == ("tf32", "cpu")
     expected = results[REFERENCE].losses
     for name, result in results.items():
-        if result.problem:
+        if result.problem or name == FLOOR:
             continue
         is_ours = name.startswith("singa")
         steps = slice(None if is_ours else COMPARED_STEPS[rules.work.name])
@@ -74,7 +77,7 @@ def print_ratios(results: dict[str, Result]) -> None:
     for ours in (name for name in medians if name not in peers):
         for peer in peers:
             line = f"{ours} / {peer}: time {medians[ours] / medians[peer]:.2f}"
-            if results[ours].peak_bytes and results[peer].peak_bytes:
+            if ours != FLOOR and results[ours].peak_bytes and results[peer].peak_bytes:
                 line += f", memory {results[ours].peak_bytes / results[peer].peak_bytes:.2f}"
             print(line + " (PyTorch's best)" * (peer == best))
     if {"singa nccl", "singa graph"} <= medians.keys():
@@ -93,11 +96,12 @@ def main() -> None:
     parser.add_argument("--ours", nargs="+", choices=OUR_MODES["cuda"], help="modes beside eager")
     parser.add_argument("--modes", nargs="+", choices=TORCH_MODES["cuda"], help="PyTorch's")
     parser.add_argument("--threads", type=int, help="for all contenders; default: the cores")
-    parser.add_argument("--steps", type=int, help="in each round: 30, or 1 of ResNet on the CPU")
+    parser.add_argument("--steps", type=int, help="in each round: 30, or on a CPU 1 but for mnist")
     parser.add_argument("--rounds", type=int, default=9)
     meaning = f"seconds for a contender's turn, or {COMPILING_FACTOR} times as many to compile"
     parser.add_argument("--deadline", type=int, default=600, help=meaning)
     parser.add_argument("--json", type=Path, metavar="PATH", help="write the results here")
+    add_gpt_arguments(parser)
     args = parser.parse_args()
     counts = args.batch, args.steps, args.rounds, args.deadline
     if any(each is not None and each < 1 for each in counts):
@@ -106,9 +110,9 @@ def main() -> None:
     from singa._runtime import cores  # Not in PyTorch's processes.
 
     args.device = args.device or ("cuda" if device.get_num_gpus() else "cpu")
-    work, setting = WORKLOADS[args.workload], (args.workload, args.device)
+    work, setting = chosen(args), (args.workload, args.device)
     work = work._replace(batch=args.batch or {("resnet50", "cuda"): 32}.get(setting, work.batch))
-    steps = args.steps or (1 if setting == ("resnet50", "cpu") else 30)
+    steps = args.steps or (1 if work.name != "mnist" and args.device == "cpu" else 30)
     checked = COMPARED_STEPS[work.name]
     if args.device == "cuda":
         checked = max(checked, UNSTEADY_STEPS + CHECKED_REPLAYS)
@@ -118,13 +122,15 @@ def main() -> None:
     threads = os.environ["OMP_NUM_THREADS"] = str(args.threads or cores.threads())
     names = [REFERENCE, *(f"singa {mode}" for mode in args.ours or OUR_MODES[args.device])]
     names += [f"torch {mode}" for mode in args.modes or TORCH_MODES[args.device]]
-    results = race(list(dict.fromkeys(names)), rules)
+    results = race(list(dict.fromkeys(names + [FLOOR] * bool(work.gpt))), rules)
     check_losses(results, rules)
     driver = stand_in() if args.device == "cuda" else None
     if args.json:
         contenders = {name: asdict(each) for name, each in results.items()}
         args.json.write_text(json.dumps({"stand_in": driver, "contenders": contenders}) + "\n")
     print(f"{work.name}, batch {work.batch}, {args.device}, {args.precision}, {threads} threads")
+    if work.gpt:
+        print(", ".join(f"{name} {size}" for name, size in work.gpt._asdict().items()))
     if driver:
         print(f"This ran over {driver}. These are not a GPU's times, so there are no ratios.")
     print_times(results)

@@ -17,6 +17,7 @@ import contenders
 import jobs
 import numpy as np
 from contenders import Contender, Images, Labels
+from workloads import WORKLOADS
 
 from singa import datasets
 
@@ -40,7 +41,7 @@ def accuracy(contender: Contender, images: Images, labels: Labels) -> float:
 
 def race(args: argparse.Namespace, seed: int, *data: Any) -> dict[str, list[list[float]]]:
     """Each row's steps, seconds and accuracy after each of its turns."""
-    rows = contenders.build("mnist", args.lr, args)
+    rows = contenders.build(WORKLOADS["mnist"], args.lr, args)
     curves: dict[str, list[list[float]]] = {row: [[0, 0, 0]] for row in rows}
     feeds = {row: batches(data[0], data[1], seed) for row in rows}
     while running := [
@@ -62,7 +63,9 @@ def race(args: argparse.Namespace, seed: int, *data: Any) -> dict[str, list[list
 
 def measure(args: argparse.Namespace) -> list[Any]:
     data = datasets.load_mnist(args.data)[:4]
-    for each in contenders.build("mnist", args.lr, args).values():  # Kernels and connections.
+    for each in contenders.build(
+        WORKLOADS["mnist"], args.lr, args
+    ).values():  # Kernels and connections.
         each.train(*next(batches(data[0], data[1], 0)))
     return [race(args, seed, *data) for seed in args.seeds]
 

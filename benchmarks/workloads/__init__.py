@@ -3,6 +3,7 @@
 This module imports neither, so that no contender's process holds the other's library.
 """
 
+import argparse
 import math
 import zlib
 from typing import Any, NamedTuple
@@ -11,6 +12,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 LR, MOMENTUM, WEIGHT_DECAY = 0.005, 0.9, 1e-5
+ADAMW_LR, ADAMW_DECAY, CLIP_NORM = 3e-4, 0.1, 1.0
+
+
+class GptSizes(NamedTuple):
+    layers: int = 4
+    width: int = 384
+    heads: int = 6
+    length: int = 256
+    vocabulary: int = 8192
 
 
 class Workload(NamedTuple):
@@ -20,10 +30,16 @@ class Workload(NamedTuple):
     batch: int
     fed: bool
     """Whether every step uploads its batch and reads the logits and the loss back."""
+    gpt: GptSizes | None = None
+    """If it has these, it trains on tokens, and `image` and `classes` mean nothing."""
 
-    def data(self, seed: int = 0) -> tuple[NDArray[np.float32], NDArray[np.int32]]:
-        """A batch of images and labels. Give each rank a seed of its own."""
+    def data(self, seed: int = 0) -> tuple[NDArray[Any], NDArray[np.int32]]:
+        """A batch of images or tokens, and its labels. Give each rank a seed of its own."""
         random = np.random.default_rng(seed)
+        if self.gpt:
+            shape = self.batch, self.gpt.length + 1
+            text = random.integers(self.gpt.vocabulary, size=shape, dtype=np.int32)
+            return text[:, :-1].copy(), text[:, 1:].copy()
         images = random.standard_normal((self.batch, *self.image), dtype=np.float32)
         return images, random.integers(self.classes, size=self.batch, dtype=np.int32)
 
@@ -31,7 +47,23 @@ class Workload(NamedTuple):
 WORKLOADS = {
     "mnist": Workload("mnist", (1, 28, 28), 10, 64, fed=True),
     "resnet50": Workload("resnet50", (3, 224, 224), 1000, 8, fed=False),
+    "gpt": Workload("gpt", (0, 0, 0), 0, 8, fed=False, gpt=GptSizes()),
 }
+
+
+def add_gpt_arguments(parser: argparse.ArgumentParser) -> None:
+    sizes = parser.add_argument_group("the sizes of gpt")
+    for name, default in GptSizes._field_defaults.items():
+        sizes.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
+
+
+def chosen(args: argparse.Namespace) -> Workload:
+    """The workload that a command line names, in its sizes."""
+    work = WORKLOADS[args.workload]
+    sizes = work.gpt and GptSizes(*(getattr(args, name) for name in GptSizes._fields))
+    if sizes and (min(sizes) < 1 or sizes.width % sizes.heads):
+        raise SystemExit("the sizes must be at least 1, and --heads must divide --width")
+    return work._replace(batch=args.batch or work.batch, gpt=sizes)
 
 
 def first_value(name: str, shape: tuple[int, ...]) -> NDArray[Any]:
@@ -42,3 +74,9 @@ def first_value(name: str, shape: tuple[int, ...]) -> NDArray[Any]:
     if name.endswith("bn3.weight"):  # Damped branches keep rounding from growing step by step.
         return np.full(shape, 0.1, np.float32)
     return np.full(shape, name.endswith(("weight", "running_var")), np.float32)
+
+
+def first_gpt_value(name: str, shape: tuple[int, ...]) -> NDArray[Any]:
+    if len(shape) == 1:
+        return first_value(name, shape)
+    return 0.02 * np.random.default_rng(zlib.crc32(name.encode())).standard_normal(shape, "f")

@@ -10,6 +10,7 @@ from singa.backend.cuda.backend import CudaBackend
 from singa.backend.cuda.capture import Graph
 from singa.tensor import Tensor
 from workloads import LR, MOMENTUM, WEIGHT_DECAY, Workload, first_value
+from workloads.ours_gpt import Gpt, build_adamw
 
 
 class MnistCnn(layer.Layer):
@@ -25,8 +26,10 @@ class MnistCnn(layer.Layer):
         return logits
 
 
-def build_network(name: str) -> layer.Layer:
-    network = MnistCnn() if name == "mnist" else zoo.resnet50()
+def build_network(work: Workload) -> layer.Layer:
+    if work.gpt:
+        return Gpt(work.gpt)
+    network = MnistCnn() if work.name == "mnist" else zoo.resnet50()
     shapes = {key: each.shape for key, each in zoo.get_weights(network).items()}
     zoo.set_weights(network, {key: first_value(key, shape) for key, shape in shapes.items()})
     return network
@@ -55,7 +58,14 @@ def build_step(
         update(loss)
         return logits, loss
 
-    run = model.graph(train) if graph else train
+    def train_gpt(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        with autograd.record():
+            loss = autograd.softmax_cross_entropy(network(x), y)
+        update(loss)
+        return loss, loss
+
+    run = train_gpt if work.gpt else train
+    run = model.graph(run) if graph else run
 
     def step() -> Tensor:
         if work.fed:
@@ -70,11 +80,11 @@ def build_step(
     return step
 
 
-def exchanging_alone(gpu: device.Device) -> "opt.DistOpt":
+def exchanging_alone(gpu: device.Device, inner: opt.Optimizer) -> "opt.DistOpt":
     """A world of one that fills its buckets and calls NCCL, which it would otherwise skip."""
     from singa.dist.transport.nccl import NcclTransport
 
-    sgd = opt.DistOpt(build_sgd())
+    sgd = opt.DistOpt(inner)
     job, backend = sgd.communicator.job, cast(CudaBackend, gpu.backend)
     job.transports[gpu] = NcclTransport(job.group, backend, job.hosts)
     return sgd
@@ -90,8 +100,9 @@ class Contender:
         if on_gpu and self._dev.id() < 0:
             raise RuntimeError("SINGA_DEVICE=cpu puts the CPU in the GPU's place")
         warnings.filterwarnings("error", ".* runs eagerly")  # It gives the reason.
-        sgd = exchanging_alone(self._dev) if mode == "nccl" else build_sgd()
-        network, update = build_network(work.name), sgd.backward_and_update
+        inner = build_adamw() if work.gpt else build_sgd()
+        sgd = exchanging_alone(self._dev, inner) if mode == "nccl" else inner
+        network, update = build_network(work), sgd.backward_and_update
         self.step = build_step(work, self._dev, network, update, graph=self._replays)
 
     def steady_step(self) -> Tensor:

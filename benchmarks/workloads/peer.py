@@ -1,7 +1,7 @@
 """The workloads in PyTorch, in four modes.
 
-default: as it comes. tuned: channels-last, autotuning, fused SGD, and a malloc that keeps its
-memory. graph: tuned, and replayed as a CUDA graph. compile: tuned over torch.compile, and on a
+default: as it comes. tuned: channels-last, autotuning, a fused optimizer, and a malloc that keeps
+its memory. graph: tuned, and replayed as a CUDA graph. compile: tuned over torch.compile, and on a
 GPU replayed too.
 """
 
@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from workloads import LR, MOMENTUM, WEIGHT_DECAY, Workload, first_value
+from workloads import CLIP_NORM, LR, MOMENTUM, WEIGHT_DECAY, Workload, first_gpt_value, first_value
+from workloads.peer_gpt import Gpt, build_adamw
 
 
 def mnist_cnn() -> Any:
@@ -59,15 +60,16 @@ def resnet50() -> Any:
     return nn.Sequential(layers)
 
 
-def build_network(name: str) -> Any:
-    network = mnist_cnn() if name == "mnist" else resnet50()
+def build_network(work: Workload) -> Any:
+    network = Gpt(work.gpt) if work.gpt else mnist_cnn() if work.name == "mnist" else resnet50()
     reset(network)
     return network
 
 
 def reset(network: Any) -> None:
+    first = first_gpt_value if isinstance(network, Gpt) else first_value
     for name, value in network.state_dict().items():
-        value.copy_(torch.from_numpy(first_value(name, tuple(value.shape))))
+        value.copy_(torch.from_numpy(first(name, tuple(value.shape))))
 
 
 def keep_freed_memory() -> None:
@@ -111,7 +113,7 @@ def build_sgd(network: Any, fused: bool = True) -> Any:
 
 def build_step(
     work: Workload,
-    forward: Callable[[Any], Any],
+    forward: Callable[..., Any],
     sgd: Any,
     seed: int = 0,
     layout: Any = torch.channels_last,
@@ -121,7 +123,11 @@ def build_step(
     """A function that trains on one batch and returns the loss."""
     device = sgd.param_groups[0]["params"][0].device
     images, labels = map(torch.from_numpy, work.data(seed))
-    x, y = images.to(device, memory_format=layout, copy=True), labels.to(device, torch.int64)
+    y = labels.to(device, torch.int64)
+    if work.gpt:
+        x = images.to(device, torch.int64)
+    else:
+        x = images.to(device, memory_format=layout, copy=True)
 
     def train() -> Any:
         sgd.zero_grad()
@@ -132,7 +138,17 @@ def build_step(
         sgd.step()
         return logits.detach(), loss.detach()
 
-    run = as_cuda_graph(train) if graph else train
+    def train_gpt() -> Any:
+        sgd.zero_grad()
+        with torch.autocast(device.type, torch.bfloat16, enabled=bfloat16):
+            loss = forward(x, y)
+        loss.backward()
+        nn.utils.clip_grad_norm_(sgd.param_groups[0]["params"], CLIP_NORM, foreach=True)
+        sgd.step()
+        return loss.detach(), loss.detach()
+
+    run = train_gpt if work.gpt else train
+    run = as_cuda_graph(run) if graph else run
 
     def step() -> Any:
         if work.fed:
@@ -157,14 +173,15 @@ class Contender:
             torch.set_float32_matmul_precision("highest")
             torch.backends.cudnn.allow_tf32 = False
         layout = torch.channels_last if tuned else torch.contiguous_format
-        network = build_network(work.name).to(device, memory_format=layout)
+        network = build_network(work).to(device, memory_format=layout)
         forward = torch.compile(network) if mode == "compile" else network
-        sgd = build_sgd(network, fused=tuned)
+        sgd = build_adamw(network, tuned, graph) if work.gpt else build_sgd(network, fused=tuned)
         self.step = build_step(work, forward, sgd, 0, layout, precision == "bf16", graph)
         if graph:  # Warming up has trained it.
             reset(network)
             for state in sgd.state.values():
-                state["momentum_buffer"].zero_()
+                for each in state.values():
+                    each.zero_()
 
     def steady_step(self) -> Any:
         """A capture of PyTorch's raises rather than fall back, so there is nothing to check."""
