@@ -31,7 +31,7 @@ __all__ = [
 __version__ = singa_wrap.SINGA_VERSION
 
 _v1.explain_missing_modules()
-_launcher.end_job_on_exception()
+_launcher.find().end_job_on_exception()
 
 _ON_FIRST_USE = "checkpoint", "datasets", "sonnx", "zoo"
 

@@ -5,6 +5,7 @@ import multiprocessing.util
 import operator
 import os
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -15,12 +16,14 @@ from singa.backend.cuda.backend import CudaBackend
 from singa.device import Device
 from singa.dist.control.group import Alone, Channel, Group
 from singa.dist.control.watchdog import GRACE_SECONDS, Watchdog
-from singa.dist.launch import launcher, supervisor
+from singa.dist.launch import exits, launcher
 from singa.dist.launch.mpi import MpiChannel
 from singa.dist.launch.rendezvous import NcclIdHolder, SocketChannel
+from singa.dist.launch.torchrun import GlooChannel
 from singa.dist.transport import tracing
 from singa.dist.transport.base import NoTransport, Transport
 from singa.dist.transport.codec import HostCodec
+from singa.dist.transport.gloo_wire import Gloo
 from singa.dist.transport.gpu_codec import GpuCodec
 from singa.dist.transport.host import HostTransport, Wire
 from singa.dist.transport.mpi_wire import Hosts, Mpi
@@ -37,8 +40,8 @@ class Job:
         self.transports: dict[Device, Transport] = {}
         self._watchdog = Watchdog(self.group, self.transports.values) if channel.size > 1 else None
         self._pid: int | None = os.getpid()
-        launcher.forget_earlier_exception()
-        self._exit_status = supervisor.exit_status_reader()
+        exits.forget_earlier_exception()
+        self._exit_status = exits.exit_status_reader()
         atexit.register(self._leave)
         multiprocessing.util.Finalize(None, self._leave, exitpriority=1)  # Children skip atexit.
         if isinstance(channel, MpiChannel):
@@ -77,17 +80,22 @@ class Job:
             return SharedMemory(group, range(group.size))
         if wanted == "shm":
             raise DistributedError(f"SINGA_TRANSPORT=shm, but the job runs on {hosts} hosts")
-        if not isinstance(group.channel, MpiChannel):
+        network: Callable[[bool], Mpi | Gloo]
+        if isinstance(group.channel, MpiChannel):
+            network = partial(Mpi, group, group.channel)
+        elif isinstance(group.channel, GlooChannel) and wanted != "mpi":
+            network = partial(Gloo, group, group.channel)
+        else:
             raise DistributedError("SINGA_TRANSPORT=mpi, but the job was not started by mpiexec")
         if wanted == "mpi" or hosts == group.size:
-            return Mpi(group, group.channel)
-        return Hosts(group, group.channel, self.hosts)
+            return network(True)
+        return Hosts(group, network, self.hosts)
 
     def _leave(self) -> None:
         if self._pid != os.getpid():
             return
         self._pid = None
-        error, status = launcher.fatal_exception(), self._exit_status()
+        error, status = exits.fatal_exception(), self._exit_status()
         if error is not None:
             self.group.abandon(f"rank {self.group.rank} raised {type(error).__name__}: {error}")
         elif status:
@@ -134,8 +142,7 @@ _FORKED = "a process forked from a rank cannot use that rank's DistOpt"
 def join_launched() -> Job:
     """The job of the launcher that started this process; without one, a world of one."""
     if None not in _jobs:
-        launcher.require_supported()
-        _jobs[None] = Job(MpiChannel() if launcher.started_several() else Alone())
+        _jobs[None] = Job(launcher.meet())
     return _jobs[None]
 
 

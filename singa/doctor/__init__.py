@@ -18,15 +18,15 @@ from singa.doctor import gpus, host, mpi, probes, ranks, variables
 from singa.doctor.findings import OK, PROBLEM, Finding, Report, ok, problem
 from singa.errors import SingaError
 
-_LOCAL_RANK = "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID"
 _GRACE_SECONDS = 3
 _ALARM_DRIFT = 1.1  # An alarm counts naps, which a busy host lengthens.
 
 
 def examine(seconds: float) -> int:
     """Print the report, giving each check this long, and return the exit status."""
-    launched = launcher.started_several()
-    rank = (launcher.rank() or 0) if launched else 0
+    starter = launcher.find()
+    launched = starter.started_several
+    rank = (starter.rank or 0) if launched else 0
     report = Report(aloud=rank == 0)
     report.add([*host.installation(), *host.processor(), *host.shared_memory(), *variables.check()])
     try:
@@ -43,15 +43,15 @@ def examine(seconds: float) -> int:
         if environment.cpu_only():
             on_gpus = [ok("GPUs", "not used, since SINGA_DEVICE=cpu")]
         else:
-            local_rank = _number(_LOCAL_RANK)
+            local_rank = starter.local_rank or 0
             on_gpus = probes.apart(gpus.check, "GPUs", gpus.CHECK_DRIVER, seconds, local_rank)
     on_cpu, library = cpu_probe.result(), mpi_probe.result()
     report.add(on_cpu + on_gpus + library)
     use_gpus = any(each.topic == "GPU kernels" for each in on_gpus) and not _fails(on_gpus)
 
     if launched:
-        report.add(starter := list(mpi.own_launcher(library[-1])))
-        if rank and (omens := [each for each in library + starter if each.level != OK]):
+        report.add(match := [mpi.own_launcher(starter, library[-1])])
+        if rank and (omens := [each for each in library + match if each.level != OK]):
             # Starting MPI may now end the job, perhaps before rank 0 has said anything.
             Report().add(each._replace(text=f"rank {rank}: {each.text}") for each in omens)
             time.sleep(_GRACE_SECONDS)
@@ -115,8 +115,3 @@ def _fail(report: Report, finding: Finding) -> None:
 
 def _fails(findings: list[Finding]) -> bool:
     return any(each.level == PROBLEM for each in findings)
-
-
-def _number(names: tuple[str, ...]) -> int:
-    said = (os.environ.get(name, "") for name in names)
-    return next((int(text) for text in said if text.isdecimal()), 0)

@@ -1,11 +1,13 @@
 """The MPI library, the launcher, and whether they belong together. Nothing here starts MPI."""
 
-import os
 import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from singa.dist.launch.base import Launcher
+from singa.dist.launch.launcher import find
+from singa.dist.launch.slurm import Slurm
 from singa.doctor import probes
 from singa.doctor.findings import OK, Finding, install, ok, problem, warning
 from singa.doctor.host import loaded
@@ -81,25 +83,22 @@ def launcher_on_path(found: Finding, seconds: float) -> Iterator[Finding]:
         yield warning("Launcher", text, f"activate this environment, or use {sys.executable}")
 
 
-def own_launcher(found: Finding) -> Iterator[Finding]:
+def own_launcher(launcher: Launcher, found: Finding) -> Finding:
     """The one that started this process. Starting MPI will show whether a mismatch matters."""
-    if "OMPI_COMM_WORLD_SIZE" in os.environ:
-        name = "Open MPI's mpiexec"
-    elif "MPI_LOCALRANKID" in os.environ:
-        name = "Hydra, the mpiexec of MPICH and its relatives"
-    else:
-        name = "Slurm's srun" if "SLURM_PROCID" in os.environ else "one that speaks PMI"
-    mismatch = _mismatch(name, found)
-    yield warning("Launcher", mismatch, _use_its_own()) if mismatch else ok("Launcher", name)
+    if mismatch := _mismatch(launcher.name, found):
+        return warning("Launcher", mismatch, _use_its_own())
+    return ok("Launcher", launcher.name)
 
 
 def cure_for_start(error: str) -> str:
+    if "torchrun" in error:
+        return "install PyTorch beside singa on every host, and see that the hosts reach each other"
     if "does not load" in error:
         return f"on every host, {GET_MPI}"
     if "did not grant" in error:
         return "use an MPI that is built with threads, and unset MPI4PY_RC_THREAD_LEVEL"
     if "MPI sees" not in error:
         return "see that rank's own output, and start every rank with one Python's full path"
-    if "SLURM_PROCID" in os.environ and "OMPI_COMM_WORLD_SIZE" not in os.environ:
+    if isinstance(find(), Slurm):
         return "pass srun --mpi=pmi2 for MPICH or --mpi=pmix for Open MPI; see srun --mpi=list"
     return _use_its_own()

@@ -14,7 +14,7 @@ from singa._core.process import set_alarm
 from singa.doctor.findings import Finding, problem
 
 _MARK = "singa-finding:"
-_LAUNCHER_VARIABLES = "PMI_", "PMIX_", "OMPI_COMM_WORLD_", "SLURM_STEP_"
+_LAUNCHER_VARIABLES = "PMI_", "PMIX_", "OMPI_COMM_WORLD_", "SLURM_STEP_", "TORCHELASTIC_"
 _GRACE_SECONDS = 2
 
 

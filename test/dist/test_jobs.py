@@ -436,12 +436,11 @@ def test_a_failed_job_does_not_end_another_of_the_same_parent():
 def test_an_exit_hook_learns_of_a_childs_exception_on_any_python(tmp_path, start):
     (script := tmp_path / "script.py").write_text(f"""if True:
         import multiprocessing.util
-        from singa.dist.launch import launcher
-        from singa.dist.launch import supervisor
+        from singa.dist.launch import exits
 
         def child():
-            status = supervisor.exit_status_reader()
-            report = lambda: print(bool(launcher.fatal_exception() or status()), flush=True)
+            status = exits.exit_status_reader()
+            report = lambda: print(bool(exits.fatal_exception() or status()), flush=True)
             multiprocessing.util.Finalize(None, report, exitpriority=1)
             1 / 0
 

@@ -4,7 +4,6 @@ import sys
 
 import pytest
 from support import jobs
-from support.devices import require_module
 
 from singa.dist.launch import launcher
 from singa.errors import DistributedError
@@ -17,19 +16,10 @@ SUM = """if True:
 """
 
 
-def test_torchrun_is_refused(tmp_path):
-    require_module("torch")
-    (script := tmp_path / "train.py").write_text(SUM)
-    options = "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
-    status, output = jobs.run([sys.executable, "-m", "torch.distributed.run", *options, script])
-    assert (status != 0, " of 1>" in output) == (True, False), output
-    assert "started by torchrun" in output
-
-
 def test_the_doctor_knows_an_unsupported_launcher():
     status, output = jobs.run([sys.executable, "-m", "singa", "doctor"], RANK="0", WORLD_SIZE="2")
     assert status != 0
-    assert "started by torchrun" in " ".join(output.split())
+    assert "imitates torchrun" in " ".join(output.split())
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -74,8 +64,7 @@ def set_variables(monkeypatch, text):
     [
         ("RANK=0 WORLD_SIZE=2", "torchrun"),
         ("RANK=0 WORLD_SIZE=2 SLURM_STEP_NUM_TASKS=1", "torchrun"),
-        ("RANK=5 WORLD_SIZE=8 SLURM_STEP_NUM_TASKS=2", "torchrun"),  # `srun torchrun`
-        ("RANK=5 WORLD_SIZE=8 PMIX_RANK=1 TORCHELASTIC_RUN_ID=a", "torchrun"),
+        ("RANK=5 WORLD_SIZE=8 SLURM_STEP_NUM_TASKS=2", "torchrun"),
         ("HOROVOD_RANK=0 HOROVOD_SIZE=4", "horovodrun"),
         ("MV2_COMM_WORLD_RANK=0 MV2_COMM_WORLD_SIZE=2", "mpirun_rsh"),
         ("FLUX_TASK_RANK=0 FLUX_JOB_SIZE=2", "Flux"),
@@ -94,6 +83,8 @@ def test_unsupported_launchers_are_named(monkeypatch, variables, name):
     ("variables", "several"),
     [
         ("RANK=0 WORLD_SIZE=1 TORCHELASTIC_RUN_ID=a", False),
+        ("RANK=0 WORLD_SIZE=1 TORCHELASTIC_RUN_ID=a SLURM_STEP_NUM_TASKS=2", False),
+        ("RANK=5 WORLD_SIZE=8 TORCHELASTIC_RUN_ID=a SLURM_STEP_NUM_TASKS=2", True),
         ("WORLD_SIZE=8", False),  # As a batch script exports it.
         ("RANK=first WORLD_SIZE=big", False),
         ("PALS_RANKID=0", False),

@@ -80,3 +80,8 @@ def run(command, **variables):
     except subprocess.TimeoutExpired:
         pytest.fail(f"the job hangs:\n{stop(process)}")
     return process.returncode, output
+
+
+def require_namespaces():
+    if os.geteuid() or not shutil.which("ip") or run(["unshare", "--net", "true"])[0]:
+        pytest.skip("making network namespaces takes root and iproute2")

@@ -52,8 +52,12 @@ class Channel(ABC):
         """The peers whose messages have not all left. They go on only in `send` and `receive`."""
         return set()
 
-    def orphan(self) -> None:  # noqa: B027
-        """Clean up after the process that started the job, which has been killed."""
+    def orphaned(self) -> bool:
+        """Whether the process that started this rank has been killed, and left it running."""
+        return False
+
+    def suspect(self, silent: set[int]) -> None:  # noqa: B027
+        """The watchdog misses these ranks' heartbeats. The launcher may know why."""
 
     def signal(self, peer: int, number: int) -> None:  # noqa: B027
         """Send a signal to a rank's process, unless a launcher sees to the end of the ranks."""

@@ -11,7 +11,6 @@ from typing import NoReturn
 from singa._runtime import environment
 from singa.dist.control.group import Group
 from singa.dist.control.history import naming
-from singa.dist.control.processes import parent_has_ended
 from singa.dist.transport import tracing
 from singa.dist.transport.base import Transport
 from singa.errors import DistributedError
@@ -46,10 +45,10 @@ class Watchdog:
         group, ticks, ignored = self._group, 0, 0
         while not self._stopping.wait(TICK_SECONDS):
             ticks += 1
-            if parent_has_ended():
-                self._group.channel.orphan()
+            if group.channel.orphaned():
                 self._end("the process that started the job has ended")
             lost = self._listen()
+            group.channel.suspect(group.silent)
             tracing.flush()
             if ticks % self._period == 0:
                 group.beat(self._answered)

@@ -1,4 +1,4 @@
-"""MPICH's launcher, before MPI has started.
+"""MPICH's launcher.
 
 It ignores a rank that exits without having started MPI, and the others then wait in MPI_Init for
 ever. So such a rank and those that start MPI each leave a note with the launcher and then look for
@@ -7,52 +7,54 @@ the other's. Whichever comes second finds it.
 
 import os
 import select
+import signal
 import socket
 import stat
 from contextlib import suppress
 
 from singa.dist.control.processes import peer_pid
+from singa.dist.launch.base import number
+from singa.dist.launch.mpi import MpiLauncher
 
 _ANSWER_SECONDS = 5
 
 
-class Hydra:
-    """The connection that MPI will take over. It speaks PMI-1, a line at a time."""
+class Hydra(MpiLauncher):
+    name = "Hydra, the mpiexec of MPICH and its relatives"
 
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
-        self.rank = os.environ.get("PMI_RANK", "?")
-
-    @classmethod
-    def find(cls) -> "Hydra | None":
-        """A rank's own children inherit only the variable."""
-        with suppress(KeyError, ValueError, OSError):
+    def __init__(self) -> None:
+        super().__init__()
+        self.local_rank = number("MPI_LOCALRANKID")
+        self._descriptor = -1
+        """The connection that MPI will take over. It speaks PMI-1, a line at a time."""
+        with suppress(KeyError, ValueError, OSError):  # A rank's children have only the variable.
             descriptor = int(os.environ["PMI_FD"])
             if stat.S_ISSOCK(os.fstat(descriptor).st_mode) and os.get_inheritable(descriptor):
-                return cls(descriptor)
-        return None
+                self._descriptor = descriptor
+
+    def started_parent(self) -> bool:
+        """A rank of an mpiexec that another rank has started is a rank."""
+        return super().started_parent() and not self._is_parent()
 
     def abort(self) -> None:
+        if self._descriptor < 0 and "PMI_PORT" in os.environ:  # Hydra overlooks a mere exit.
+            os.kill(os.getpid(), signal.SIGKILL)
         with suppress(OSError):
             os.write(self._descriptor, b"cmd=abort exitcode=1\n")
 
     def announce_start(self) -> str | None:
-        """Returns a rank that has already left, if there is one."""
-        return self._trade_notes("singa-starting", "singa-left") if self.is_parent() else None
+        return self._trade_notes("singa-starting", "singa-left") if self._is_parent() else None
 
     def announce_exit(self) -> bool:
-        """Returns whether another rank is starting MPI."""
-        if not self.is_parent():
+        if not self._is_parent():
             return False
         awaited = self._trade_notes("singa-left", "singa-starting") is not None
         if not awaited:
             self._ask("cmd=finalize")  # Or the launcher would take this exit for a crash.
         return awaited
 
-    def is_parent(self) -> bool:
-        """Under a wrapper script, a later process may yet be the rank. Slurm has no such notes."""
-        if "MPI_LOCALRANKID" not in os.environ:
-            return False
+    def _is_parent(self) -> bool:
+        """Under a wrapper script, a later process may yet be the rank."""
         with suppress(OSError), socket.socket(fileno=os.dup(self._descriptor)) as line:
             return peer_pid(line) == os.getppid()
         return False

@@ -114,8 +114,14 @@ class SocketChannel(Channel):
             if (pid := peer_pid(self._sockets[peer])) and pid != os.getppid():
                 os.kill(pid, number)
 
-    def orphan(self) -> None:
-        shutil.rmtree(self._folder, ignore_errors=True)
+    def orphaned(self) -> bool:
+        return _orphaned(self._folder)
+
+
+def _orphaned(folder: Path) -> bool:
+    if ended := parent_has_ended():
+        shutil.rmtree(folder, ignore_errors=True)
+    return ended
 
 
 def _started(folder: Path) -> list[int]:
@@ -213,8 +219,7 @@ class _Meeting:
         return first
 
     def _check(self) -> None:
-        if parent_has_ended():
-            shutil.rmtree(self._folder, ignore_errors=True)
+        if _orphaned(self._folder):
             raise DistributedError("the process that started the job has ended")
         missing = set(range(self._size)) - {self._rank, *self._met}
         absent = {peer for peer in missing if not (self._folder / f"came-{peer}").exists()}

@@ -13,8 +13,6 @@ import shutil
 import signal
 import sys
 import time
-import traceback
-from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
@@ -35,18 +33,6 @@ def watch(holder: object, folder: Path) -> None:
         atexit.register(_finish)
         multiprocessing.util.Finalize(None, _finish, exitpriority=0)
     _holders.append((holder, folder))
-
-
-def exit_status_reader() -> Callable[[], int]:
-    """In a child: a way for its exit hooks to learn its status, which is 0 where unknown.
-
-    Since Python 3.13 they run only after `multiprocessing` has swallowed the child's exception.
-    """
-    module = vars(multiprocessing.process)
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_code.co_name == "_bootstrap" and frame.f_globals is module:
-            return lambda: frame.f_locals.get("exitcode", 0)
-    return lambda: 0
 
 
 @functools.cache

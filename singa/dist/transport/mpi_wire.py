@@ -1,6 +1,6 @@
 """The wires over MPI: between all ranks, or between the first ranks of the hosts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -9,9 +9,9 @@ import numpy as np
 from singa._core import codec
 from singa._core.tensor import kFloat16
 from singa.dist.control.group import Group
-from singa.dist.launch import launcher
-from singa.dist.launch.mpi import MpiChannel
+from singa.dist.launch.mpi import MpiChannel, abort_at_exit
 from singa.dist.transport.base import poll
+from singa.dist.transport.gloo_wire import Gloo
 from singa.dist.transport.host import CODEC, Array, Check, Wire
 from singa.dist.transport.shared_memory import SharedMemory
 
@@ -73,7 +73,7 @@ class Mpi(Wire):
 
     def close(self) -> None:
         if self._unfinished is not None:  # A collective cannot be cancelled.
-            launcher.abort_at_exit()
+            abort_at_exit()
 
 
 def _in_parts(values: Array, sizes: list[int]) -> list[Any]:
@@ -83,16 +83,17 @@ def _in_parts(values: Array, sizes: list[int]) -> list[Any]:
 class Hosts(Wire):
     """Shared memory within each host, so that the network carries one copy for each host."""
 
-    name = "shared memory and MPI"
-
-    def __init__(self, group: Group, channel: MpiChannel, hosts: Sequence[str]) -> None:
+    def __init__(
+        self, group: Group, network: Callable[[bool], Mpi | Gloo], hosts: Sequence[str]
+    ) -> None:
         order, here = list(dict.fromkeys(hosts)), hosts[group.rank]
         self._counts = [hosts.count(host) for host in order]
         first = sum(self._counts[: order.index(here)])
         self._own_rows = slice(first, first + hosts.count(here))
         self._within = SharedMemory(group, [r for r, host in enumerate(hosts) if host == here])
         self._leads = self._within.rank == 0
-        self._between = Mpi(group, channel, self._leads)
+        self._between = network(self._leads)
+        self.name = f"shared memory and {self._between.name}"
 
     def sum(self, values: Array, check: Check) -> None:
         self._within.sum(values, check)
