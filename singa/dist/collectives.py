@@ -1,10 +1,11 @@
-"""Sums of a program's tensors over the ranks.
+"""The collectives of raw tensors, on which the public ones and SINGA's are built.
 
-Those of floats return at once, and each storage's gate orders every later use.
+All but sums of integers return at once, and each storage's gate orders every later use.
 """
 
 import hashlib
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate
@@ -13,18 +14,21 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from singa._core.tensor import NUMPY_TYPES, empty, from_array, kFloat32, kInt
+from singa._core.storage import recording
+from singa._core.tensor import NUMPY_TYPES, combine, empty, from_array, kFloat32, kInt
 from singa._core.tensor import Tensor as Raw
 from singa.device import create_cpu_device
 from singa.dist import uneven
 from singa.dist.control.group import Round
-from singa.dist.job import Job
+from singa.dist.control.history import naming
+from singa.dist.job import Job, join_launched
 from singa.dist.transport import exchanges, tracing
 from singa.dist.transport.base import Stats, Work
 from singa.dist.transport.codec import BLOCK
-from singa.dist.transport.exchanges import Described, Selection
+from singa.dist.transport.exchanges import Described, SparseSum
 from singa.errors import ArgumentError
 from singa.profiling import timing
+from singa.tensor import unwrap
 
 
 def fingerprint(description: object) -> str:
@@ -43,13 +47,22 @@ def lay_out(tensors: Sequence[Raw], dtype: int, alignment: int) -> tuple[Raw, li
 
 class Collectives:
     newest: ClassVar["Collectives | None"] = None
-    """What a layer uses that needs the other ranks."""
+    """The last one made, though not one of a world of one while a job with more ranks runs."""
+    open: ClassVar["tuple[Collectives, Round] | None"] = None
+    """The outermost `all_or_nothing` that the program is in, such as a training step's."""
 
     def __init__(self, job: Job) -> None:
         self.job, self.group = job, job.group
         self.stats = Stats()
         self._active = self.group.size
-        Collectives.newest = self
+        before = Collectives.newest and Collectives.newest.group
+        if not before or before.size == 1 or before.failure or self.group.size > 1:
+            Collectives.newest = self
+
+    @classmethod
+    def current(cls) -> "Collectives":
+        """Those of the step that is being taken, or else of the process's job."""
+        return cls.open[0] if cls.open else cls.newest or cls(join_launched())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Collectives":
         return self
@@ -76,24 +89,50 @@ class Collectives:
         """Propose some exchanges. A rank that starts only part of them is out of step for good."""
         for device in dict.fromkeys(each.device() for each in tensors):
             self.job.transport(device)  # Opening one takes rounds of its own.
+        outer = Collectives.open
+        within = outer[1] if outer and outer[0].job is self.job else None
+        if within:
+            for transport in self.job.transports.values():
+                transport.meet(within, self.stats)
         agreement = self.group.propose(topic, value, optional=True)
+        agreement.within = within
         if self.job.uneven:
             self._active = len(agreement.active())
         try:
+            Collectives.open = outer or (self, agreement)
             yield agreement
         except BaseException as error:
             if self.group.size > 1:  # A rank that is alone has nobody to be out of step with.
                 rank, kind = self.group.rank, type(error).__name__
                 self.group.abandon(f"rank {rank} raised {kind} in {topic}: {error}")
             raise
+        finally:
+            Collectives.open = outer
         if not tensors:
             agreement.values()
 
-    def start(self, exchange: Described, vectors: Sequence[Raw], agreement: Round) -> Work:
+    def require_active(self, agreement: Round, ranks: Sequence[int]) -> None:
+        if self.job.uneven and (idle := set(ranks) - set(agreement.active())):
+            self.group.fail(
+                f"{agreement.topic} needs the data of {naming(idle)}, which has run out of batches"
+                " within join(). Give all ranks the same number of batches."
+            )
+
+    def start(
+        self,
+        exchange: Described,
+        vectors: Sequence[Raw],
+        agreement: Round,
+        sources: Sequence[Raw] = (),
+    ) -> Work:
+        """The exchange gets `vectors`, which it may write, and then `sources`, which it reads."""
         transport = self.job.transport(vectors[0].device())
         if self.job.uneven:
             uneven.announce(self.job, exchange, vectors[0])
-        start = partial(transport.start, tracing.traced(exchange, vectors[0]), vectors, agreement)
+        for each in vectors:
+            each.storage.prepare_write()
+        traced = tracing.traced(exchange, vectors[0])
+        start = partial(transport.start, traced, [*vectors, *sources], agreement)
         if timing.times_operations():
             name = f"exchange of {vectors[0].size} elements"
             with timing.operation(name, communication=True):
@@ -103,9 +142,11 @@ class Collectives:
             work = start(self.stats)
         if self.group.size > 1:
             self.stats.exchanges += 1
-        return _gate(work, vectors)
+        return _gate(work, vectors, sources)
 
-    def sum(self, tensors: Sequence[Raw], what: str, half: bool = False) -> list[Work]:
+    def sum(
+        self, tensors: Sequence[Raw], what: str, half: bool = False, clip: float = math.inf
+    ) -> list[Work]:
         """One exchange for each device and type.
 
         Integers stay exact, even with `half`. If a sum of theirs does not fit, all ranks raise, and
@@ -121,7 +162,7 @@ class Collectives:
             if not misfits:
                 for each, total in zip(counts, totals, strict=True):
                     each.copy_from_array(total)
-                works = self._start_sums(others, agreement, half)
+                works = self._start_sums(others, agreement, half, clip)
         if misfits:
             raise ArgumentError(
                 f"{what}: a sum over the ranks is {misfits[0]:,}, which does not fit in int32."
@@ -129,17 +170,15 @@ class Collectives:
             )
         return works
 
-    def _start_sums(self, tensors: Sequence[Raw], agreement: Round, half: bool) -> list[Work]:
-        kinds: dict[tuple[object, int], list[Raw]] = {}
-        for each in tensors:
-            dtype = kFloat32 if half and each.dtype != kInt else each.dtype
-            kinds.setdefault((each.backend, dtype), []).append(each)
+    def _start_sums(
+        self, tensors: Sequence[Raw], agreement: Round, half: bool = False, clip: float = math.inf
+    ) -> list[Work]:
         works = []
-        for (_, dtype), alike in kinds.items():
+        for dtype, alike in _by_kind(tensors, widen=half):
             is_half = half and dtype != kInt
             # With blocks of its own, a tensor is rounded as it would be alone.
             packed = _Packed(alike, dtype, BLOCK if is_half else 1)
-            exchange: Described = exchanges.HalfSum() if is_half else exchanges.dense
+            exchange: Described = exchanges.HalfSum(clip) if is_half else exchanges.dense
             works.append(self._start_packed(exchange, [packed], agreement))
         return works
 
@@ -153,37 +192,85 @@ class Collectives:
             from_array([array >> 16, array & 0xFFFF], each.device(), kInt)
             for each, array in zip(tensors, arrays, strict=True)
         ]
-        self._start_sums(halves, agreement, half=False)
+        self._start_sums(halves, agreement)
         sums = [each.to_array().astype(np.int64) for each in halves]
         return [(upper << 16) + lower for upper, lower in sums]
 
-    def _sum_with_zeros(self, tensors: Sequence[Raw], what: str) -> None:
-        """Only one rank's terms are not zeros, so no integer can overflow."""
-        with self.all_or_nothing(f"{what} of {_describe(tensors)}", tensors) as agreement:
-            self._start_sums(tensors, agreement, half=False)
+    def mean(self, tensor: Raw, what: str) -> None:
+        """In float32, since float16 may hold a mean and not the sum."""
+        with self.all_or_nothing(f"{what} of {_describe([tensor])}", [tensor]) as agreement:
+            packed, ranks = _Packed([tensor], kFloat32, 1), self.contributors
+
+            def divide() -> None:
+                packed.vector /= ranks
+                packed.unpack()
+
+            _then(self.start(exchanges.dense, [packed.vector], agreement), divide, [packed.own])
+
+    def extreme(self, tensor: Raw, function: str, what: str) -> None:
+        """Each rank compares all the tensors, because NCCL and MPI may each lose a NaN."""
+        with self.all_or_nothing(f"{what} of {_describe([tensor])}", [tensor]) as agreement:
+            own = Raw(tensor)
+            rows = empty(own.backend, (self.group.size * own.size,), own.dtype)
+            ranks = agreement.active() if self.job.uneven else range(self.group.size)
+
+            def compare() -> None:
+                best, *others = (rows.window(rank * own.size, own.dims) for rank in ranks)
+                own.CopyData(best)
+                for other in others:
+                    combine(function, own, other, own)
+
+            _then(self._start_gather(own, rows, agreement), compare, [own])
 
     def sum_sparse(
-        self, tensors: Sequence[Raw], residual: Raw | None, selection: Selection, what: str
+        self, tensors: Sequence[Raw], residual: Raw | None, exchange: SparseSum, what: str
     ) -> list[Work]:
-        """The tensors count as one vector."""
-        size = sum(each.size for each in tensors)
-        topic = f"{what} ({selection.describe(size)}) of {_describe(tensors)}"
-        with self.all_or_nothing(topic, tensors) as agreement:
+        """The tensors count as one vector. The ranks' thresholds may differ."""
+        choice = "by threshold" if exchange.top is None else f"top {exchange.top}"
+        with self.all_or_nothing(
+            f"{what} ({choice}) of {_describe(tensors)}", tensors
+        ) as agreement:
             if not tensors:
                 return []
             lists = [tensors] if residual is None else [tensors, [residual]]
             packs = [_Packed(each, kFloat32, 1) for each in lists]
-            return [self._start_packed(exchanges.SparseSum(selection, size), packs, agreement)]
+            return [self._start_packed(exchange, packs, agreement)]
+
+    def gather(self, own: Raw, rows: Raw, what: str) -> None:
+        with self.all_or_nothing(f"{what} of {_describe([own])}", [own]) as agreement:
+            self._start_gather(own, rows, agreement)
+
+    def _start_gather(self, own: Raw, rows: Raw, agreement: Round) -> Work:
+        _copy(rows.window(self.group.rank * own.size, own.dims), own)
+        return self.start(exchanges.Share(), [rows], agreement)
+
+    def scatter_sum(self, terms: Raw, own: Raw, mean: bool, what: str) -> None:
+        rank, ranks, own = self.group.rank, self.group.size, Raw(own)
+        if terms.dtype == kInt and ranks > 1:  # Only a whole sum tells all ranks of an overflow.
+            self.sum([total := terms.Clone()], what)
+            own.CopyData(total.as_row_major().window(rank * own.size, own.dims))
+            return
+        with self.all_or_nothing(f"{what} of {_describe([terms])}", [terms]) as agreement:
+            self.require_active(agreement, range(ranks))
+            terms = _Packed([terms], kFloat32 if mean else terms.dtype, 1).vector
+            part = terms.window(rank * own.size, own.dims)
+            total = own
+            if ranks == 1:
+                _copy(own, part)
+                return
+            if own.dtype != terms.dtype or (own.storage is part.storage and not _is(own, part)):
+                total = part.empty_like()
+            work = self.start(exchanges.ScatterSum(), [total], agreement, [terms])
+            if mean or total is not own:
+                _then(work, partial(combine, "divide", total, ranks if mean else 1, own), [own])
 
     def broadcast(self, tensors: Sequence[Raw], root: int, what: str) -> None:
         """Overwrite the tensors with those of one rank."""
-        values = [each.Clone() for each in tensors]
-        if self.group.rank != root:
-            for value in values:
-                value.SetFloatValue(-0.0)  # Adding it changes no number, so a sum broadcasts.
-        self._sum_with_zeros(values, what)
-        for own, value in zip(tensors, values, strict=True):
-            own.CopyData(value)
+        topic = f"{what} from rank {root} of {_describe(tensors)}"
+        with self.all_or_nothing(topic, tensors) as agreement:
+            self.require_active(agreement, [root])
+            for dtype, alike in _by_kind(tensors):
+                self._start_packed(exchanges.Broadcast(root), [_Packed(alike, dtype, 1)], agreement)
 
     def broadcast_array(self, array: NDArray[Any], root: int, what: str) -> None:
         """The same for a row-major host array of any type."""
@@ -191,19 +278,76 @@ class Collectives:
         content = array.reshape(-1).view(np.uint8)
         if self.group.rank == root:
             words.write().view(np.uint8)[: array.nbytes] = content
-        self._sum_with_zeros([words], what)
+        self.broadcast([words], root, what)
         content[:] = words.read().view(np.uint8)[: array.nbytes]
 
     def _start_packed(self, exchange: Described, packs: list["_Packed"], agreement: Round) -> Work:
         work = self.start(exchange, [pack.vector for pack in packs], agreement)
-        copies = [pair for pack in packs for pair in pack.copies]
-        return _gate(_Unpacking(work, copies), [own for own, _ in copies]) if copies else work
+        for pack in packs:
+            if pack.copies:
+                work = _then(work, pack.unpack, [own for own, _ in pack.copies])
+        return work
 
 
-def _gate(work: Work, tensors: Sequence[Raw]) -> Work:
-    for storage in {each.storage for each in tensors}:
-        storage.defer(work)
+def raw_of(tensor: Any) -> Raw:
+    raw = unwrap(tensor)
+    if not isinstance(raw, Raw):
+        raise ArgumentError(f"expected a tensor, not {type(tensor).__name__}")
+    return raw
+
+
+def check_floats(tensors: list[Raw], residual: Raw | None = None, name: str = "") -> None:
+    """The arguments of a half or sparse sum. The caller knows the residual by this name."""
+    everything = tensors if residual is None else [*tensors, residual]
+    if any(each.dtype == kInt for each in everything):
+        raise ArgumentError("the tensors must be floats, not int32")
+    if len(devices := {str(each.device()) for each in everything}) > 1:
+        raise ArgumentError(f"the tensors are on {' and '.join(sorted(devices))}")
+    if residual is None:
+        return
+    if residual.size != (size := sum(each.size for each in tensors)):
+        raise ArgumentError(f"the {name} has {residual.size} elements, but needs {size}")
+    if any(each.storage is residual.storage for each in tensors):
+        raise ArgumentError(f"the {name} shares its memory with a tensor to be summed")
+
+
+def _by_kind(tensors: Sequence[Raw], widen: bool = False) -> list[tuple[int, list[Raw]]]:
+    """Those of each device and type together. With `widen`, float16 counts as float32."""
+    kinds: dict[tuple[object, int], list[Raw]] = {}
+    for each in tensors:
+        dtype = kFloat32 if widen and each.dtype != kInt else each.dtype
+        kinds.setdefault((each.backend, dtype), []).append(each)
+    return [(dtype, alike) for (_, dtype), alike in kinds.items()]
+
+
+def _is(tensor: Raw, other: Raw) -> bool:
+    """Whether a tensor is the very elements of another, which is row-major and of its size."""
+    same = tensor.storage is other.storage and tensor.offset == other.offset
+    return bool(same and tensor.is_row_major())
+
+
+def _copy(target: Raw, source: Raw) -> None:
+    if target.size and not _is(source, target):
+        target.CopyData(source)
+
+
+def _gate(
+    work: Work, tensors: Sequence[Raw], sources: Sequence[Raw] = (), after: Work | None = None
+) -> Work:
+    writes = {each.storage: False for each in sources} | {each.storage: True for each in tensors}
+    for storage, written in writes.items():
+        storage.defer(work, written, after)
+    if any(storage.exported for storage in writes):  # Another library passes no gate.
+        work.wait()
     return work
+
+
+def _then(work: Work, finish: Callable[[], object], tensors: Sequence[Raw]) -> Work:
+    """Have `finish` complete these tensors when one of them is first used."""
+    finishing = _gate(_Finishing(work, finish), tensors, after=work)
+    if recording():
+        finishing.wait()  # A graph has only the work that was queued while it was captured.
+    return finishing
 
 
 def _describe(tensors: Sequence[Raw]) -> str:
@@ -219,7 +363,7 @@ class _Packed:
     """Tensors as one vector, in logical order: the tensor itself where it can be, else a copy."""
 
     def __init__(self, tensors: Sequence[Raw], dtype: int, alignment: int) -> None:
-        self.vector = tensors[0]
+        self.vector = self.own = Raw(tensors[0])
         self.copies: list[tuple[Raw, Raw]] = []
         if len(tensors) > 1 or self.vector.dtype != dtype or not self.vector.is_row_major():
             self.vector, starts = lay_out(tensors, dtype, alignment)
@@ -229,19 +373,21 @@ class _Packed:
                     copy.CopyData(each)
                     self.copies.append((Raw(each), copy))
 
+    def unpack(self) -> None:
+        for original, copy in self.copies:
+            original.CopyData(copy)
 
-class _Unpacking:
-    """An exchange of copies, which go back when it is first waited for."""
 
-    def __init__(self, work: Work, copies: list[tuple[Raw, Raw]]) -> None:
-        self._work, self._copies = work, copies
+class _Finishing:
+    def __init__(self, work: Work, finish: Callable[[], object]) -> None:
+        self._work = work
+        self._finish: Callable[[], object] | None = finish
 
     def done(self) -> bool:
         return self._work.done()
 
     def wait(self) -> None:
-        if self._copies:
-            self._work.wait()
-            copies, self._copies = self._copies, []  # Writing to each comes back here, by its gate.
-            for original, copy in copies:
-                original.CopyData(copy)
+        self._work.wait()
+        finish, self._finish = self._finish, None  # Its writes come back here, by their gates.
+        if finish:
+            finish()

@@ -5,15 +5,14 @@ from collections.abc import Iterable
 from typing import Any
 
 from singa._core.tensor import Tensor as Raw
-from singa._core.tensor import kInt
 from singa.device import Device
-from singa.dist.collectives import Collectives
+from singa.dist.collectives import Collectives, check_floats, raw_of
 from singa.dist.job import join_launched, join_local
 from singa.dist.step.summed import sums
 from singa.dist.transport.base import Work
 from singa.dist.transport.exchanges import Selection
 from singa.errors import ArgumentError
-from singa.tensor import Tensor, unwrap
+from singa.tensor import Tensor
 
 AnyTensor = Raw | Tensor
 
@@ -33,8 +32,6 @@ class Communicator:
         self.global_rank = self.MPIRankInGlobal = self.job.group.rank
         self.world_size = self.totalMPIRanksInGlobal = self.job.group.size
         self.local_rank = self.MPIRankInLocal = self.job.local_rank
-        if self.world_size > 1:
-            Device.rank = self.global_rank
         self._staged: dict[Any, Raw] = {}
         self._running: deque[Work] = deque()
 
@@ -74,7 +71,7 @@ class Communicator:
 
     def _sum(self, what: str, tensor: AnyTensor, half: bool) -> None:
         with self.collectives.checking(what):
-            raw = _raw(tensor)
+            raw = raw_of(tensor)
         self._note([raw], self.collectives.sum([raw], what, half))
 
     def _sum_fused(self, what: str, tensors: Iterable[AnyTensor], send: bool, half: bool) -> None:
@@ -90,10 +87,11 @@ class Communicator:
         accumulation, spars, top = (None, *args)[-3:]
         with self.collectives.checking(what):
             distinct, selection = _distinct(tensors), Selection.checked(spars, top)
-            residual = None if accumulation is None else _raw(accumulation)
-            _check_sparse(raws := list(distinct.values()), residual)
+            residual = None if accumulation is None else raw_of(accumulation)
+            check_floats(raws := list(distinct.values()), residual, "accumulation")
         self._staged = {key: each for key, each in self._staged.items() if key not in distinct}
-        self._note(raws, self.collectives.sum_sparse(raws, residual, selection, what))
+        exchange = selection.exchange(sum(each.size for each in raws))
+        self._note(raws, self.collectives.sum_sparse(raws, residual, exchange, what))
 
     def _note(self, tensors: list[Raw], works: list[Work]) -> None:
         sums.note_sum(tensors)
@@ -102,28 +100,7 @@ class Communicator:
             self._running.popleft().wait()
 
 
-def _raw(tensor: Any) -> Raw:
-    raw = unwrap(tensor)
-    if not isinstance(raw, Raw):
-        raise ArgumentError(f"expected a tensor, not {type(tensor).__name__}")
-    return raw
-
-
 def _distinct(tensors: Any) -> dict[Any, Raw]:
     if isinstance(tensors, Raw | Tensor) or not isinstance(tensors, Iterable):
         raise ArgumentError(f"expected a list of tensors, not one {type(tensors).__name__}")
-    return {(raw.storage, raw.offset): raw for raw in map(_raw, tensors)}
-
-
-def _check_sparse(tensors: list[Raw], residual: Raw | None) -> None:
-    everything = tensors if residual is None else [*tensors, residual]
-    if any(each.dtype == kInt for each in everything):
-        raise ArgumentError("the tensors must be floats, not int32")
-    if len(devices := {str(each.device()) for each in everything}) > 1:
-        raise ArgumentError(f"the tensors are on {' and '.join(sorted(devices))}")
-    if residual is None:
-        return
-    if residual.size != (size := sum(each.size for each in tensors)):
-        raise ArgumentError(f"the accumulation has {residual.size} elements, but needs {size}")
-    if any(each.storage is residual.storage for each in tensors):
-        raise ArgumentError("the accumulation shares its memory with a tensor to be summed")
+    return {(raw.storage, raw.offset): raw for raw in map(raw_of, tensors)}

@@ -53,6 +53,7 @@ class Job:
         here = self.hosts[channel.rank]
         self.local_rank = self.hosts[: channel.rank].count(here)
         if channel.size > 1:
+            Device.rank = channel.rank
             cores.share_with(limits, [theirs for host, theirs, _ in places if host == here])
             tracing.begin(self.group, self.hosts, places[0][2])
 

@@ -87,7 +87,7 @@ class Sparse(Strategy):
         return f"backward_and_sparse_update ({counts})"
 
     def filled(self, bucket: Bucket, step: Step) -> None:
-        exchange = exchanges.SparseSum(self._selection, bucket.size)
+        exchange = self._selection.exchange(bucket.size)
         residual = [] if self._residuals is None else [self._residuals.beside(bucket)]
         step.send(exchange, bucket.buffer, *residual)
 

@@ -13,12 +13,11 @@ from singa.dist.transport.exchanges import Described, from_description
 
 def announce(job: Job, exchange: Described, vector: Raw) -> None:
     """Tell the idle ranks of an exchange that is about to start."""
-    description = exchange.description()
     details = {
-        "exchange": description,
+        "exchange": exchange.description(),
         "vector": [vector.size, vector.dtype, vector.device().id() >= 0],
     }
-    job.group.propose(f"a {description[0]} exchange in join()", details, optional=True).values()
+    job.group.propose(f"a {exchange.name} exchange in join()", details, optional=True).values()
 
 
 def stand_in(job: Job, stats: Stats) -> bool:

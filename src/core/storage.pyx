@@ -92,9 +92,17 @@ cdef class Storage:
         self.readers = readers
         return 0
 
-    def defer(self, work):
-        """Have `work.wait()` called before the next access. The work may write here."""
-        self.prepare_write()
+    def defer(self, work, bint writes=True, after=None):
+        """Have `work.wait()` called before the next access. The work may write here, or read.
+
+        It waits for the work `after` itself, which therefore need not be finished now.
+        """
+        if self.pending is after:
+            self.pending = None
+        if writes:
+            self.prepare_write()
+        else:
+            self.settle()
         self.pending = work
 
     cpdef int fulfil(self, Storage values) except -1:

@@ -27,6 +27,8 @@ cdef extern from "singa/nccl.h" nogil:
     int ncclCommAbort(void*)
     int ncclCommDestroy(void*)
     int ncclAllReduce(const void*, void*, size_t, int, int, void*, void*)
+    int ncclBroadcast(const void*, void*, size_t, int, int, void*, void*)
+    int ncclReduceScatter(const void*, void*, size_t, int, int, void*, void*)
     int ncclAllGather(const void*, void*, size_t, int, void*, void*)
 
 cdef int[3] DATA_TYPES = [ncclFloat32, ncclFloat16, ncclInt32]  # By a tensor's dtype.
@@ -117,6 +119,29 @@ cdef class Communicator:
                 <void*>self.context.stream,
             )
         check(status, "ncclAllGather")
+
+    def reduce_scatter(self, Tensor values, Tensor own):
+        cdef const void* source = values.read_pointer()
+        cdef void* target = own.write_pointer()
+        cdef int status
+        self.prepare()
+        with nogil:
+            status = ncclReduceScatter(
+                source, target, own.size, DATA_TYPES[own.dtype], ncclSum, self.handle,
+                <void*>self.context.stream,
+            )
+        check(status, "ncclReduceScatter")
+
+    def broadcast(self, Tensor buffer, int root):
+        cdef void* data = buffer.write_pointer()
+        cdef int status
+        self.prepare()
+        with nogil:
+            status = ncclBroadcast(
+                data, data, buffer.size, DATA_TYPES[buffer.dtype], root, self.handle,
+                <void*>self.context.stream,
+            )
+        check(status, "ncclBroadcast")
 
     def asynchronous_error(self):
         """What has gone wrong behind the host's back, if anything. It must not overlap `close`."""

@@ -318,6 +318,8 @@ class Group:
 class Round:
     def __init__(self, group: Group, number: int, topic: str, optional: bool) -> None:
         self._group, self._number, self.topic, self._optional = group, number, topic, optional
+        self.within: Round | None = None
+        """The round of the training step that this one belongs to."""
         self._said: list[tuple[str, Any]] | None = None
         self._attempted = False
         self._lock = threading.Lock()

@@ -40,19 +40,30 @@ class Stats:
             self.wait_seconds += time.perf_counter() - start
 
 
-class Link(ABC):
-    """What an exchange works with: two collectives, and a codec for the device."""
+class Link:
+    """What an exchange works with: the collectives, and a codec for the device.
+
+    Here they are those of a world of one, in which a vector is its own sum.
+    """
 
     def __init__(self, size: int, codec: Codec) -> None:
         self.size, self.codec = size, codec
 
-    @abstractmethod
     def sum(self, values: Vector) -> None:
         """In place."""
 
-    @abstractmethod
+    def broadcast(self, values: Vector, root: int) -> None:
+        """In place."""
+
+    def share(self, rows: Vector) -> None:
+        """A vector has an equal part for each rank. Each has filled its own, and gets the rest."""
+
+    def scatter_sum(self, values: Vector, own: Vector) -> None:
+        """`own` gets this rank's part of the sum. It is that part of `values`, or lies apart."""
+
     def gather(self, own: Vector) -> Vector:
-        """All ranks' int32 vectors, of one size, end to end in an order that all ranks share."""
+        """All ranks' int32 vectors, of one size, end to end."""
+        return own
 
 
 Exchange = Callable[..., None]
@@ -77,9 +88,12 @@ class Transport(ABC):
     ) -> Work:
         """Start an exchange over row-major tensors, after the computation queued so far.
 
-        Nothing is sent or changed unless the ranks turn out to agree. The caller keeps away from
-        the tensors until it has waited.
+        Nothing is sent or changed unless the ranks turn out to agree. The caller has passed the
+        tensors' gates, and keeps away from them until it has waited.
         """
+
+    def meet(self, agreement: Round, stats: Stats) -> None:  # noqa: B027
+        """Called with a step's round before any round within that step is proposed."""
 
     @abstractmethod
     def close(self) -> None:
@@ -103,14 +117,6 @@ class _Finished:
         """There is nothing to wait for."""
 
 
-class _Alone(Link):
-    def sum(self, values: Vector) -> None:
-        """Every vector is its own sum."""
-
-    def gather(self, own: Vector) -> Vector:
-        return own
-
-
 class NoTransport(Transport):
     """A world of one sends nothing, but still rounds and selects."""
 
@@ -125,7 +131,7 @@ class NoTransport(Transport):
         agreement.values()
         codec = self._make_codec()
         if tensors[0].size:
-            exchange(_Alone(1, codec), *map(codec.vector, tensors))
+            exchange(Link(1, codec), *map(codec.vector, tensors))
         return _Finished()
 
     def close(self) -> None:

@@ -86,7 +86,7 @@ class _HostCut(NamedTuple):
 
 class HostCodec(Codec):
     def vector(self, tensor: Raw) -> NDArray[Any]:
-        array: NDArray[Any] = tensor.write().reshape(-1)
+        array: NDArray[Any] = tensor.read().reshape(-1)
         return array
 
     def new(self, size: int, dtype: int) -> NDArray[Any]:

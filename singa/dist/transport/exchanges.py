@@ -1,13 +1,14 @@
-"""The three ways to sum a vector over the ranks, each written once for all transports.
+"""What the ranks can do with a vector, each written once for all transports.
 
-Each works in place and leaves the same bits on every rank.
+Each works in place, and all but `ScatterSum` leave the same bits on every rank.
 """
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from numbers import Real
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple
 
 from singa._core.tensor import kFloat16, kFloat32, kInt
 from singa.dist.transport.base import Link
@@ -17,41 +18,68 @@ from singa.errors import ArgumentError
 _LONGEST_INDEXED = 2**31 - 1
 
 
-class Described(Protocol):
+@dataclass(frozen=True)
+class Described(ABC):
+    """An exchange that a rank can describe to those that are idle in `join()`."""
+
+    name: ClassVar[str]
+
+    @abstractmethod
     def __call__(self, link: Link, values: Vector) -> None: ...
 
     def description(self) -> list[Any]:
-        """As JSON, the name and what else `from_description` needs."""
+        return [self.name, *astuple(self)]
 
 
 def from_description(description: Sequence[Any]) -> Described:
-    """An exchange in which a rank can add zeros to the described one."""
     name, *settings = description
-    if name == "sparse":
-        spars, top, size = settings
-        return SparseSum(Selection(spars, top), size)
-    return HalfSum() if name == "half" else dense
+    kinds: dict[str, Any] = {kind.name: kind for kind in Described.__subclasses__()}
+    exchange: Described = kinds[name](*settings)
+    return exchange
 
 
-class _Dense:
+class Sum(Described):
+    name = "dense"
+
     def __call__(self, link: Link, values: Vector) -> None:
         link.sum(values)
 
-    def description(self) -> list[Any]:
-        return ["dense"]
+
+dense = Sum()
 
 
-dense = _Dense()
+class Share(Described):
+    name = "gathering"
+
+    def __call__(self, link: Link, values: Vector) -> None:
+        link.share(values)
 
 
 @dataclass(frozen=True)
-class HalfSum:
+class Broadcast(Described):
+    name = "broadcasting"
+    root: int
+
+    def __call__(self, link: Link, values: Vector) -> None:
+        link.broadcast(values, self.root)
+
+
+class ScatterSum(Described):
+    name = "scattering"
+
+    def __call__(self, link: Link, values: Vector, terms: Vector = None) -> None:
+        link.scatter_sum(terms, values)
+
+
+@dataclass(frozen=True)
+class HalfSum(Described):
     """float32 values, clipped to the limit, travel as float16.
 
     The ranks first sum their largest magnitudes, block by block. No partial sum can exceed that
     bound, so scaled by it nothing overflows, and small values keep their digits.
     """
 
+    name = "half"
     limit: float = math.inf
 
     def __call__(self, link: Link, values: Vector) -> None:
@@ -63,9 +91,6 @@ class HalfSum:
         codec.to_half(values, self.limit, bounds, halves)
         link.sum(halves)
         codec.widen(halves, bounds, values)
-
-    def description(self) -> list[Any]:
-        return ["half"]
 
 
 class Selection(NamedTuple):
@@ -93,23 +118,27 @@ class Selection(NamedTuple):
         """What the ranks must agree on. Their thresholds may differ."""
         return f"top {self.count(size)}" if self.top else "by threshold"
 
+    def exchange(self, size: int) -> "SparseSum":
+        return SparseSum(self.count(size)) if self.top else SparseSum(None, self.spars)
+
 
 @dataclass(frozen=True)
-class SparseSum:
+class SparseSum(Described):
     """Sum what each rank selects of `values + residual`; the rest stays in `residual`."""
 
-    selection: Selection
-    size: int
-    """The length of `values` without the zeros that pad it."""
+    name = "sparse"
+    top: int | None
+    """How many of the largest magnitudes to select, or None for those of at least `threshold`."""
+    threshold: float = 0
 
     def __call__(self, link: Link, values: Vector, residual: Vector | None = None) -> None:
-        codec, ranks, selection = link.codec, link.size, self.selection
+        codec, ranks, top = link.codec, link.size, self.top
         if residual is not None:
             codec.add(values, residual)
-        most = selection.count(self.size) if selection.top else self.size
-        cut = codec.cut_top(values, most) if selection.top else codec.cut_at(selection.spars)
+        most = values.size if top is None else top
+        cut = codec.cut_at(self.threshold) if top is None else codec.cut_top(values, top)
         can_pair = ranks > 1 and values.size <= _LONGEST_INDEXED
-        if can_pair and not selection.top:
+        if can_pair and top is None:
             most = codec.largest(link.gather(codec.count(values, cut)))
         # A pair is twice the size of a value and goes to every rank; a sum sends each value twice.
         if not can_pair or most * ranks >= values.size:
@@ -121,6 +150,3 @@ class SparseSum:
             codec.scatter(link.gather(pairs), ranks, values)
         else:
             codec.select(values, residual, cut, None)
-
-    def description(self) -> list[Any]:
-        return ["sparse", *self.selection, self.size]

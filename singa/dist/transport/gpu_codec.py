@@ -36,8 +36,6 @@ class GpuCodec(Codec):
 
     def vector(self, tensor: Raw) -> Raw:
         tensor.storage.settle()
-        # Left to the exchange's first write, they would run beside it, on the compute stream.
-        tensor.storage.compute_readers()
         # Not the storage: it will hold this exchange, and a cycle would wait for the collector.
         self.memory.append(tensor.storage.owner)
         return tensor

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from singa._core.tensor import Tensor as Raw
@@ -25,7 +26,10 @@ _ASIDE_SECONDS = 1e-3
 
 
 class Wire(ABC):
-    """Blocking collectives over vectors that are not empty. `check` raises if a wait is in vain."""
+    """Blocking collectives over vectors that are not empty. `check` raises if a wait is in vain.
+
+    A wire needs only `sum` and `gather`. The others, which are those of `Link`, follow from them.
+    """
 
     name: str
 
@@ -33,28 +37,56 @@ class Wire(ABC):
     def sum(self, values: Array, check: Check) -> None:
         """In place, of float32, float16 or int32."""
 
-    @abstractmethod
     def gather(self, own: Array, rows: Array, check: Check) -> None:
         """Fill a row from each rank, in an order that all ranks share."""
+        raise NotImplementedError(f"{type(self).__name__} has neither gather nor share")
+
+    def share(self, rows: Array, rank: int, check: Check) -> None:
+        order, gathered = np.empty((len(rows), 1), np.int32), np.empty_like(rows)
+        self.gather(np.array([rank], np.int32), order, check)
+        self.gather(rows[rank], gathered, check)
+        rows[order[:, 0]] = gathered
+
+    def broadcast(self, values: Array, root: int, rank: int, check: Check) -> None:
+        if rank != root:
+            values[...] = -0.0  # Adding it changes no number.
+        self.sum(values, check)
+
+    def scatter_sum(self, rows: Array, own: Array, rank: int, check: Check) -> None:
+        total = rows.copy()
+        self.sum(total.reshape(-1), check)
+        own[...] = total[rank]
 
     def close(self) -> None:  # noqa: B027
         """Called when the process exits."""
 
 
 class _HostLink(Link):
-    def __init__(self, size: int, wire: Wire, check: Check, stats: Stats) -> None:
-        super().__init__(size, CODEC)
-        self._wire, self._check, self._stats = wire, check, stats
+    def __init__(self, group: Group, wire: Wire, check: Check, stats: Stats) -> None:
+        super().__init__(group.size, CODEC)
+        self._rank, self._wire, self._check, self._stats = group.rank, wire, check, stats
 
     def sum(self, values: Array) -> None:
         self._wire.sum(values, self._check)
         self._stats.bytes_sent += values.nbytes
 
+    def broadcast(self, values: Array, root: int) -> None:
+        self._wire.broadcast(values, root, self._rank, self._check)
+        self._stats.bytes_sent += values.nbytes * (root == self._rank)
+
+    def share(self, rows: Array) -> None:
+        self._wire.share(rows.reshape(self.size, -1), self._rank, self._check)
+        self._stats.bytes_sent += rows.nbytes // self.size
+
+    def scatter_sum(self, values: Array, own: Array) -> None:
+        self._wire.scatter_sum(values.reshape(self.size, -1), own, self._rank, self._check)
+        self._stats.bytes_sent += values.nbytes - own.nbytes
+
     def gather(self, own: Array) -> Array:
-        gathered = CODEC.new(self.size * own.size, kInt)
-        self._wire.gather(own, gathered.reshape(self.size, -1), self._check)
-        self._stats.bytes_sent += own.nbytes
-        return gathered
+        rows = CODEC.new(self.size * own.size, kInt)
+        rows.reshape(self.size, -1)[self._rank] = own
+        self.share(rows)
+        return rows
 
 
 class _Task:
@@ -99,7 +131,7 @@ class _Task:
             if group.failure:  # An earlier exchange may have stopped half way.
                 check()
             if self._vectors[0].size:
-                link = _HostLink(group.size, self._transport.wire, check, self._stats)
+                link = _HostLink(group, self._transport.wire, check, self._stats)
                 self._exchange(link, *self._vectors)
         except BaseException as error:
             self._error = error

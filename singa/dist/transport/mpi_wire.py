@@ -47,8 +47,7 @@ class Mpi(Wire):
         codec.sum_halves(terms, own)
         self._share(values, sizes, check)
 
-    def gather(self, own: Array, rows: Array, check: Check) -> None:
-        rows[self._ranks.rank] = own
+    def share(self, rows: Array, rank: int, check: Check) -> None:
         self.share_rows(rows, [1] * len(rows), check)
 
     def share_rows(self, rows: Array, counts: Sequence[int], check: Check) -> None:
@@ -62,7 +61,8 @@ class Mpi(Wire):
                 columns[...] = piece
 
     def _share(self, values: Array, sizes: list[int], check: Check) -> None:
-        request = self._ranks.Iallgatherv(self._mpi.IN_PLACE, _in_parts(values, sizes))
+        bits = values.view(f"u{values.itemsize}")
+        request = self._ranks.Iallgatherv(self._mpi.IN_PLACE, _in_parts(bits, sizes))
         self._finish(request, check, values)
 
     def _finish(self, request: Any, check: Check, *buffers: Array) -> None:
@@ -99,13 +99,14 @@ class Hosts(Wire):
         self._within.sum(values, check)
         if self._leads:
             self._between.sum(values, check)
-        self._within.broadcast(values, 0, check)
+        self._within.broadcast(values, 0, self._within.rank, check)
 
     def gather(self, own: Array, rows: Array, check: Check) -> None:
-        self._within.gather(own, rows[self._own_rows], check)
+        rows[self._own_rows][self._within.rank] = own
+        self._within.share(rows[self._own_rows], self._within.rank, check)
         if self._leads:
             self._between.share_rows(rows, self._counts, check)
-        self._within.broadcast(rows, 0, check)
+        self._within.broadcast(rows, 0, self._within.rank, check)
 
     def close(self) -> None:
         self._between.close()

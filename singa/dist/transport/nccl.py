@@ -25,14 +25,28 @@ from singa.errors import DeviceError, DistributedError
 
 class _NcclLink(Link):
     def __init__(
-        self, size: int, codec: GpuCodec, communicator: nccl.Communicator, stats: Stats
+        self, group: Group, codec: GpuCodec, communicator: nccl.Communicator, stats: Stats
     ) -> None:
-        super().__init__(size, codec)
+        super().__init__(group.size, codec)
+        self._rank = group.rank
         self._communicator, self._stats = communicator, stats
 
     def sum(self, values: Raw) -> None:
         self._communicator.all_reduce(values)
         self._stats.bytes_sent += values.MemSize()
+
+    def broadcast(self, values: Raw, root: int) -> None:
+        self._communicator.broadcast(values, root)
+        self._stats.bytes_sent += values.MemSize() * (root == self._rank)
+
+    def share(self, rows: Raw) -> None:
+        part = rows.size // self.size
+        self._communicator.all_gather(own := rows.window(self._rank * part, (part,)), rows)
+        self._stats.bytes_sent += own.MemSize()
+
+    def scatter_sum(self, values: Raw, own: Raw) -> None:
+        self._communicator.reduce_scatter(values, own)
+        self._stats.bytes_sent += values.MemSize() - own.MemSize()
 
     def gather(self, own: Raw) -> Raw:
         gathered: Raw = self.codec.new(self.size * own.size, own.dtype)
@@ -97,19 +111,21 @@ class NcclTransport(Transport):
     def start(
         self, exchange: Exchange, tensors: Sequence[Raw], agreement: Round, stats: Stats
     ) -> Work:
-        if agreement is not self._agreement:
-            self._meet(agreement, stats)
+        outermost = agreement.within or agreement
+        self.meet(outermost, stats)
+        with stats.waiting():
+            agreement.values()
         compute, own = self._backend.context, self._context
         codec = GpuCodec(self._backend, own, self._kernels, partial(self._wait_to_read, stats))
         vectors = [codec.vector(each) for each in tensors]
         if step := recording():
-            step.note_exchange(agreement, self._join, self.watch_graph)
+            step.note_exchange(outermost, self._join, self.watch_graph)
         if not (step and step.capturing):
             self._forget_finished()
         driver.Event(compute, compute.stream).hold(own.stream)
         if tensors[0].size:
             with self._group.blocking(agreement.topic):  # NCCL connects on first use.
-                exchange(_NcclLink(self._group.size, codec, self._communicator, stats), *vectors)
+                exchange(_NcclLink(self._group, codec, self._communicator, stats), *vectors)
         work = _StreamWork(compute, driver.Event(own, own.stream), codec.memory)
         if step and step.capturing:
             step.before_end(work.join_capture)
@@ -117,8 +133,10 @@ class NcclTransport(Transport):
             self._running.append(work)
         return work
 
-    def _meet(self, agreement: Round, stats: Stats) -> None:
+    def meet(self, agreement: Round, stats: Stats) -> None:
         """On the host; no GPU is waited for."""
+        if agreement is self._agreement:
+            return
         with stats.waiting():
             if any(isinstance(each, str) for each in agreement.values()):
                 # Others used that round to `vote`, and now take the step as this rank does.

@@ -36,12 +36,11 @@ class SharedMemory(Wire):
         else:
             self._segment.sum_ints(values, check)
 
-    def gather(self, own: Array, rows: Array, check: Check) -> None:
-        rows[self.rank] = own
-        for rank, row in enumerate(rows):
-            self.broadcast(row, rank, check)
+    def share(self, rows: Array, rank: int, check: Check) -> None:
+        for root, row in enumerate(rows):
+            self.broadcast(row, root, rank, check)
 
-    def broadcast(self, values: Array, root: int, check: Check) -> None:
+    def broadcast(self, values: Array, root: int, rank: int, check: Check) -> None:
         if self._segment is not None:
             self._segment.broadcast(values.reshape(-1).view(np.uint8), root, check)
 

@@ -66,7 +66,7 @@ def traced(exchange: Described, vector: Raw) -> Exchange:
         return exchange
     from singa.profiling.timeline import EXCHANGES
 
-    name = f"{exchange.description()[0]} exchange of {vector.size} elements"
+    name = f"{exchange.name} exchange of {vector.size} elements"
     return recorder.span(name + " (queued)" * (vector.device().id() >= 0), EXCHANGES)(exchange)
 
 

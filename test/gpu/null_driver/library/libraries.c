@@ -47,6 +47,14 @@ int ncclAllReduce(void *from, void *to, size_t count, int type, int op, void *co
   return queue(stream, &null_state.collectives);
 }
 
+int ncclReduceScatter(void *from, void *to, size_t count, int type, int op, void *comm, void *on) {
+  return queue(on, &null_state.collectives);
+}
+
+int ncclBroadcast(void *from, void *to, size_t count, int type, int root, void *comm, void *on) {
+  return queue(on, &null_state.collectives);
+}
+
 int ncclAllGather(void *from, void *to, size_t count, int type, void *comm, void *stream) {
   return queue(stream, &null_state.collectives);
 }

@@ -87,11 +87,13 @@ struct Communicator {
   }
 };
 
+enum Kind { ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, BROADCAST };  // Plus the root, for the last.
+
 struct Exchange {
   Communicator* communicator;
-  int round, type;
+  int round, type, kind;
   char* target;
-  size_t bytes;
+  size_t bytes, sent;
   int queries = 0;
 };
 
@@ -104,10 +106,11 @@ bool is_being_exchanged(const char* start, size_t size) {
 }
 
 template <class T> static void add_up(Exchange& exchange, const std::vector<std::string>& parts) {
+  size_t start = exchange.kind == REDUCE_SCATTER ? exchange.communicator->rank * exchange.bytes : 0;
   for (size_t i = 0; i < exchange.bytes / sizeof(T); i++) {
-    T sum = reinterpret_cast<const T*>(parts[0].data())[i];
+    T sum = reinterpret_cast<const T*>(parts[0].data() + start)[i];
     for (size_t rank = 1; rank < parts.size(); rank++)
-      sum = T(sum + reinterpret_cast<const T*>(parts[rank].data())[i]);
+      sum = T(sum + reinterpret_cast<const T*>(parts[rank].data() + start)[i]);
     reinterpret_cast<T*>(exchange.target)[i] = sum;
   }
 }
@@ -121,16 +124,22 @@ bool finish(Exchange& exchange, bool wait) {
   auto parts = exchange.communicator->receive(exchange.round, wait);
   if (parts.empty()) return false;
   for (auto& part : parts)
-    if (part.size() != exchange.bytes + 2 || part.back() != exchange.type)
+    if (part.size() != exchange.sent + 3 || part.back() != exchange.type ||
+        part[exchange.sent + 1] != exchange.kind)
       return fail("the ranks' exchanges differ in size or type");
   for (auto& part : parts)
-    if (part[exchange.bytes] != parts[0][exchange.bytes])
+    if (part[exchange.sent] != parts[0][exchange.sent])
       return fail("only some ranks have captured an exchange");
   if (std::string(exchange.target, exchange.bytes) != std::string(exchange.bytes, '\xff'))
     return fail("a buffer was written during its exchange");
-  if (exchange.type == ncclFloat32) add_up<float>(exchange, parts);
-  if (exchange.type == ncclFloat16) add_up<_Float16>(exchange, parts);
-  if (exchange.type == ncclInt32) add_up<uint32_t>(exchange, parts);
+  if (exchange.kind == ALL_GATHER)
+    for (size_t rank = 0; rank < parts.size(); rank++)
+      parts[rank].copy(exchange.target + rank * exchange.sent, exchange.sent);
+  else if (exchange.kind >= BROADCAST)
+    parts.at(exchange.kind - BROADCAST).copy(exchange.target, exchange.sent);
+  else if (exchange.type == ncclFloat32) add_up<float>(exchange, parts);
+  else if (exchange.type == ncclFloat16) add_up<_Float16>(exchange, parts);
+  else add_up<uint32_t>(exchange, parts);
   in_flight.erase(found);
   return true;
 }
@@ -178,44 +187,52 @@ int ncclCommInitRank(void** handle, int size, singa_nccl_id id, int rank) {
   return 0;
 }
 
-int ncclAllReduce(const void* source, void* target, size_t count, int type, int op, void* handle,
-                  void* stream_handle) {
-  if (!in_graph) may_block(__func__);
+static int exchange(const char* name, int kind, const void* from, void* to, size_t count, int type,
+                    int op, void* handle, void* stream_handle) {
+  if (!in_graph) may_block(name);
   ENTER;
   auto self = static_cast<Communicator*>(handle);
   Stream& stream = stream_of(stream_handle);
-  size_t bytes = count * (type == ncclFloat16 ? 2 : 4);
+  auto source = static_cast<const char*>(from);
+  auto target = static_cast<char*>(to);
+  size_t part = count * (type == ncclFloat16 ? 2 : 4), own = part * self->rank;
+  size_t sent = kind == REDUCE_SCATTER ? part * self->size : part;
+  size_t bytes = kind == ALL_GATHER ? part * self->size : part;
   REQUIRE(op == ncclSum && stream.id, "not simulated");
   REQUIRE(stream.gpu == self->gpu, "the stream is another GPU's");
-  REQUIRE(on_gpu(source, bytes) && on_gpu(target, bytes), "a buffer is not on this GPU");
+  REQUIRE(on_gpu(source, sent) && on_gpu(target, bytes), "a buffer is not on this GPU");
+  bool in_place = source + (sent > part ? own : 0) == target + (bytes > part ? own : 0);
+  REQUIRE(in_place || source + sent <= target || target + bytes <= source, "the buffers overlap");
   CAPTURE(stream_handle,
-          [=](void* on) { return ncclAllReduce(source, target, count, type, op, handle, on); });
-  record("ncclAllReduce address=%zu count=%zu stream=%d", size_t(target), count, stream.id);
-  if (is_being_exchanged((const char*)source, bytes))
+          [=](void* on) { return exchange(name, kind, from, to, count, type, op, handle, on); });
+  record("%s address=%zu count=%zu stream=%d", name, size_t(target), count, stream.id);
+  if (is_being_exchanged(source, sent))
     for (auto& earlier : stream.unfinished) finish(*earlier, true);
-  int round = self->send_to_all(std::string((const char*)source, bytes) + char(in_graph) + char(type));
+  int round = self->send_to_all(std::string(source, sent) + char(in_graph) + char(kind) + char(type));
   memset(target, 0xff, bytes);
-  auto exchange = std::make_shared<Exchange>(Exchange{self, round, type, (char*)target, bytes});
+  auto begun = std::make_shared<Exchange>(Exchange{self, round, type, kind, target, bytes, sent});
   auto& queue = stream.unfinished;
   while (!queue.empty() && !in_flight.count(queue.front())) queue.erase(queue.begin());
-  in_flight.insert(exchange), queue.push_back(exchange);
+  in_flight.insert(begun), queue.push_back(begun);
   return 0;
 }
 
-// As the sum of vectors that are zero outside their rank's part.
-int ncclAllGather(const void* source, void* target, size_t count, int type, void* handle,
-                  void* stream) {
-  if (!in_graph) may_block(__func__);
-  ENTER;
-  auto self = static_cast<Communicator*>(handle);
-  size_t bytes = 4 * count;
-  REQUIRE(type == ncclInt32, "not simulated");
-  REQUIRE(on_gpu(source, bytes) && on_gpu(target, bytes * self->size), "a buffer is too small");
-  CAPTURE(stream,
-          [=](void* on) { return ncclAllGather(source, target, count, type, handle, on); });
-  memset(target, 0, bytes * self->size);
-  memcpy(static_cast<char*>(target) + bytes * self->rank, source, bytes);
-  return ncclAllReduce(target, target, count * self->size, type, ncclSum, handle, stream);
+int ncclAllReduce(const void* from, void* to, size_t count, int type, int op, void* comm, void* on) {
+  return exchange(__func__, ALL_REDUCE, from, to, count, type, op, comm, on);
+}
+
+int ncclAllGather(const void* from, void* to, size_t count, int type, void* comm, void* on) {
+  return exchange(__func__, ALL_GATHER, from, to, count, type, ncclSum, comm, on);
+}
+
+int ncclReduceScatter(const void* from, void* to, size_t count, int type, int op, void* comm,
+                      void* on) {
+  return exchange(__func__, REDUCE_SCATTER, from, to, count, type, op, comm, on);
+}
+
+int ncclBroadcast(const void* from, void* to, size_t count, int type, int root, void* comm,
+                  void* on) {
+  return exchange(__func__, BROADCAST + root, from, to, count, type, ncclSum, comm, on);
 }
 
 int ncclCommAbort(void* handle) {

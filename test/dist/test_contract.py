@@ -1,0 +1,328 @@
+"""The contract of `singa.dist`: every collective, on every transport and in a world of one."""
+
+import time
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from support.exchange import assert_identical, loss_with, normal, selected, values
+from support.ranks import worlds
+
+from singa import autograd, dist, tensor
+from singa.errors import ArgumentError, DistributedError
+
+TYPES = "float32", "float16", "int32"
+# Around what rides with a signature, and beyond a chunk of shared memory and of the pipeline.
+SIZES = 0, 1, 1001, 9001, 700_001
+REDUCTIONS = {"sum": np.sum, "mean": np.mean, "max": np.max, "min": np.min}
+
+
+def term(index, shape, dtype="float32"):
+    """Whole numbers that differ by rank and by place. Each type holds them and their sums."""
+    places = np.arange(np.prod(shape)).reshape(shape)
+    return ((places * (index + 3)) % 23 * 12 - 12 * 4**index % 132).astype(dtype)
+
+
+def terms(rank, shape, dtype="float32"):
+    return np.array([term(index, shape, dtype) for index in range(rank.size)])
+
+
+def check(result, expected):
+    assert_array_equal(tensor.to_numpy(result), expected, strict=True)
+
+
+def window(whole, start, size):
+    return tensor.from_raw_tensor(whole.data.window(start, (size,)))
+
+
+@worlds()
+def test_places(ranks):
+    def places(rank):
+        return dist.rank(), dist.local_rank(), dist.world_size(), dist.contributors()
+
+    hosts, size = 2 if ranks.transport == "hosts" else 1, ranks.size
+    assert ranks(places) == [(i, i // hosts, size, size) for i in range(size)]
+
+
+@worlds()
+def test_no_rank_leaves_a_barrier_before_the_last_has_come(ranks):
+    def meet(rank):
+        time.sleep(0.05 * (rank.index == rank.size - 1))
+        came = time.monotonic()
+        dist.barrier()
+        return came, time.monotonic()
+
+    came, left = zip(*ranks(meet), strict=True)
+    assert max(came) <= min(left)
+
+
+@worlds()
+@pytest.mark.parametrize("dtype", TYPES)
+def test_all_reduce(ranks, dtype):
+    def reduce(rank):
+        for op, function in REDUCTIONS.items():
+            for size in SIZES if op == "sum" else SIZES[:3] * (dtype != "int32" or op != "mean"):
+                t = rank.tensor(term(rank.index, size, dtype))
+                dist.all_reduce(t, op)
+                check(t, expected := function(terms(rank, size, dtype), axis=0).astype(dtype))
+                dist.all_reduce(t, op)  # Stale state would show.
+                check(t, expected * rank.size if op == "sum" else expected)
+
+    ranks(reduce)
+
+
+@worlds(3)
+def test_a_nan_survives_every_reduction_and_a_mean_does_not_overflow(ranks):
+    def reduce(rank):
+        for op in REDUCTIONS:
+            t = rank.tensor(np.where(np.arange(4) == rank.index, np.nan, 1))
+            dist.all_reduce(t, op)
+            assert np.isnan(tensor.to_numpy(t)).tolist() == [True, True, True, False]
+        t = rank.tensor(large := np.full(3, 60_000, np.float16))
+        check(dist.reduce_scatter(t, "mean"), large[:1])
+        dist.all_reduce(t, "mean")
+        check(t, large)
+
+    ranks(reduce)
+
+
+@worlds()
+@pytest.mark.parametrize("dtype", TYPES)
+def test_broadcast_and_all_gather(ranks, dtype):
+    def copy(rank):
+        for root, size in enumerate(SIZES):
+            t = rank.tensor(term(rank.index, size, dtype))
+            rows = dist.all_gather(t)
+            dist.broadcast(t, root % rank.size)
+            check(rows, terms(rank, size, dtype))
+            check(t, term(root % rank.size, size, dtype))
+
+    ranks(copy)
+
+
+@worlds()
+@pytest.mark.parametrize("dtype", TYPES)
+def test_reduce_scatter(ranks, dtype):
+    def scatter(rank):
+        for op in ["sum", "mean"][: 1 + (dtype != "int32")]:
+            for shape in (0,), (rank.size,), (2 * rank.size, 5), (rank.size * 200_001,):
+                t = rank.tensor(own := term(rank.index, shape, dtype))
+                total = REDUCTIONS[op](terms(rank, shape, dtype), axis=0).astype(dtype)
+                check(dist.reduce_scatter(t, op), np.split(total, rank.size)[rank.index])
+                check(t, own)
+
+    ranks(scatter)
+
+
+@worlds()
+@pytest.mark.parametrize("shift", [0, 1], ids=["own part", "another's part"])
+def test_a_part_of_the_whole_serves_as_out_and_as_source(ranks, shift):
+    def in_place(rank):
+        whole = rank.tensor(term(rank.index, 501 * rank.size))
+        part = window(whole, 501 * ((rank.index + shift) % rank.size), 501)
+        assert dist.reduce_scatter(whole, "mean", out=part) is part
+        assert dist.all_gather(part, out=whole) is whole
+        check(whole, terms(rank, 501 * rank.size).mean(0))
+
+    ranks(in_place)
+
+
+@worlds()
+def test_elements_pair_up_whatever_each_ranks_layout(ranks):
+    def mixed(rank):
+        def new():
+            own = term(rank.index, shape)
+            return rank.tensor(own.T.copy()).T() if rank.index % 2 == 0 else rank.tensor(own)
+
+        everyones = terms(rank, shape := (2 * rank.size, 3))
+        check(dist.all_gather(new()), everyones)
+        check(dist.reduce_scatter(new()), everyones.sum(0)[2 * rank.index :][:2])
+        dist.broadcast(t := new(), rank.size - 1)
+        check(t, everyones[-1])
+        for op, function in REDUCTIONS.items():
+            dist.all_reduce(t := new(), op)
+            check(t, function(everyones, axis=0))
+
+    ranks(mixed)
+
+
+@worlds()
+def test_later_use_is_ordered_after_a_collective(ranks):
+    def hurry(rank):
+        size = 12_000 * rank.size
+        written, source, dropped = (rank.tensor(term(rank.index, size)) for _ in range(3))
+        part, rows = dist.reduce_scatter(source), dist.all_gather(source)
+        dist.all_reduce(written, "mean")
+        dist.all_reduce(dropped)
+        del dropped
+        heir = rank.tensor(np.full(size, -1.0))  # It would get the dropped tensor's memory.
+        source.set_value(7)
+        written += 1
+        everyones = terms(rank, size)
+        check(part, np.split(everyones.sum(0), rank.size)[rank.index])
+        check(rows, everyones)
+        check(written, everyones.mean(0) + 1)
+        check(heir, np.full(size, -1, np.float32))
+
+    ranks(hurry)
+
+
+@worlds(2, transports=["shm", "mpi"])
+def test_a_collective_returns_before_the_other_ranks_have_come(ranks, tmp_path):
+    def one_by_one(rank):
+        dist.all_reduce(rank.tensor([0.0]))  # Opening the transport takes all ranks.
+        while rank.index and not (tmp_path / "started").exists():
+            time.sleep(0.01)
+        tensors = [rank.tensor(term(rank.index, size)) for size in (4, 4, 50_000, 4)]
+        for each in tensors:
+            dist.all_reduce(each)
+        (tmp_path / "started").touch()
+        for each in reversed(tensors):
+            check(each, terms(rank, each.size()).sum(0))
+
+    ranks(one_by_one)
+
+
+@worlds(2, transports=["shm"])
+def test_memory_that_numpy_shares_has_the_result_on_return(ranks):
+    def shared(rank):
+        for op, size in ("sum", 4), ("sum", 50_000), ("mean", 4), ("max", 4):
+            view = (t := rank.tensor(term(rank.index, size))).data.export()
+            time.sleep(0.01 * rank.index)
+            dist.all_reduce(t, op)
+            assert_array_equal(view, REDUCTIONS[op](terms(rank, size), axis=0))
+
+    ranks(shared)
+
+
+@worlds(2, transports=["shm", "nccl"])
+def test_backward_can_use_a_tensor_that_was_only_sent(ranks):
+    def forward(rank):
+        x, w = rank.tensor([1.0, 2.0]), rank.parameter([3.0, 4.0])
+        y = autograd.mul(x, w)
+        dist.all_gather(x), dist.reduce_scatter(x)
+        check(dict(autograd.backward(autograd.reduce_sum(y)))[w], np.float32([1, 2]))
+
+    ranks(forward)
+
+
+@worlds()
+def test_half_rounds_to_float16_and_clips(ranks):
+    def exchange(rank):
+        (t,) = map(rank.tensor, normal([(10_001,)], rank.index))
+        dist.all_reduce_half(t, clip=2)
+        return tensor.to_numpy(t)
+
+    assert_identical(sums := ranks(exchange))
+    own = np.array([normal([(10_001,)], index)[0] for index in range(ranks.size)]).clip(-2, 2)
+    # Each term, and each partial sum, is rounded once.
+    assert (abs(sums[0] - own.sum(0)) <= ranks.size * 2**-11 * abs(own).sum(0) + 1e-9).all()
+    assert not (sums[0].view(np.int32) & 0x1FFF).any()
+
+
+@worlds()
+@pytest.mark.parametrize("choice", [{"top": 32}, {"top": 999}, {"threshold": 1.5}], ids=str)
+def test_sparse_keeps_the_rest(ranks, choice):
+    def steps(rank):
+        kept, rests = rank.tensor(np.zeros(512)), np.zeros((rank.size, 512), np.float32)
+        for step in range(3):
+            t = rank.tensor(normal([512], step, rank.index)[0])
+            dist.all_reduce_sparse(t, residual=kept, **choice)
+            rests += [normal([512], step, index)[0] for index in range(rank.size)]
+            spars = choice.get("threshold") or choice["top"] / 512
+            sent = np.array([selected(each, spars, "top" in choice) for each in rests])
+            rests -= sent
+            assert_allclose(tensor.to_numpy(t), sent.sum(0), atol=2e-6)
+            check(kept, rests[rank.index])
+        return values([t])
+
+    assert_identical(ranks(steps))
+
+
+@worlds()
+def test_objects(ranks):
+    def value(index):
+        arrays = [np.arange(6, dtype=">i2").reshape(2, 3).T * index, np.array(1j), np.ones(0, bool)]
+        return {"array": arrays, "dict": [None, True, 2**70 + index, "é\n", -np.inf], "": index}
+
+    def share(rank):
+        assert dist.all_gather_object((np.int64(rank.index), 0))[-1] == [rank.size - 1, 0]
+        everyones = dist.all_gather_object(value(rank.index))
+        last = dist.broadcast_object(
+            value(7) if rank.index == rank.size - 1 else ..., rank.size - 1
+        )
+        assert repr([*everyones, last]) == repr([value(each) for each in (*range(rank.size), 7)])
+
+    ranks(share)
+
+
+@worlds(3)
+def test_idle_ranks_take_no_part_within_join(ranks):
+    def uneven(rank):
+        sgd, p = rank.optimizer(), rank.parameter([0.0])
+        sgd.backward_and_update(loss_with([p], [np.float32([1])]))
+        with sgd.join():
+            if rank.index == 1:
+                return None
+            for op, expected in ("sum", -4), ("mean", -2), ("max", -1), ("min", -3):
+                dist.all_reduce(t := rank.tensor([-1.0 - rank.index]), op)
+                check(t, np.float32([expected]))
+            dist.barrier()
+            dist.broadcast(t := rank.tensor([1.0 + rank.index]), 2)
+            check(dist.all_gather(t), np.float32([[3], [0], [3]]))
+            return dist.contributors(), dist.all_gather_object([np.arange(2)])[1:]
+
+    first, _, last = ranks(uneven)
+    assert repr(first) == repr(last) == repr((2, [None, [np.arange(2)]]))
+
+
+@worlds(2, transports=["shm"])
+@pytest.mark.parametrize("call", [dist.reduce_scatter, dist.broadcast])
+def test_what_needs_an_idle_rank_is_refused(doomed_ranks, call):
+    def uneven(rank):
+        dist.all_reduce(t := rank.tensor([1.0, 2.0]))
+        refusal = pytest.raises(DistributedError, match="needs the data of rank 0, which has run")
+        with refusal, rank.optimizer().join():
+            if rank.index:
+                call(t)
+
+    doomed_ranks(uneven)
+
+
+@worlds(1, 2, transports=["shm"])
+def test_bad_arguments_change_nothing_and_the_job_goes_on(ranks):
+    def refused(rank):
+        t, whole, endless = rank.tensor([1.0, 2.0]), rank.tensor([1, 2]), []
+        endless.append(endless)
+        calls = {
+            "all_reduce: expected a tensor, not ndarray": lambda: dist.all_reduce(np.ones(2)),
+            "op must be one of 'sum', 'mean', 'max', 'min'": lambda: dist.all_reduce(t, "avg"),
+            "op must be one of 'sum', 'mean', not 'max'": lambda: dist.reduce_scatter(t, "max"),
+            "a mean is of floats": lambda: dist.all_reduce(whole, "mean"),
+            "root must be a rank .* not 2": lambda: dist.broadcast(t, 2),
+            "root must be a rank .* not -1": lambda: dist.broadcast_object(1, -1),
+            "out needs the size": lambda: dist.all_gather(t, rank.tensor([0.0])),
+            "and the type": lambda: dist.reduce_scatter(t, out=whole),
+            "row-major": lambda: dist.all_gather(
+                rank.tensor(np.ones(4)), rank.tensor(np.ones((2, 2 * rank.size))).T()
+            ),
+            "clip must be a positive": lambda: dist.all_reduce_half(t, 0),
+            "must be floats": lambda: dist.all_reduce_half(whole),
+            "either top or threshold": lambda: dist.all_reduce_sparse(t),
+            "number of entries": lambda: dist.all_reduce_sparse(t, top=0.5),
+            "0 or more, not nan": lambda: dist.all_reduce_sparse(t, threshold=np.nan),
+            "residual shares": lambda: dist.all_reduce_sparse(t, top=1, residual=t),
+            "can be sent, not Tensor": lambda: dist.all_gather_object([t]),
+            "can be sent, not object": lambda: dist.all_gather_object(np.array([None])),
+            "must be strings, not 1": lambda: dist.all_gather_object({1: 2}),
+            "holds itself": lambda: dist.all_gather_object(endless),
+        }
+        if rank.size > 1:
+            calls["does not divide among 2"] = lambda: dist.reduce_scatter(rank.tensor([1.0]))
+        for message, call in calls.items():
+            with pytest.raises(ArgumentError, match=message):
+                call()
+        dist.all_reduce(t)
+        check(t, np.float32([1, 2]) * rank.size)
+
+    ranks(refused)
