@@ -38,6 +38,12 @@ class Embedding(Builtin):
     """The rows of w that x numbers. Clearing w's `requires_grad` freezes it."""
 
     what = "embedding"
+    padding_idx: int | None = None
+
+    def __init__(self, padding_idx: int | None = None) -> None:
+        super().__init__()
+        if padding_idx is not None:
+            self.padding_idx = checks.integer(self.what, "padding_idx", padding_idx)
 
     def __call__(self, *xs: Tensor) -> tuple[Tensor, ...]:
         # Indices have `requires_grad` too, by default, and it must not count.
@@ -49,6 +55,10 @@ class Embedding(Builtin):
         checks.rank(self.what, "indices", x)
         checks.rank(self.what, "table", w, 2)
         checks.same_floats(self.what, w)
+        if self.padding_idx is not None and not 0 <= self.padding_idx < w.dims[0]:
+            raise ArgumentError(
+                f"embedding: padding_idx {self.padding_idx} is no row of a table {w.dims}"
+            )
         rows = w.backend.embedding_indices(x, w.dims[0])
         self.save(rows, x.dims, w.dims)
         return w.backend.take(w, rows, 0).reshaped((*x.dims, w.dims[1]))
@@ -56,6 +66,11 @@ class Embedding(Builtin):
     def backward(self, dy: Raw) -> tuple[Raw | None, Raw]:
         dy, (rows, x_dims, w_dims) = self.checked(dy), self.saved
         dy = dy.reshaped((rows.size, w_dims[1]))
+        if (padding := self.padding_idx) is not None:
+            column = rows.reshaped((rows.size, 1))
+            dy = dy.backend.evaluate(
+                lambda xp, g, row: g * (row != padding), dy, column, dtype=dy.dtype
+            )
         dw = dy.backend.embedding_grad(dy, rows, w_dims, self.destination(1))
         return Raw(x_dims, dy.device(), dy.dtype) if self.wants(0) else None, dw
 
@@ -120,8 +135,9 @@ def gather(x: Tensor, axis: int, indices: ArrayLike) -> Tensor:
     return Gather(axis, indices)(x)[0]
 
 
-def embedding(x: Tensor, w: Tensor) -> Tensor:
-    return Embedding()(x, w)[0]
+def embedding(x: Tensor, w: Tensor, *, padding_idx: int | None = None) -> Tensor:
+    """Looking up the row `padding_idx` gives it no gradient."""
+    return Embedding(padding_idx)(x, w)[0]
 
 
 def scatter_elements(x: Tensor, indices: ArrayLike, updates: ArrayLike, axis: int = 0) -> Tensor:
