@@ -1,5 +1,6 @@
 """Safetensors files, through the package of that name."""
 
+import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -17,13 +18,11 @@ _NUMPY_TYPES = {"F64", "F32", "F16", "I64", "I32", "I16", "I8", "U64", "U32", "U
 
 
 class Arrays(Mapping[str, NDArray[Any]]):
-    """An open file. Its header gives the `shapes`, and an array is read when it is asked for."""
+    """Their `shapes` are known at once, and an array is read when it is asked for."""
 
-    def __init__(self, path: str, file: Any, content: BinaryIO) -> None:
-        self.path, self._file, self._content = path, file, content
-        self.metadata: dict[str, str] = file.metadata() or {}
-        names = file.keys()
-        self.shapes = {name: tuple(file.get_slice(name).get_shape()) for name in names}
+    path: str
+    shapes: dict[str, tuple[int, ...]]
+    metadata: dict[str, str]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.shapes)
@@ -31,18 +30,51 @@ class Arrays(Mapping[str, NDArray[Any]]):
     def __len__(self) -> int:
         return len(self.shapes)
 
+    def __contains__(self, name: object) -> bool:
+        return name in self.shapes
+
+
+class _File(Arrays):
+    def __init__(self, path: str, file: Any, content: BinaryIO) -> None:
+        self.path, self._file, self._content = path, file, content
+        self.metadata = file.metadata() or {}
+        names = file.keys()
+        self.shapes = {name: tuple(file.get_slice(name).get_shape()) for name in names}
+
     def __getitem__(self, name: str) -> NDArray[Any]:
         shape, kind = self.shapes[name], self._file.get_slice(name).get_dtype()
         if kind == "BF16":  # The upper half of a float32.
-            halves = np.frombuffer(self._undecoded[name]["data"], "<u2")
-            return (halves.astype(np.uint32) << 16).view(np.float32).reshape(shape)
+            halves = np.frombuffer(self._bytes_of(name), "<u2")
+            return np.left_shift(halves, 16, dtype=np.uint32).view(np.float32).reshape(shape)
         if kind not in _NUMPY_TYPES:
             raise DataError(f"cannot load {self.path}: its {name} has the unsupported type {kind}")
         return np.asarray(self._file.get_tensor(name))
 
+    def _bytes_of(self, name: str) -> bytes:
+        """The package gives an array's bytes only along with those of all the others."""
+        data, header = self._header
+        start, end = header[name]["data_offsets"]
+        self._content.seek(data + start)
+        return self._content.read(end - start)
+
     @cached_property
-    def _undecoded(self) -> dict[str, Any]:
-        return dict(require("safetensors", "finetune").deserialize(self._content.read()))
+    def _header(self) -> tuple[int, dict[str, Any]]:
+        """Where the arrays begin, and their entries, which the package has checked."""
+        self._content.seek(0)
+        size = int.from_bytes(self._content.read(8), "little")
+        return 8 + size, json.loads(self._content.read(size))
+
+
+class Selection(Arrays):
+    """Arrays of one or more open files. `origins` gives each name's file, and its name there."""
+
+    def __init__(self, path: str, origins: Mapping[str, tuple[Arrays, str]]) -> None:
+        self.path, self._origins, self.metadata = path, origins, {}
+        self.shapes = {name: file.shapes[own] for name, (file, own) in origins.items()}
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        file, own = self._origins[name]
+        return file[own]
 
 
 @contextmanager
@@ -56,7 +88,7 @@ def opened(path: str | os.PathLike[str]) -> Iterator[Arrays]:
             open(name, "rb") as content,
             safetensors.safe_open(f"/dev/fd/{content.fileno()}", "numpy") as file,
         ):
-            yield Arrays(name, file, content)
+            yield _File(name, file, content)
     except safetensors.SafetensorError as error:
         raise DataError(f"cannot load {name}: not a whole safetensors file ({error})") from None
     except OSError as error:
