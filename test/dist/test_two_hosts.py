@@ -1,9 +1,7 @@
 """Across two network namespaces, with a link that counts its bytes."""
 
 import json
-import os
 import re
-import shutil
 import sys
 from pathlib import Path
 
@@ -13,8 +11,7 @@ from support import jobs
 
 def on_two_hosts(*arguments, **variables):
     launcher = jobs.mpiexec(2)[0]
-    if os.geteuid() or not shutil.which("ip") or jobs.run(["unshare", "--net", "true"])[0]:
-        pytest.skip("making network namespaces takes root and iproute2")
+    jobs.require_namespaces()
     jobs.require_mpich("two_hosts.sh needs MPICH")
     script = jobs.TESTS.parent / "benchmarks/two_hosts.sh"
     return jobs.run([script, sys.executable, *arguments], MPIEXEC=launcher, **variables)
