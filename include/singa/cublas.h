@@ -9,6 +9,10 @@
   X(int, cublasGemmEx,                                                                       \
     (void *, int, int, int, int, int, const void *, const void *, int, int, const void *,    \
      int, int, const void *, void *, int, int, int, int))                                    \
+  X(int, cublasGemmStridedBatchedEx,                                                         \
+    (void *, int, int, int, int, int, const void *, const void *, int, int, long long,       \
+     const void *, int, int, long long, const void *, void *, int, int, long long, int,      \
+     int, int))                                                                              \
   X(int, cublasSgemm_v2,                                                                     \
     (void *, int, int, int, int, int, const float *, const float *, int, const float *, int, \
      const float *, float *, int))

@@ -25,17 +25,17 @@ cdef inline Py_ssize_t parts(Py_ssize_t whole, Py_ssize_t part) except -1:
 @cython.no_gc
 cdef class Grid:
     """The kernels for a tensor, and their threads: one wave of resident blocks, or fewer where the
-    rows run out. Matrices stay in float32."""
+    rows run out. Matrices stay in float32, unless one is `rounded` already."""
 
     cdef object backend, kernels
     cdef bint bf16
     cdef Py_ssize_t width, threads, rows, channels, partial_bytes, mask_bytes
 
-    def __cinit__(self, Tensor x not None):
+    def __cinit__(self, Tensor x not None, bint rounded=False):
         self.backend = backend = x.storage.backend
         self.channels = x.dims[1]
         self.rows = x.size // self.channels
-        self.bf16 = len(x.dims) == 4 and backend.precision == "bf16" and backend.mixed
+        self.bf16 = rounded or len(x.dims) == 4 and backend.precision == "bf16" and backend.mixed
         self.width = 8 if self.bf16 else 4
         if self.channels % self.width:
             self.width = 1
@@ -128,7 +128,7 @@ def affine(Affine recipe not None):
 
 def bias_grad(Tensor dy not None, Tensor out):
     """A deferred dy is computed on the way, for the product before it."""
-    cdef Grid grid = Grid(dy)
+    cdef Grid grid = Grid(dy, dy.storage.owner is None and dy.storage.bf16 is not None)
     dbias = grid.per_channel(out)
     sum_gradients(grid, dy, None, None, None, dbias)
     return dbias
@@ -146,6 +146,18 @@ def norm_grad(Tensor dy not None, Tensor x not None, Norm norm not None, out):
         norm.mean, norm.variance, norm.scale, norm.epsilon, dscale, dbias, dx,
     )
     return published(dx), dscale, dbias
+
+
+def layer_norm_grads(Tensor dy not None, Tensor x not None, Tensor mean, Tensor inverse_std, out):
+    """dscale and dbias. dy is a matrix, and both it and x are aligned and row-major."""
+    cdef Grid grid = Grid(dy)
+    dscale, dbias = grid.per_channel(out[0]), grid.per_channel(out[1])
+    partials = grid.backend.scratch(grid.partial_bytes)
+    grid.kernels.layer_norm_parameter_grads(
+        grid.threads, grid.rows, grid.channels, dy, x, mean, inverse_std, dscale, dbias,
+        partials.ptr,
+    )
+    return dscale, dbias
 
 
 cdef Gradient sum_gradients(Grid grid, Tensor dy, Tensor x, Norm norm, Tensor dscale, Tensor dbias):

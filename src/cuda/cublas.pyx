@@ -1,4 +1,4 @@
-"""cuBLAS: the matrix product. CuPy's own cannot be captured in a graph, and costs more."""
+"""cuBLAS: products of matrices. CuPy's own cannot be captured in a graph, and cost more."""
 
 import os
 
@@ -19,6 +19,9 @@ cdef extern from "singa/cublas.h" nogil:
     int cublasGemmEx(
         void*, int, int, int, int, int, const void*, const void*, int, int, const void*, int, int,
         const void*, void*, int, int, int, int)
+    int cublasGemmStridedBatchedEx(
+        void*, int, int, int, int, int, const void*, const void*, int, int, long long, const void*,
+        int, int, long long, const void*, void*, int, int, long long, int, int, int)
     int cublasSgemm_v2(
         void*, int, int, int, int, int, const float*, const float*, int, const float*, int,
         const float*, float*, int)
@@ -37,6 +40,44 @@ def load(path):
     cdef const char* problem = singa_load_cublas(os.fsencode(path))
     if problem:
         raise DeviceError(f"cuBLAS does not load: {problem.decode()}")
+
+
+cdef class Matrices:
+    """Equally spaced matrices in a tensor's memory, from element `start`, with or without gaps.
+
+    `dims` and `strides` are those of (count, rows, columns). One of the last two strides is 1.
+    """
+
+    cdef readonly Tensor tensor
+    cdef int count, height, width
+    cdef long long step, row_stride, column_stride, start
+
+    def __cinit__(self, Tensor tensor not None, dims, strides, long long start=0):
+        self.tensor, self.start = tensor, start
+        self.count, self.height, self.width = dims
+        self.step, self.row_stride, self.column_stride = strides
+
+    def rows(self, int first, int height):
+        return Matrices(
+            self.tensor, (self.count, height, self.width),
+            (self.step, self.row_stride, self.column_stride), self.start + first * self.row_stride,
+        )
+
+    @property
+    def T(self):
+        return Matrices(
+            self.tensor, (self.count, self.width, self.height),
+            (self.step, self.column_stride, self.row_stride), self.start,
+        )
+
+    cdef bint by_rows(self) noexcept nogil:
+        return self.column_stride == 1 and self.row_stride >= self.width
+
+    cdef int operation(self) noexcept nogil:
+        return CUBLAS_OP_N if self.by_rows() else CUBLAS_OP_T
+
+    cdef int pitch(self) noexcept nogil:
+        return self.row_stride if self.by_rows() else self.column_stride
 
 
 cdef class Handle:
@@ -100,3 +141,26 @@ cdef class Handle:
                 )
             self.context.end_turn()
         check(status, "cublasGemmEx" if bf16 else "cublasSgemm")
+
+    def multiply(
+        self, Matrices a not None, Matrices b not None, Matrices out not None, bint adding=False
+    ):
+        """Each of a's by each of b's, into or onto out's. The types are as for `matmul`."""
+        cdef bint bf16 = a.tensor.dtype == kBFloat16
+        cdef int element = CUDA_R_16BF if bf16 else CUDA_R_32F, size = 2 if bf16 else 4, status
+        cdef const char* left = <const char*>a.tensor.read_pointer() + a.start * size
+        cdef const char* right = <const char*>b.tensor.read_pointer() + b.start * size
+        cdef float* result = <float*>out.tensor.write_pointer() + out.start
+        cdef float one = 1, kept = adding
+        self.context.activate()
+        with nogil:
+            stream = self.context.begin_turn()
+            status = 0 if stream == self.stream else self.use_stream(stream)
+            status = status or cublasGemmStridedBatchedEx(
+                self.handle, b.operation(), a.operation(), b.width, a.height, a.width, &one,
+                right, element, b.pitch(), b.step, left, element, a.pitch(), a.step,
+                &kept, result, CUDA_R_32F, out.pitch(), out.step, out.count,
+                CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT,
+            )
+            self.context.end_turn()
+        check(status, "cublasGemmStridedBatchedEx")

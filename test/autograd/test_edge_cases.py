@@ -179,8 +179,12 @@ def test_a_constant_channel_becomes_the_bias(dev, shape):
     ],
 )
 def test_bad_arguments(dev, function, shapes, complaint):
-    with pytest.raises(ArgumentError, match=re.escape(complaint)):
+    def call():
         function(*(tensor.Tensor(shape, dev) for shape in shapes))
+        dev.Sync()  # A GPU reports a bad index late.
+
+    with pytest.raises(ArgumentError, match=re.escape(complaint)):
+        call()
     assert_equal(autograd.exp(tensor.zeros((1,), dev)), [1])
 
 

@@ -28,6 +28,12 @@ using GemmEx = cublasStatus_t(cublasHandle_t, cublasOperation_t, cublasOperation
                               cudaDataType, int, const void *, void *, cudaDataType, int,
                               cublasComputeType_t, cublasGemmAlgo_t);
 constexpr GemmEx *exported(GemmEx *function) { return function; }
+using BatchedEx = cublasStatus_t(cublasHandle_t, cublasOperation_t, cublasOperation_t, int, int,
+                                 int, const void *, const void *, cudaDataType, int, long long,
+                                 const void *, cudaDataType, int, long long, const void *, void *,
+                                 cudaDataType, int, long long, int, cublasComputeType_t,
+                                 cublasGemmAlgo_t);
+constexpr BatchedEx *exported(BatchedEx *function) { return function; }
 #endif
 template <class Function> constexpr Function *exported(Function *function) { return function; }
 

@@ -44,6 +44,14 @@ def compile_with_nvrtc(source, architecture):
 
 FIRST, *OTHERS = kernels.VARIANTS
 TYPED = sorted(file for file, text in kernels.sources().items() if "#define WIDTH" in text)
+# These read or write no activations, or rearrange them one by one.
+ONLY_WIDE_IN = {
+    "channel_moments": {"ld"},
+    "layer_norm_parameter_grads": {"ld"},
+    "space_to_depth": {"st"},
+    "depth_to_space": set(),
+    "weigh_labels": set(),
+}
 
 
 @pytest.mark.parametrize(
@@ -66,8 +74,7 @@ def test_activations_move_16_bytes_at_a_time(file, variant):
     for kernel in ptx.split(".entry ")[1:]:
         name = kernel.partition("(")[0]
         wide = set(re.findall(r"\b(ld|st)\.global\S*\.v4\.[fub]32", kernel))
-        exceptions = {"channel_moments": {"ld"}, "space_to_depth": {"st"}, "depth_to_space": set()}
-        assert wide >= exceptions.get(name, {"ld", "st"}), name
+        assert wide >= ONLY_WIDE_IN.get(name, {"ld", "st"}), name
 
 
 def adds_floats_atomically(source):

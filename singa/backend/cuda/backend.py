@@ -5,12 +5,14 @@ from functools import cached_property
 from singa._core import channels as fused
 from singa._core.recipes import Flow
 from singa._core.tensor import Tensor as Raw
+from singa.backend.cuda import attention as attending
 from singa.backend.cuda import (
     channels,
     convolution,
     elementwise,
     indexing,
     losses,
+    norms,
     pooling,
     products,
 )
@@ -27,9 +29,14 @@ class UnfusedCudaBackend(CupyBackend):
     copy = elementwise.copy
     fill = elementwise.fill
     binary = elementwise.binary
+    pointwise = elementwise.pointwise
+    pointwise_grad = elementwise.pointwise_grad
     relu = elementwise.relu
     relu_grad = elementwise.relu_grad
 
+    embedding_indices = indexing.embedding_indices
+    embedding_grad = indexing.embedding_grad
+    take = indexing.take
     take_grad = indexing.take_grad
     put = indexing.put
 
@@ -53,7 +60,15 @@ class UnfusedCudaBackend(CupyBackend):
     avg_pool = pooling.avg_pool
     avg_pool_grad = pooling.avg_pool_grad
 
+    layer_norm = norms.layer_norm
+    layer_norm_grad = norms.layer_norm_grad
+
+    attention = attending.attention
+    attention_grad = attending.attention_grad
+    rotate = attending.rotate
+
     softmax_cross_entropy = losses.softmax_cross_entropy
+    weighted_softmax_cross_entropy = losses.weighted_softmax_cross_entropy
 
     @cached_property
     def updates(self) -> CudaUpdates:

@@ -10,6 +10,7 @@ from singa.backend.cuda.memory import CupyBackend
 from singa.backend.settings import Shape
 
 _SYMBOLS = {"add": ord("+"), "subtract": ord("-"), "multiply": ord("*"), "divide": ord("/")}
+_SELF_GATES = {"gelu": 0, "gelu_tanh": 1, "silu": 2}  # As in activations.cu.
 
 
 def convert(gpu: CupyBackend, target: Raw, source: Raw) -> None:
@@ -54,6 +55,30 @@ def binary(
             gpu.kernels.binary(grids.packs(out), _SYMBOLS[name], a, b, number, out, out.size)
             return out
     return ArrayBackend.binary(gpu, name, left, right, dims, out)
+
+
+def pointwise(gpu: CupyBackend, name: str, x: Raw, settings: tuple[float, ...] = ()) -> Raw:
+    if name not in _SELF_GATES or not tunable(x):
+        return ArrayBackend.pointwise(gpu, name, x, settings)
+    return _self_gated(gpu, "self_gate", name, x)
+
+
+def pointwise_grad(
+    gpu: CupyBackend, name: str, dy: Raw, at: Raw, settings: tuple[float, ...] = ()
+) -> Raw:
+    if name not in _SELF_GATES or not tunable(dy, at):
+        return ArrayBackend.pointwise_grad(gpu, name, dy, at, settings)
+    return _self_gated(gpu, "self_gate_grad", name, dy.with_strides(at.strides), at)
+
+
+def _self_gated(gpu: CupyBackend, kernel: str, name: str, *inputs: Raw) -> Raw:
+    """In mixed precision the result is rounded, since a product usually reads it next."""
+    x = inputs[-1]
+    variant = Variant.dividing(x.size, gpu.mixed)
+    y = empty(gpu, x.dims, kBFloat16 if variant.bf16 else kFloat32, x.strides)
+    count, launch = x.size // variant.width, getattr(gpu.kernels_for[variant], kernel)
+    launch(count, _SELF_GATES[name], *[operand(each, False) for each in inputs], y, count)
+    return published(y)
 
 
 # ReLU rounds nothing, so it works in whichever type its tensors are held in.

@@ -21,3 +21,8 @@ def walk(dims: Shape, target_strides: Shape, source_strides: Shape) -> bytes:
     axes = sorted(zip(target_strides, dims, source_strides, strict=True), reverse=True)
     _, lengths, strides = zip(*[(0, 1, 0)] * (4 - len(axes)), *axes, strict=True)
     return struct.pack("8q", *lengths, *strides)
+
+
+def broadcast_strides(x: Raw) -> Shape:
+    """With 0 for each axis of length 1."""
+    return tuple(step if length > 1 else 0 for length, step in zip(x.dims, x.strides, strict=True))

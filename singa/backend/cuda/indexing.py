@@ -1,28 +1,61 @@
-"""Under SINGA_DETERMINISTIC, the operations whose CuPy versions race: the launches of ordered.cu.
+"""Taking and scattering by index on a GPU: the launches of embedding.cu and ordered.cu.
 
-They go in the order that NumPy takes.
+CuPy's scattering races, so under SINGA_DETERMINISTIC ours goes in the order that NumPy takes.
 """
 
 import math
 
 from singa._core.tensor import Tensor as Raw
-from singa._core.tensor import empty, kFloat32, kInt
+from singa._core.tensor import empty, kFloat16, kFloat32, kInt
 from singa._runtime import environment
 from singa.backend.array import ArrayBackend
+from singa.backend.cuda import grids
 from singa.backend.cuda.memory import CupyBackend
 from singa.backend.settings import Shape
 
 _THREADS_OF_MULTIPROCESSOR = 1024
 
 
+def embedding_indices(gpu: CupyBackend, indices: Raw, length: int) -> Raw:
+    """A bad index is reported late. It becomes `length`, which `take` reads as a row of zeros."""
+    gpu.report_errors()
+    indices = indices.AsType(kFloat32) if indices.dtype == kFloat16 else indices
+    rows = empty(gpu, (indices.size,), kInt)
+    gpu.kernels.check_indices(
+        rows.size, indices.as_row_major(), rows, gpu.complaint_address, rows.size, length,
+        indices.dtype != kInt,
+    )  # fmt: skip
+    return rows
+
+
+def take(gpu: CupyBackend, x: Raw, indices: Raw, axis: int) -> Raw:
+    if axis or len(x.dims) != 2:
+        return ArrayBackend.take(gpu, x, indices, axis)
+    if x.dtype == kFloat16:
+        return take(gpu, x.AsType(kFloat32), indices, axis).AsType(kFloat16)
+    y, count = empty(gpu, (indices.size, x.dims[1]), x.dtype), indices.size
+    gpu.kernels.take_rows(count * grids.WARP, x.as_row_major(), indices, y, count, *x.dims)
+    return y
+
+
+def embedding_grad(
+    gpu: CupyBackend, dy: Raw, rows: Raw, table: Shape, out: Raw | None = None
+) -> Raw:
+    """The gradients of bad indices go to a spare row."""
+    return take_grad(gpu, dy, rows, 0, (table[0] + 1, table[1])).window(0, table)
+
+
 def take_grad(gpu: CupyBackend, dy: Raw, indices: Raw, axis: int, x_dims: Shape) -> Raw:
-    if not (dy.size and environment.deterministic()):
+    if not dy.size:
         return ArrayBackend.take_grad(gpu, dy, indices, axis, x_dims)
+    dx = empty(gpu, x_dims, kFloat32)
+    gpu.fill(dx, 0)
+    if not environment.deterministic():
+        gpu.xp.add.at(dx.write(), (*[slice(None)] * axis, indices.read()), _as(dy, kFloat32).read())
+        return _as(dx, dy.dtype)
     outer, length, inner = math.prod(x_dims[:axis]), x_dims[axis], math.prod(x_dims[axis + 1 :])
     room = _THREADS_OF_MULTIPROCESSOR * gpu.multiprocessors // (outer * inner)
     parts = 1 << max(1, min(room, length)).bit_length() - 1
-    dx = empty(gpu, x_dims, kFloat32)
-    gpu.fill(dx, 0)
     gpu.kernels.add_in_order(
         outer * parts * inner, _as(dy, kFloat32).as_row_major(), indices, dx,
         outer, indices.size, length, inner, parts,

@@ -29,13 +29,13 @@ VARIANTS = Variant(False, 4), Variant(False, 1), Variant(True, 8), Variant(True,
 def sources(variant: Variant = VARIANTS[0]) -> dict[str, str]:
     """The whole text of each kernel file, by its name."""
     folder = Path(driver.__file__).with_name("kernels")
-    common = (folder / "common.cuh").read_text()
-    element = f"#define BF16 {variant.bf16:d}\n#define WIDTH {variant.width}\n"
-    element += (folder / "element.cuh").read_text()
+    headers = {file.name: file.read_text() for file in folder.glob("*.cuh")}
+    settings = f"#define BF16 {variant.bf16:d}\n#define WIDTH {variant.width}\n"
+    headers["element.cuh"] = settings + headers["element.cuh"]
     return {
-        file.name: common + file.read_text().replace('#include "element.cuh"', element)
-        for file in folder.iterdir()
-        if file.name.endswith(".cu")
+        file.name: headers["common.cuh"]
+        + re.sub(r'#include "(.+)"', lambda name: headers[name[1]], file.read_text())
+        for file in folder.glob("*.cu")
     }
 
 

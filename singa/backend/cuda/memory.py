@@ -22,7 +22,7 @@ from singa._core.block_cache import BlockCache, for_cupy
 from singa._core.storage import recording
 from singa._core.tensor import NUMPY_TYPES
 from singa._core.tensor import Tensor as Raw
-from singa.backend.array import ArrayBackend, bad_label
+from singa.backend.array import ArrayBackend, bad_index, bad_label
 from singa.backend.cuda import out_of_memory
 from singa.backend.cuda.kernels import VARIANTS, Kernels, Variant
 from singa.backend.cuda.libraries import library_path, load_cupy
@@ -206,10 +206,13 @@ class CupyBackend(ArrayBackend):
         event.synchronize()
 
     def _raise_complaint(self) -> None:
-        """Checking labels on the host would cost a wait, so a bad one is reported late."""
+        """A check on the host would cost a wait, so a bad label or index is reported late."""
         if self._complaint[0]:
             self._wait_out_exchanges()
             self._uncaptured.synchronize()  # Other rows may be about to complain too.
-            classes, label, row = struct.unpack("qfi", self._complaint.tobytes())
+            limit, details = int(self._complaint[0]), self._complaint[1:].tobytes()
             self._complaint[0] = 0
-            raise bad_label(label, row, classes)
+            if limit < 0:  # As labels.cuh packs them.
+                raise bad_index(struct.unpack("d", details)[0], -1 - limit)
+            label, row = struct.unpack("fi", details)
+            raise bad_label(label, row, limit)

@@ -37,3 +37,34 @@ KERNEL to_float(const Elements* x, Several<float>* y, long long count) {
   EACH(i, V) ys.at[i] = xs[i];
   y[at] = ys;
 }
+
+// GELU, its tanh form and SiLU are x * gate(x). The formulas are those of backend/formulas.py.
+enum { GELU, GELU_TANH, SILU };
+constexpr float TANH_GAIN = 1.5957691216f, TANH_CUBIC = 0.044715f;
+
+__device__ inline float gate_of(int kind, float x) {
+  if (kind == GELU) return 0.5f + 0.5f * erff(x * 0.7071067812f);
+  return 1 / (1 + expf(kind == SILU ? -x : -TANH_GAIN * x * (1 + TANH_CUBIC * x * x)));
+}
+
+__device__ inline float slope_of(int kind, float x) {
+  const float gate = gate_of(kind, x);
+  if (kind == GELU) return gate + x * expf(-0.5f * x * x) * 0.3989422804f;
+  if (kind == SILU) return gate * (1 + x * (1 - gate));
+  const float near = fminf(fmaxf(x, -20), 20);  // Beyond, the cube may overflow.
+  return gate + gate * (1 - gate) * TANH_GAIN * near * (1 + 3 * TANH_CUBIC * near * near);
+}
+
+KERNEL self_gate(int kind, const Floats* x, Elements* y, long long count) {
+  const long long at = thread_index();
+  if (at >= count) return;
+  const Floats xs = x[at];
+  y[at] = elements_of([&](int i) { return xs.at[i] * gate_of(kind, xs.at[i]); });
+}
+
+KERNEL self_gate_grad(int kind, const Floats* dy, const Floats* x, Elements* dx, long long count) {
+  const long long at = thread_index();
+  if (at >= count) return;
+  const Floats xs = x[at], dys = dy[at];
+  dx[at] = elements_of([&](int i) { return dys.at[i] * slope_of(kind, xs.at[i]); });
+}

@@ -3,7 +3,7 @@
 //
 // A thread takes V adjacent channels. LANES threads span a tile of channels, and a block takes ROWS
 // rows of its tile at a time. The grid has a whole number of blocks, its groups, for each tile.
-// backend/grids.py repeats these numbers.
+// channels.pyx repeats these numbers.
 #include "element.cuh"
 
 constexpr int THREADS = 256, LANES = 8, ROWS = THREADS / LANES, TILE = LANES * V;
@@ -206,4 +206,22 @@ KERNEL norm_input_grad(int rows, int channels, const Elements* dy, const unsigne
       return gain[i] * (g - level[i] - (xs[u][i] - centre[i]) * slope[i]);
     });
   }
+}
+
+// The parameters' gradients of layer norm, whose statistics belong to rows. `mean` may be null.
+KERNEL layer_norm_parameter_grads(int rows, int channels, const Elements* dy, const Elements* x,
+                                  const float* mean, const float* inverse_std, float* dscale,
+                                  float* dbias, float2* partials) {
+  const Place at{rows, channels, true};
+  float2 sums[V] = {}, total;
+  EACH_CHUNK(at) {
+    Elements dys[UNROLL], xs[UNROLL];
+    EACH_ROW(at) dys[u] = dy[at.elements(row)], xs[u] = x[at.elements(row)];
+    EACH_ROW(at) {
+      const float centre = mean ? mean[at.flipped(row)] : 0, gain = inverse_std[at.flipped(row)];
+      EACH(i, V) sums[i].x += dys[u][i], sums[i].y += dys[u][i] * (xs[u][i] - centre) * gain;
+    }
+  }
+  const int c = grid_sum(at, sums, partials, total);
+  if (c >= 0) dbias[c] = total.x, dscale[c] = total.y;
 }

@@ -1,4 +1,4 @@
-// For the files that are compiled once for each kind of activation. backend/kernels.py defines
+// For the files that are compiled once for each kind of activation. cuda/kernels.py defines
 // BF16, which makes the elements bfloat16, and WIDTH, the adjacent ones that a thread moves in
 // one access. Arithmetic is always in float32.
 
@@ -66,3 +66,5 @@ template <class F> __device__ Elements elements_of(F f) {
 template <class T> struct alignas(sizeof(T) * V < 16 ? sizeof(T) * V : 16) Several {
   T at[V];
 };
+
+typedef Several<float> Floats;

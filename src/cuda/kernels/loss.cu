@@ -1,27 +1,10 @@
 // Softmax cross-entropy and its gradient in one launch, with a warp for each row.
-
-constexpr int WARPS = 8;  // Of a block.
-
-__device__ inline float warp_sum(float value) {
-  for (int step = 16; step; step /= 2) value += __shfl_xor_sync(0xffffffff, value, step);
-  return value;
-}
-
-__device__ inline float warp_max(float value) {
-  for (int step = 16; step; step /= 2)
-    value = fmaxf(value, __shfl_xor_sync(0xffffffff, value, step));
-  return value;
-}
-
-__device__ inline float number(int bits, int is_float) {
-  return is_float ? __int_as_float(bits) : (float)bits;
-}
+#include "labels.cuh"
 
 // A row's share of the loss.
 __device__ inline float row_loss(long long row, const float* x, const int* target, float* dx,
                                  long long* complaint, int rows, int classes, int dense,
                                  int is_float) {
-  const float largest_loss = 87.336545f;  // -log of the smallest normal float
   const int lane = threadIdx.x % 32;
   x += row * classes, dx += row * classes, target += dense ? row * classes : row;
 
@@ -34,11 +17,7 @@ __device__ inline float row_loss(long long row, const float* x, const int* targe
   if (!dense) {
     label = number(*target, is_float);
     mass = label >= 0 && label < classes && label == floorf(label);
-    if (mass == 0 && lane == 0) {
-      complaint[1] = row << 32 | (unsigned)__float_as_int(label);
-      __threadfence_system();
-      complaint[0] = classes;
-    }
+    if (mass == 0 && lane == 0) complain_of_label(complaint, label, row, classes);
   }
   for (int c = lane; c < classes; c += 32) total += expf(x[c] - top);
   total = warp_sum(total);
@@ -47,33 +26,22 @@ __device__ inline float row_loss(long long row, const float* x, const int* targe
     float share = mass == 0 ? 0 : dense ? number(target[c], is_float) / mass : c == label;
     float surprise = logf(total) - (x[c] - top);
     dx[c] = mass == 0 ? 0 : (expf(x[c] - top) / total - share) / rows;
-    if (share != 0) loss += share * (surprise > largest_loss ? largest_loss : surprise);
+    if (share != 0) loss += share * capped(surprise);
   }
   return warp_sum(loss) / rows;
-}
-
-// Thread 0 gets the sum of one value from each warp.
-__device__ inline float sum_of_warps(float value) {
-  __shared__ float values[WARPS];
-  if (threadIdx.x % 32 == 0) values[threadIdx.x / 32] = value;
-  __syncthreads();
-  float total = 0;
-  if (threadIdx.x == 0) EACH(w, WARPS) total += values[w];
-  return total;
 }
 
 __device__ unsigned ticket;
 
 // `target` is int32 or float32: a class for each row, or with `dense` a weight for each logit.
-// A row with a bad label counts for nothing, and is reported in `complaint`, which is host memory:
-// the classes, then the label's float bits and the row in one store.
+// A row with a bad label counts for nothing, and is reported in `complaint`.
 // Each block leaves a sum in `partials`, and the last to finish adds them in a fixed order.
 KERNEL softmax_cross_entropy(const float* x, const int* target, float* loss, float* dx,
                              float* partials, long long* complaint, int rows, int classes,
                              int dense, int is_float) {
   const long long row = thread_index() / 32;
-  float total = sum_of_warps(
-      row < rows ? row_loss(row, x, target, dx, complaint, rows, classes, dense, is_float) : 0);
+  float total = across_warps(
+      row < rows ? row_loss(row, x, target, dx, complaint, rows, classes, dense, is_float) : 0, Sum());
   if (gridDim.x > 1) {
     if (threadIdx.x == 0) {
       partials[blockIdx.x] = total;
@@ -82,7 +50,7 @@ KERNEL softmax_cross_entropy(const float* x, const int* target, float* loss, flo
     if (!is_last_block(&ticket, gridDim.x)) return;
     total = 0;
     for (unsigned i = threadIdx.x; i < gridDim.x; i += blockDim.x) total += __ldcg(partials + i);
-    total = sum_of_warps(warp_sum(total));
+    total = across_warps(warp_sum(total), Sum());
   }
   if (threadIdx.x == 0) *loss = total;
 }

@@ -4,6 +4,7 @@ import warnings
 
 import numpy as np
 import pytest
+from gpu.transformer import TinyGpt, tokens
 from support.arrays import normal, parameter
 from support.operators import OPS
 
@@ -38,8 +39,7 @@ CUBLAS, READS = "calling cuBLAS API during stream capture", "reads a value back"
 UNCAPTURED = {
     "conv by handle": CUBLAS,
     "conv uneven padding": CUBLAS,
-    "matmul broadcast": CUBLAS,
-    "embedding": READS,
+    "attention with a bias": CUBLAS,
     "dropout": "it seeds a device",
 }
 
@@ -54,7 +54,7 @@ def test_an_operator_is_captured_with_its_gradient(driver, gpu, name, dtype):
     operator = OPS[name].ours
     inputs = [parameter(each.astype(dtype), gpu) for each in OPS[name].inputs()]
     reason = fallback_of(driver, lambda: differentiate(operator(*inputs)))
-    half_product = dtype == np.float16 and name.startswith(("conv", "matmul", "gemm"))
+    half_product = dtype == np.float16 and name.startswith(("conv", "matmul", "gemm", "attention"))
     assert_falls_back(reason, CUBLAS if half_product else UNCAPTURED.get(name))
 
 
@@ -80,8 +80,8 @@ FUNCTIONS = {
     "the gradient of a diagonal": (diagonal_with_gradient, CUBLAS),
     "tensordot": (lambda x: tensor.tensordot(x, x, ([1], [1])), None),
     "mult": (lambda x: tensor.mult(x, x.transpose()), None),
-    "batched mult": (lambda x: x.reshape((3, 3, 4)) @ x.reshape((3, 4, 3)), CUBLAS),
-    "mult by a vector": (lambda x: tensor.mult(x, tensor.sum(x, 0)), CUBLAS),
+    "batched mult": (lambda x: x.reshape((3, 3, 4)) @ x.reshape((3, 4, 3)), None),
+    "mult by a vector": (lambda x: tensor.mult(x, tensor.sum(x, 0)), None),
     "a norm": (lambda x: x * x.l2(), READS),
 }
 
@@ -124,6 +124,31 @@ def test_a_residual_network_is_captured(driver, gpu, precision):
     network, sgd = zoo.ResNet(Bottleneck, (1, 1, 1, 1), 10), opt.SGD(0.1, momentum=0.9)
     batch = tensor.Tensor((2, 3, 32, 32), gpu), tensor.Tensor((2,), gpu, tensor.int32)
     assert fallback_of(driver, step, *batch) is None
+
+
+@pytest.mark.parametrize("precision", ["tf32", "bf16"])
+@pytest.mark.parametrize("llama", [False, True])
+def test_a_transformer_is_captured_and_never_waits(driver, gpu, precision, llama):
+    def step(ids, targets):
+        adam(autograd.softmax_cross_entropy(network(ids), targets, ignore_index=-100))
+
+    device.set_precision(precision)
+    network, adam = TinyGpt(llama, 0.1, vocabulary=4096), opt.AdamW(1e-3, clip_norm=1)
+    batch = tokens(gpu, length=300)
+    assert fallback_of(driver, step, *batch) is None
+    waits = driver.waits
+    step(*batch)
+    assert driver.waits == waits
+
+
+def test_attentions_memory_grows_with_the_length_and_not_its_square(driver, gpu, held):
+    def peak(length):
+        q, before = parameter(np.zeros((1, 4, length, 64), np.float32), gpu), held()
+        differentiate(autograd.attention(q, q, q))
+        return driver.device_bytes - before  # The pool keeps all that it has needed.
+
+    peak(8)
+    assert peak(8192) < 4.4 * peak(2048)
 
 
 def test_the_driver_notices_work_beside_a_capture_and_a_wait_in_one(driver, cupy):

@@ -68,7 +68,7 @@ int cublasGemmEx(void* handle, int op_a, int op_b, int m, int n, int k, const fl
   REQUIRE(library.gpu == current_gpu, "the handle is another GPU's");
   REQUIRE(library.workspace && on_gpu(library.workspace, library.workspace_size), "no workspace");
   REQUIRE(a_type == b_type && (a.bf16 || a_type == CUDA_R_32F), "wrong types");
-  REQUIRE(c_type == CUDA_R_32F && *alpha == 1 && *beta == 0, "not simulated");
+  REQUIRE(c_type == CUDA_R_32F && *alpha == 1 && (*beta == 0 || *beta == 1), "not simulated");
   REQUIRE(compute_type == CUBLAS_COMPUTE_32F && algorithm == CUBLAS_GEMM_DEFAULT, "not simulated");
   REQUIRE(fits(a, flip_a ? k : m, flip_a ? m : k, lda), "A does not fit");
   REQUIRE(fits(b, flip_b ? n : k, flip_b ? k : n, ldb), "B does not fit");
@@ -77,7 +77,7 @@ int cublasGemmEx(void* handle, int op_a, int op_b, int m, int n, int k, const fl
          stream_of(library.stream).id);
   for (long column = 0; column < n; column++) {
     for (long row = 0; row < m; row++) {
-      double sum = 0;
+      double sum = *beta ? c[column * ldc + row] : 0;
       for (long i = 0; i < k; i++)
         sum += double(a[flip_a ? row * lda + i : i * lda + row]) *
                b[flip_b ? i * ldb + column : column * ldb + i];

@@ -70,6 +70,7 @@ template <class A, class B> std::common_type_t<A, B> max(A a, B b) { return a < 
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline float __int_as_float(int x) { return simulator::bits_as<float>(x); }
 inline float __uint_as_float(unsigned x) { return simulator::bits_as<float>(x); }
+inline long long __double_as_longlong(double x) { return simulator::bits_as<long long>(x); }
 inline int __float_as_int(float x) { return simulator::bits_as<int>(x); }
 inline unsigned __float_as_uint(float x) { return simulator::bits_as<unsigned>(x); }
 inline unsigned short to_half(float x) { return simulator::bits_as<unsigned short>(_Float16(x)); }

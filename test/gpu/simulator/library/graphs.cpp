@@ -127,6 +127,23 @@ int cublasGemmEx(void* handle, int op_a, int op_b, int m, int n, int k, const vo
   return run(library.stream);
 }
 
+int cublasGemmStridedBatchedEx(void* handle, int op_a, int op_b, int m, int n, int k,
+                               const void* alpha, const void* a, int a_type, int lda,
+                               long long a_step, const void* b, int b_type, int ldb,
+                               long long b_step, const void* beta, void* c, int c_type, int ldc,
+                               long long c_step, int count, int compute_type, int algorithm) {
+  ENTER;
+  REQUIRE(count == 1 || c_step >= (n - 1ll) * ldc + m, "the results overlap");
+  const int size = a_type == CUDA_R_16BF ? 2 : 4;
+  for (int i = 0; i < count; i++)
+    if (int status = cublasGemmEx(handle, op_a, op_b, m, n, k, alpha,
+                                  (const char*)a + i * a_step * size, a_type, lda,
+                                  (const char*)b + i * b_step * size, b_type, ldb, beta,
+                                  (float*)c + i * c_step, c_type, ldc, compute_type, algorithm))
+      return status;
+  return 0;
+}
+
 int cublasSgemm_v2(void* handle, int op_a, int op_b, int m, int n, int k, const float* alpha,
                    const float* a, int lda, const float* b, int ldb, const float* beta, float* c,
                    int ldc) {
