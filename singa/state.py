@@ -7,9 +7,12 @@ An owner has a method `declare_state`, which names attributes and gives the kind
 
 The attributes are read and assigned in the usual way, so a property serves too. They may hold
 numbers, text, tensors, arrays, NumPy generators, other owners, and containers of those.
+
+An owner may also have `check_state(values)`. It gets what a checkpoint is about to assign, by name,
+before anything changes, and raises `DataError` or returns a list of warnings.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
@@ -53,7 +56,12 @@ class Sharded:
     """
 
 
-Kind = Shared | PerRank | Sharded
+@dataclass(frozen=True)
+class Undeclared:
+    """An attribute of a program's own optimizer or schedule, which may or may not be state."""
+
+
+Kind = Shared | PerRank | Sharded | Undeclared
 
 
 class Owner(Protocol):
@@ -65,8 +73,11 @@ def is_owner(value: object) -> bool:
 
 
 def declared(owner: Owner) -> dict[str, Kind]:
-    """Its declarations, checked."""
-    kinds = dict(owner.declare_state())
+    """The declarations of its class and all its bases, so that no subclass drops any."""
+    kinds: dict[str, Kind] = {}
+    for base in reversed(type(owner).__mro__):
+        if "declare_state" in vars(base):
+            kinds |= vars(base)["declare_state"](owner)
     for name, kind in kinds.items():
         if not isinstance(kind, Kind):
             raise ArgumentError(
@@ -74,17 +85,6 @@ def declared(owner: Owner) -> dict[str, Kind]:
                 f" state.PerRank() or state.Sharded(), not {kind!r}"
             )
     return kinds
-
-
-def walk(owner: Owner, outer: tuple[Owner, ...] = ()) -> Iterator[tuple[str, Any, str, Kind]]:
-    """The path, owner, name and kind of each value, with an inner owner's values in its place."""
-    outer = *outer, owner
-    for name, kind in declared(owner).items():
-        if not is_owner(value := getattr(owner, name)):
-            yield name, owner, name, kind
-        elif not any(value is each for each in outer):
-            for path, holder, inner, its_kind in walk(value, outer):
-                yield f"{name}.{path}", holder, inner, its_kind
 
 
 class PerParameter(WeakIdDict[Tensor, Any]):
@@ -121,25 +121,22 @@ class Shard:
         if isinstance(value, Tensor):
             if value.shape != raw.dims:
                 raise ArgumentError(f"{like.name} is {raw.dims}, but its state is {value.shape}")
-            whole = empty(value.data.backend, raw.dims, float32, raw.strides)
-            whole.CopyData(value.data)
-            value = cls(from_raw_tensor(whole.window(0, (raw.size,))), 0, raw.dims, raw.strides)
-        if value is not None:
-            held = value.values.data
+            whole = value.data.with_strides(raw.strides).window(0, (raw.size,))
+            value = cls(from_raw_tensor(whole), 0, raw.dims, raw.strides)
+        values = None if value is None or not size else value.values.data
+        if value is not None and values is not None:
             alike = value.shape == raw.dims and raw.has_strides(value.strides)
-            if not (alike and value.start <= start <= stop <= value.start + held.size):
+            if not (alike and value.start <= start <= stop <= value.start + values.size):
                 raise ArgumentError(
                     f"this rank's shard of the state of {like.name} lacks the elements {start} to"
                     f" {stop}. With the same number of ranks, keep the buckets and the device."
                 )
-            if (held.size, held.backend) == (size, raw.backend):
+            if (values.size, values.backend, values.dtype) == (size, raw.backend, float32):
                 return value
-        values = from_raw_tensor(empty(raw.backend, (size,), float32))
-        if value is None:
-            values.set_value(0)
-        else:
-            values.data.CopyData(held.window(start - value.start, (size,)))
-        return cls(values, start, raw.dims, raw.strides)
+            values = values.window(start - value.start, (size,))
+        part = empty(raw.backend, (size,), float32)
+        part.SetFloatValue(0) if values is None else part.CopyData(values)
+        return cls(from_raw_tensor(part), start, raw.dims, raw.strides)
 
 
 def _empty_like(value: Raw) -> Raw:

@@ -27,7 +27,7 @@ _PIECE = 1 << 24
 _STORED, _DEFLATED = 0, 8
 
 
-def open_zip(file: IO[bytes], mode: Any = "r", **settings: Any) -> ZipFile:
+def open_zip(file: IO[bytes] | os.PathLike[str], mode: Any = "r", **settings: Any) -> ZipFile:
     from zipfile import ZipFile
 
     return ZipFile(file, mode, **settings)

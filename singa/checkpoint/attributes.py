@@ -1,12 +1,14 @@
-"""What a program's own optimizer or schedule keeps in its attributes, as data for a file."""
+"""What an owner keeps in its attributes, as data for a file."""
 
 from collections import defaultdict, deque
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from copy import copy
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from singa import state
 from singa.checkpoint.tree import Boxed, random_state_from
 from singa.device import Device
 from singa.errors import DataError
@@ -24,29 +26,35 @@ class NotPortableError(Exception):
 class Translator:
     """The model's tensors and their ids go by path, so that they come back as the live ones."""
 
-    def __init__(self, tensors: Mapping[str, Tensor], device: Device) -> None:
-        self.tensors, self._device = tensors, device
-        self.paths = {id(tensor): path for path, tensor in tensors.items()}
+    def __init__(
+        self, tensors: Mapping[str, Tensor], cached: Mapping[str, Tensor], device: Device
+    ) -> None:
+        """The `cached` ones are no state, so what is kept under them is left out."""
+        self.tensors, self._device = {**tensors, **cached}, device
+        self.paths = {id(tensor): path for path, tensor in self.tensors.items()}
+        self._keys = set(map(id, tensors.values()))
 
-    def portable(self, value: Any, depth: int = 0) -> Any:
-        def inner(each: Any) -> Any:
-            return self.portable(each, depth + 1)
-
+    def portable(
+        self, value: Any, of_owner: Callable[[Any], Any] | None = None, depth: int = 0
+    ) -> Any:
+        inner = partial(self.portable, of_owner=of_owner, depth=depth + 1)
         if depth > _DEEPEST:
-            raise NotPortableError
+            raise NotPortableError("is nested too deeply")
+        if of_owner and state.is_owner(value):
+            return of_owner(value)
         if isinstance(value, Tensor):
             return Boxed("state", self.paths[id(value)]) if id(value) in self.paths else value
         if isinstance(value, int) and value in self.paths:
             return Boxed("id", self.paths[value])
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
             return value
-        if isinstance(value, bool | int | float | str | np.random.Generator | None):
+        if isinstance(value, bool | int | float | str | np.random.Generator | state.Shard | None):
             return value
         if isinstance(value, np.random.RandomState):
             return Boxed("RandomState", value.get_state(legacy=False))
         if isinstance(value, Mapping):
             # A key that is a tensor of no model is a parameter that the program has replaced.
-            keys = [key for key in value if not isinstance(key, Tensor) or id(key) in self.paths]
+            keys = [key for key in value if not isinstance(key, Tensor) or id(key) in self._keys]
             return {inner(key): inner(value[key]) for key in keys}
         if type(value) in (list, tuple):
             return type(value)(map(inner, value))
@@ -54,7 +62,7 @@ class Translator:
             return Boxed("deque", [[*map(inner, value)], value.maxlen])
         if isinstance(value, set):
             return Boxed("set", [*map(inner, value)])
-        raise NotPortableError
+        raise NotPortableError(f"holds a {type(value).__name__}, which cannot be saved")
 
     def is_portable(self, value: Any) -> bool:
         try:
@@ -62,6 +70,11 @@ class Translator:
         except NotPortableError:
             return False
         return True
+
+    def is_same(self, value: Any, saved: Any) -> bool:
+        return (
+            isinstance(value, int | float | str) and type(value) is type(saved) and value == saved
+        )
 
     def holds_numbers(self, value: Any) -> bool:
         """Whether arrays or tensors beside the model's would be lost with it."""
@@ -71,11 +84,14 @@ class Translator:
             for link in links
         )
 
-    def live(self, saved: Any, like: Any = None, device: Device | None = None) -> Any:
+    def live(
+        self, saved: Any, like: Any = None, device: Device | None = None, on_host: bool = False
+    ) -> Any:
         """The inverse of `portable`. `like` is what the attribute has now, and lends its type."""
         device = device or self._device
+        inner = partial(self.live, device=device, on_host=on_host)
         match saved:
-            case Tensor():
+            case Tensor() if not on_host:
                 if id(like) in self.paths:  # Format 1 held copies of the parameters.
                     return like
                 saved.to_device(like.device if isinstance(like, Tensor) else device)
@@ -86,23 +102,23 @@ class Translator:
             case Boxed("RandomState", state):
                 return random_state_from(state)
             case Boxed("deque", [items, longest]):
-                return deque(self.live(items, None, device), longest)
+                return deque(inner(items), longest)
             case Boxed("set", items):
-                return set(self.live(items, None, device))
+                return set(inner(items))
             case Boxed(kind, _):
                 raise DataError(f"it has a {kind!r:.80} where none can be")
             case dict():
                 return self._live_dict(
-                    saved, like if isinstance(like, MutableMapping) else {}, device
+                    saved, like if isinstance(like, MutableMapping) else {}, inner
                 )
             case list() | tuple():
                 alike = isinstance(like, list | tuple) and len(like) == len(saved)
                 pairs = zip(saved, like if alike else [None] * len(saved), strict=True)
-                return type(saved)(self.live(each, own, device) for each, own in pairs)
+                return type(saved)(inner(each, own) for each, own in pairs)
         return saved
 
     def _live_dict(
-        self, saved: dict[Any, Any], like: MutableMapping[Any, Any], device: Device
+        self, saved: dict[Any, Any], like: MutableMapping[Any, Any], live: Callable[..., Any]
     ) -> Any:
         result = copy(like)
         result.clear()
@@ -110,16 +126,18 @@ class Translator:
         for name, value in saved.items():
             key = self.live(name)
             own = make() if make and key not in like else like.get(key)
-            home = self.tensors[name.content].device if isinstance(name, Boxed) else device
-            result[key] = self.live(value, own, home)
+            if isinstance(name, Boxed):
+                result[key] = live(value, own, device=self.tensors[name.content].device)
+            else:
+                result[key] = live(value, own)
         return result
 
 
-def put(attributes: dict[Any, Any], name: Any, value: Any) -> None:
+def put(owner: object, name: str, value: Any) -> None:
     """A container is refilled, since the program may hold it too."""
-    own, kind = attributes.get(name), type(value)
-    if type(own) is not kind or not isinstance(own, MutableMapping | set | list | deque):
-        attributes[name] = value
+    own = getattr(owner, "__dict__", {}).get(name)
+    if type(own) is not type(value) or not isinstance(own, MutableMapping | set | list | deque):
+        object.__setattr__(owner, name, value)
     else:
         own.clear()
         own.extend(value) if isinstance(own, list | deque) else own.update(value)

@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from singa import autograd
+from singa import autograd, state
 from singa._core import mode
 from singa._core.tensor import Tensor as Raw
 from singa.autograd.normalization import BatchNorm, HeldBatchNorm, checked_epsilon
@@ -58,6 +58,9 @@ class BatchNorm2d(BuiltIn):
 
 class SyncBatchNorm2d(BatchNorm2d):
     """In training it takes its statistics over the batches of all ranks of the newest `DistOpt`."""
+
+    def declare_state(self) -> dict[str, state.Kind]:
+        return {name: state.Shared() for name in self.statistic_names if name in vars(self)}
 
     def _operator(self, mean: Raw, variance: Raw) -> BatchNorm:
         from singa.dist.collectives import Collectives  # Slow to import.

@@ -4,13 +4,14 @@ A step sees only a loss, so the layers around its parameters are looked up among
 """
 
 import gc
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
+from singa import state
 from singa.dist.step.replicas import Network
 from singa.layer.base import Layer, all_layers
 from singa.layer.discovery import Holdings, holdings, inside, within
 from singa.layer.node import LayerNode
-from singa.layer.normalization import SyncBatchNorm2d
 from singa.tensor import Tensor
 
 
@@ -18,11 +19,22 @@ def network_of(root: Layer) -> Network:
     return _network(type(root).__name__, within(root), trainable=True)
 
 
+def declared_tensors(layers: Iterable[Layer]) -> dict[Tensor, state.Kind]:
+    """Without a declaration, a parameter is shared and a running statistic is each rank's own."""
+    owners: list[Any] = [each for each in layers if state.is_owner(each)]
+    kinds = ((getattr(o, n, None), kind) for o in owners for n, kind in state.declared(o).items())
+    return {value: kind for value, kind in kinds if isinstance(value, Tensor)}
+
+
 def _network(kind: str, found: Holdings, trainable: bool) -> Network:
-    shared, statistics = {}, {}
-    for path, tensor, owner in found.states:
+    shared, statistics, declared = {}, {}, declared_tensors(found.layers)
+    declared_buffers = [held for held in found.buffers if held.tensor in declared]
+    for path, tensor, owner in (*found.states, *declared_buffers):
         frozen = owner is not None and owner._frozen_parameters is not None
-        if tensor not in found.parameters and not frozen:
+        if tensor in declared and not tensor.stores_grad:
+            if declared[tensor] == state.Shared():
+                shared[path] = tensor
+        elif tensor not in found.parameters and not frozen:
             statistics[path] = tensor
         elif trainable or not tensor.stores_grad:
             shared[path] = tensor
@@ -66,10 +78,11 @@ def networks_around(parameters: Sequence[Tensor]) -> list[Network]:
 
 
 def synchronised_statistics(parameters: Sequence[Tensor]) -> list[Tensor]:
-    """Those of the synchronised batch norms that have these parameters, in their order."""
-    statistics: dict[Tensor, tuple[Tensor, Tensor]] = {}
-    for each in list(all_layers.values()):
-        if isinstance(each, SyncBatchNorm2d) and each._initialized:
-            pair = each.running_mean, each.running_var
-            statistics |= {each.scale: pair, each.bias: pair}
+    """What the layers that have these parameters declare to be shared, in their order."""
+    statistics: dict[Tensor, list[Tensor]] = {}
+    for each in filter(state.is_owner, list(all_layers.values())):
+        if each._initialized:
+            shared = [t for t, kind in declared_tensors([each]).items() if kind == state.Shared()]
+            for parameter in within(each).parameters:
+                statistics.setdefault(parameter, []).extend(shared)
     return list(dict.fromkeys(t for each in parameters for t in statistics.get(each, ())))

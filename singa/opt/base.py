@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
+from singa import state
 from singa._core.storage import recording
 from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import combine, from_array
@@ -13,6 +14,7 @@ from singa.autograd.engine import BackwardPass
 from singa.backend.array import ArrayBackend
 from singa.errors import ArgumentError
 from singa.opt.attributes import programs_names
+from singa.opt.declaration import Declaration
 from singa.opt.overrides import wrap_overrides
 from singa.opt.parameters import Parameters
 from singa.opt.schedules import Setting
@@ -30,16 +32,15 @@ _KEPT_ELSEWHERE = {
     "params": "_chosen",
     "skip_nonfinite": "_skips_nonfinite",
     "skipped_steps": "_skipped.total",
+    "sharded": "_sharded",
 }
 
 
-class Optimizer(State):
+class Optimizer(Declaration):
     """Subclasses override `apply`. `default_config` is read at every update."""
 
     dtype: int
     # Class-level defaults, since subclasses may call `__init__` late or never.
-    half_applied = False
-    """Whether an exception ended the last step after it had begun to change the parameters."""
     _chosen: Parameters | None = None
     _skipping = False
 
@@ -71,7 +72,7 @@ class Optimizer(State):
         if skip_nonfinite:
             self._skips_nonfinite = True
 
-    # These four are no properties, since subclasses have attributes of their own by such names.
+    # These are no properties, since subclasses have attributes of their own by such names.
 
     def _set_elsewhere(self, name: str, value: Any) -> bool:
         if name == "clip_norm":
@@ -80,6 +81,8 @@ class Optimizer(State):
             self._choose(value)
         elif name == "skip_nonfinite":
             self._skips_nonfinite = bool(value)
+        elif name == "sharded":
+            self._sharded = bool(value)
         elif name == "skipped_steps":
             self._skipped.restore(operator.index(value))
         return name in _KEPT_ELSEWHERE
@@ -97,6 +100,11 @@ class Optimizer(State):
     def _choose(self, params: object) -> None:
         what = f"{type(self).__name__}: params"
         self._chosen = None if params is None else Parameters(params, what)
+
+    def declare_state(self) -> dict[str, state.Kind]:
+        """A subclass may keep state that neither this nor its `get_states` mentions."""
+        others = (n for n in vars(self) if not (n in self.state_names or is_bookkeeping(n)))
+        return dict.fromkeys(others, state.Undeclared())
 
     def device_check(self, *inputs: Tensor) -> None:
         """Move the others, in place, to the first one's device."""
@@ -184,14 +192,22 @@ class Optimizer(State):
     def apply(self, param_name: str, param_value: Tensor, param_grad: Tensor) -> None:
         raise NotImplementedError(f"{type(self).__name__} has no apply")
 
-    def update_all(self, pairs: Pairs, grad_scale: float = 1.0) -> None:
+    def shard(self, parameter: Tensor, start: int, stop: int) -> Tensor:
+        """These elements of the parameter's memory, for `update_all`. It keeps only their state."""
+        raise ArgumentError(
+            f"{type(self).__name__} takes its steps in Python of its own, so its state cannot be"
+            " sharded; use a built-in optimizer"
+        )
+
+    def update_all(self, pairs: Pairs, grad_scale: float = 1.0, norm: Raw | None = None) -> None:
         """Update each parameter with its gradient times `grad_scale`; the gradients stay.
 
-        `clip_norm` and `skip_nonfinite` look at the norm of these, so give it all of a step's.
+        `clip_norm` and `skip_nonfinite` look at the norm of these, so give it all of a step's,
+        or their `norm` before scaling, as a (1,) tensor.
         """
         if self._chosen is not None:
-            pairs = [pair for pair in pairs if pair[0] in self._chosen]
-        norms = _norms(pairs) if self._whole_step_setting() else {}
+            pairs = [pair for pair in pairs if self._whole_of(pair[0]) in self._chosen]
+        norms = _norms(pairs, norm) if self._whole_step_setting() else {}
         if self._skips_nonfinite:
             if recorded := recording():
                 recorded.fall_back("its optimizer has skip_nonfinite, which the host decides")
@@ -202,6 +218,10 @@ class Optimizer(State):
                 return
             norms = {} if self._norm_limit is None else norms
         self._changing(self._apply_all, pairs, grad_scale, norms)
+
+    def _whole_of(self, parameter: Tensor) -> Tensor:
+        """The parameter that a shard is a part of."""
+        return parameter
 
     def _changing(self, change: Callable[..., None], *arguments: Any) -> None:
         own, outer = vars(self), self._updating
@@ -250,17 +270,18 @@ def _bookkeeping() -> set[str]:
     return set(dir(Optimizer(0)))
 
 
-def _norms(pairs: Pairs) -> Norms:
+def _norms(pairs: Pairs, norm: Raw | None) -> Norms:
     """The norm of all the gradients, on each device that has a part."""
-    held: dict[ArrayBackend, list[Raw]] = {}
+    held: dict[ArrayBackend, list[Raw]] = {} if norm is None else {norm.backend: []}
     for parameter, gradient in pairs:
         held.setdefault(parameter.data.backend, [])
         held.setdefault(gradient.backend, []).append(gradient)
-    norms = {backend: backend.updates.norm(each) for backend, each in held.items()}
-    if len(norms) < 2:
+    norms = {backend: backend.updates.norm(each) for backend, each in held.items() if norm is None}
+    norms = norms if norm is None else {norm.backend: norm}
+    if len(held) < 2:
         return norms
     total = math.hypot(*(each.to_array().item() for each in norms.values()))
-    return {backend: from_array([total], backend.device, float32) for backend in norms}
+    return {backend: from_array([total], backend.device, float32) for backend in held}
 
 
 def check_pair(parameter: Tensor, gradient: Tensor) -> None:

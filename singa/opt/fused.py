@@ -1,8 +1,9 @@
 """What the built-in optimizers share: one pass, in place, over all the parameters of a step."""
 
+import weakref
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from singa._core.storage import recording
 from singa._core.tensor import Tensor as Raw
@@ -12,9 +13,17 @@ from singa.backend.updates import Rule, Update
 from singa.errors import ArgumentError
 from singa.opt.attributes import is_built_in, known_names, setting_meant_by, unused_keys
 from singa.opt.base import Norms, Optimizer, Pairs, check_float, check_pair
+from singa.state import Shard
 from singa.tensor import Tensor, float32, from_raw_tensor
 
 Moments = tuple[dict[str, Tensor] | None, dict[str, Tensor] | None]
+
+
+class _View(Tensor):
+    """Some elements of a parameter."""
+
+    whole: weakref.ref[Tensor]
+    start: int
 
 
 class FusedOptimizer(Optimizer):
@@ -33,10 +42,32 @@ class FusedOptimizer(Optimizer):
             self._changing(self._descend, [(param_value, param_grad.data)], 1.0, {})
 
     def _apply_all(self, pairs: Pairs, grad_scale: float, norms: Norms) -> None:
-        if type(self).apply is FusedOptimizer.apply and type(self).update is Optimizer.update:
-            self._descend(pairs, grad_scale, norms)
-        else:  # A subclass expects to see each parameter.
+        if self._sees_each_parameter():
             super()._apply_all(pairs, grad_scale, norms)
+        else:
+            self._descend(pairs, grad_scale, norms)
+
+    def _sees_each_parameter(self) -> bool:
+        kind = type(self)
+        return kind.apply is not FusedOptimizer.apply or kind.update is not Optimizer.update
+
+    def _is_customised(self) -> bool:
+        return False
+
+    def shard(self, parameter: Tensor, start: int, stop: int) -> Tensor:
+        if self._sees_each_parameter() or self._is_customised():
+            return super().shard(parameter, start, stop)
+        check_float(parameter)
+        name, vars(self)["_sharded"] = self.name_of(parameter), True
+        for states in map(vars(self).__getitem__, self.state_names):
+            if name in states:
+                states[name] = Shard.of(states[name], parameter, start, stop)
+        view = _View(data=parameter.data.window(start, (stop - start,)), requires_grad=False)
+        view.whole, view.start = weakref.ref(parameter), start
+        return view
+
+    def _whole_of(self, parameter: Any) -> Any:
+        return parameter.whole() if isinstance(parameter, _View) else parameter
 
     def register(self, param_group: object, config: Mapping[str, Any]) -> None:
         kind = type(self)
@@ -53,22 +84,26 @@ class FusedOptimizer(Optimizer):
         groups: dict[tuple[ArrayBackend, int], list[tuple[Tensor, Raw]]] = {}
         configs = self._configs.by_id
         for pair in pairs:
-            key = pair[0].data.backend, id(configs.get(id(pair[0])))
+            whole = self._whole_of(pair[0]) if self._sharded else pair[0]
+            key = whole.data.backend, id(configs.get(id(whole)))
             groups.setdefault(key, []).append(pair)
         passes = []  # All are checked before any is changed.
         for (backend, _), group in groups.items():
             rule, live = self._rule_now(group, grad_scale)
-            passes.append((backend, self._updates(group, rule), rule, live))
+            views = [pair for pair in group if type(pair[0]) is _View] if self._sharded else []
+            wholes = [pair for pair in group if type(pair[0]) is not _View] if views else group
+            updates = self._updates(wholes, rule) + [self._of_shard(*pair, rule) for pair in views]
+            passes.append((backend, updates, rule, live))
         for backend, updates, rule, live in passes:
             backend.updates.step(updates, rule, norms.get(backend), live)
 
     def _rule_now(self, group: Pairs, grad_scale: float) -> tuple[Rule, Raw | None]:
         """Also where a CUDA graph finds the rule of each replay."""
-        make = partial(self._whole_rule, group[0][0], grad_scale)
+        make = partial(self._whole_rule, self._whole_of(group[0][0]), grad_scale)
         recorded = recording()
         if recorded is None:
             return make(), None
-        parameters = [parameter for parameter, _ in group]
+        parameters = [self._whole_of(parameter) for parameter, _ in group]
         recorded.note_update(self)
         recorded.on_host(lambda: self.last_updated.update(dict.fromkeys(parameters, self.iter)))
         purpose = id(self), id(self._configs.get(parameters[0])), grad_scale, self.iter
@@ -91,11 +126,28 @@ class FusedOptimizer(Optimizer):
         """What decides the kernels and tensors of a step, rather than their numbers."""
         return self._norm_limit is None, self._skips_nonfinite
 
+    def _of_shard(self, view: Any, gradient: Raw, rule: Rule) -> Update:
+        parameter, value = view.whole(), view.data
+        name, moments = self.name_of(parameter), list[Any]()
+        for states in self._moments(rule):
+            if states is not None and name not in states:
+                zeros: Any = Shard.of(None, parameter, view.start, view.start + value.size)
+                states[name] = zeros
+            moments.append(None if states is None else cast(Shard, states[name]).values.data)
+        gradient = gradient if gradient.is_like(value, float32) else _like(value, gradient, float32)
+        return value, gradient, moments[0], moments[1]
+
     def _updates(self, pairs: Pairs, rule: Rule) -> list[Update]:
         """With second moments all is float32: float16 would lose squares and epsilon."""
         firsts, seconds = self._moments(rule)
         updates: list[Update] = []
         names = self.names_of([parameter for parameter, _ in pairs])
+        for states in filter(None, (firsts, seconds)) if self._sharded else ():
+            if cut := next((name for name in names if isinstance(states.get(name), Shard)), None):
+                raise ArgumentError(
+                    f"update: this rank has only a shard of the state of {cut}. To change the"
+                    " strategy, save a checkpoint and load it into a new optimizer."
+                )
         for (parameter, gradient), name in zip(pairs, names, strict=True):
             value = parameter.data
             dtype = value.dtype

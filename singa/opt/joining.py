@@ -2,34 +2,33 @@
 
 from __future__ import annotations
 
+import warnings
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Mapping
+from functools import partial
 from itertools import count
 from numbers import Real
+from operator import setitem
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from singa import state
 from singa._runtime.weak import WeakIdDict
 from singa.dist.collectives import Collectives
 from singa.dist.control.group import Group
 from singa.dist.job import Job
-from singa.opt.base import Optimizer, is_bookkeeping
-from singa.opt.schedules import DecayScheduler
 from singa.tensor import Tensor, to_numpy
 
 if TYPE_CHECKING:
     from singa.opt.distributed import DistOpt
 
-_DEEPEST = 6
-
 
 class _Entry(NamedTuple):
-    holder: Any
-    key: Any
     value: Any
+    assign: Callable[[Any], None]
     declared: bool
-    """Whether `get_states` gives it. Anything else is state only if the steps change it."""
+    """Anything else counts as shared only if the steps change it."""
 
     def kind(self) -> str:
         if isinstance(self.value, Real):
@@ -74,7 +73,7 @@ class Members:
         if number is None:
             number = self.numbers[member] = next(self._next_number)
         if self.joining and number not in self._before:
-            entries = _entries(member.opt).items()
+            entries = _entries(member).items()
             self._before[number] = {path: e.digest() for path, e in entries if not e.declared}
 
     def begin_join(self) -> None:
@@ -99,15 +98,13 @@ def _follow(member: DistOpt, leader: int, before: dict[str, object]) -> None:
     consistency = member.scheduler.consistency
     parameters = [each.data for each in member.replicas.shared()]
     collectives.broadcast(parameters, leader, "catching up")
-    own = [optimizer.iter, member.partial.calls, consistency.steps, optimizer._skipped.counts()]
-    said = collectives.group.gather("catching up", own)
-    steps, member.partial.calls, consistency.steps, skips = said[leader]
-    optimizer._skipped.restore(*skips)
+    said = collectives.group.gather("catching up", [optimizer.iter, consistency.steps])
+    steps, consistency.steps = said[leader]
     while optimizer.iter < steps:  # A subclass refreshes its schedules there.
         earlier = optimizer.iter
         optimizer.step()
         optimizer.iter = max(optimizer.iter, earlier + 1)
-    _copy_state(collectives, _entries(optimizer), leader, before)
+    _copy_state(collectives, _entries(member), leader, before)
 
 
 def _copy_state(
@@ -124,41 +121,47 @@ def _copy_state(
     for path, (kind, number) in sorted(said[leader].items()):
         if any(theirs.get(path, [None])[0] != kind for theirs in said):
             continue
-        holder, key, value, _ = entries[path]
+        value, assign, _ = entries[path]
         if isinstance(value, Tensor):
             tensors.append(value.data)
         elif isinstance(value, np.ndarray):
             collectives.broadcast_array(copy := np.array(value, order="C"), leader, "catching up")
             value[...] = copy
-        elif not leads:
-            holder[key] = type(value)(number) if isinstance(value, np.number) else number
+        elif number != value:
+            assign(type(value)(number) if isinstance(value, np.number) else number)
     collectives.broadcast(tensors, leader, "catching up")
 
 
-def _entries(optimizer: Optimizer) -> dict[str, _Entry]:
-    """Its tensors, arrays and numbers, by paths that mean the same on all ranks."""
-    names = optimizer.names.by_id
+def _entries(member: DistOpt) -> dict[str, _Entry]:
+    """The tensors, arrays and numbers that the ranks share, by paths that mean the same on all."""
+    names, entries, seen = member.opt.names.by_id, dict[str, _Entry](), dict[int, object]()
 
-    def walk(path: str, holder: Any, declared: bool, depth: int) -> Iterator[tuple[str, _Entry]]:
-        for key, value in list(holder.items() if isinstance(holder, dict) else enumerate(holder)):
-            # A subclass may keep its state by parameter, or by the parameter's id.
-            name = names.get(id(key) if isinstance(key, Tensor) else key, key)
-            if not isinstance(name, str | int):
-                continue
-            inner = vars(value) if isinstance(value, DecayScheduler) else value
-            if _is_data(value) or (isinstance(value, Real) and not isinstance(holder, tuple)):
-                yield f"{path}/{name}", _Entry(holder, key, value, declared)
-            elif isinstance(inner, dict | list | tuple) and depth < _DEEPEST:
-                yield from walk(f"{path}/{name}", inner, declared, depth + 1)
+    def visit(path: str, value: Any, assign: Any, declared: bool) -> None:
+        if isinstance(value, Real) and assign:
+            entries[path] = _Entry(value, assign, declared)
+        if id(value) in seen:
+            return
+        seen[id(value)] = value
+        if _is_data(value):
+            entries[path] = _Entry(value, assign, declared)
+        elif state.is_owner(value):
+            for name, kind in state.declared(value).items():
+                if isinstance(kind, state.Shared | state.Undeclared):
+                    put = partial(object.__setattr__, value, name)
+                    visit(f"{path}/{name}", getattr(value, name), put, kind == state.Shared())
+        elif isinstance(value, Mapping | list | tuple):
+            for key, each in list(
+                value.items() if isinstance(value, Mapping) else enumerate(value)
+            ):
+                # State may be kept by parameter, or by the parameter's id.
+                name = names.get(id(key) if isinstance(key, Tensor) else key, key)
+                if isinstance(name, str | int):
+                    put = partial(setitem, value, key) if hasattr(value, "__setitem__") else None
+                    visit(f"{path}/{name}", each, put, declared)
 
-    states = optimizer.get_states() if names else {}
-    entries = {p: e for p, e in walk("states", states, True, 0) if _is_data(e.value)}
-    listed = {id(each.value) for each in entries.values()}
-    for path, each in walk("", vars(optimizer), False, 0):
-        attribute = path.split("/")[1]
-        is_own = attribute == "default_config" or not is_bookkeeping(attribute)
-        if is_own and id(each.value) not in listed:
-            entries[path] = each
+    with warnings.catch_warnings():  # An optimizer may have outlived one model and met another.
+        warnings.filterwarnings("ignore", ".* has dropped its state")
+        visit("", member, None, True)
     return entries
 
 

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from singa import state
 from singa._core import mode
 from singa.device import create_cpu_device
 from singa.errors import ArgumentError
 from singa.layer.arguments import at_least
 from singa.ops import checks
-from singa.opt.attributes import Checked
+from singa.opt.attributes import Checked, is_built_in
 from singa.tensor import Tensor, to_numpy
 
 
@@ -29,6 +30,10 @@ class DecayScheduler(Checked):
 
     def call(self, step: Tensor) -> Tensor:
         raise NotImplementedError(f"{type(self).__name__} has no call")
+
+    def declare_state(self) -> dict[str, state.Kind]:
+        kind = state.Shared() if is_built_in(type(self)) else state.Undeclared()
+        return {name: kind for name in vars(self) if name != "_config"}  # See `_Configured`.
 
 
 class Constant(DecayScheduler):

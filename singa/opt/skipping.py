@@ -2,6 +2,7 @@
 
 import warnings
 
+from singa import state
 from singa.errors import DivergenceError
 
 MOST_IN_A_ROW = 100
@@ -11,12 +12,12 @@ class Skips:
     def __init__(self) -> None:
         self.restore(0)
 
-    def counts(self) -> tuple[int, int]:
-        return self.total, self._in_a_row
+    def declare_state(self) -> dict[str, state.Kind]:
+        return dict.fromkeys(("total", "_reported", "_in_a_row"), state.Shared())
 
-    def restore(self, total: int, in_a_row: int = 0) -> None:
+    def restore(self, total: int) -> None:
         self.total = self._reported = total
-        self._in_a_row = in_a_row
+        self._in_a_row = 0
 
     def note(self, skipped: bool) -> None:
         self.total += skipped

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -11,6 +12,7 @@ from singa._runtime.weak import WeakIdDict
 from singa.opt.attributes import is_built_in
 from singa.opt.settings import Settings
 from singa.opt.skipping import Skips
+from singa.state import Shard
 from singa.tensor import Tensor, from_numpy, to_numpy
 
 _BUILT_IN_STATES = "moments", "running_average", "history", "m", "v"
@@ -76,6 +78,11 @@ class State(Settings):
         self.last_updated.by_id.update(dict.fromkeys(identities, self.iter))
         return list(map(self.names.by_id.__getitem__, identities))
 
+    def parameters_in_use(self) -> list[Tensor]:
+        """Those of its last step: not those of a layer that the program has since replaced."""
+        recent = self.iter - 1
+        return [p for p in self.names if p.stores_grad and self.last_updated.get(p, -2) >= recent]
+
     def rename(self, names: Mapping[Tensor, str]) -> None:
         """Give the parameters the names under which an earlier run kept their states."""
         self.names = WeakIdDict(names, self._drop_state)
@@ -115,10 +122,7 @@ class State(Settings):
         counter = states["step_counter"]
         step = int(np.asarray(to_numpy(counter) if isinstance(counter, Tensor) else counter).item())
         copies = {
-            kind: {
-                name: each.clone() if isinstance(each, Tensor) else from_numpy(each)
-                for name, each in states[kind].items()
-            }
+            kind: {name: _copy_of(each) for name, each in states[kind].items()}
             for kind in self.state_names
             if kind in states
         }
@@ -131,3 +135,9 @@ class State(Settings):
         self._go_to(step)
         self._skipped.restore(skipped)
         vars(self).update(copies)
+
+
+def _copy_of(state: Any) -> Tensor | Shard:
+    if isinstance(state, Shard):
+        return replace(state, values=state.values.clone())
+    return state.clone() if isinstance(state, Tensor) else from_numpy(state)

@@ -67,7 +67,7 @@ def test_optimizers_that_are_mixed_up_or_left_out(tmp_path):
     (gan := Gan()).train(1)
     path, (g, d) = tmp_path / "c", gan.optimizers.values()
     checkpoint.save(path, gan.models, [g, d])
-    with pytest.raises(DataError, match=r"trained g\.. and none of this one's params"):
+    with pytest.raises(DataError, match="its Adam trained none of this one's params"):
         checkpoint.load(path, gan.models, [d, g])
     with pytest.raises(DataError, match="has the optimizers 0, 1, not g"):
         checkpoint.load(path, gan.models, gan.optimizers)

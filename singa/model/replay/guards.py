@@ -30,6 +30,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from singa import state
 from singa._core.storage import Storage
 from singa._core.tensor import Tensor as Raw
 from singa.autograd.operator import Operator
@@ -135,10 +136,17 @@ class Guards:
             self._visit_optimizer(path, value)
         elif _is_distributed(value):
             self.distributed.append(value)
-            self._watch(f"{path}.opt", attrgetter("opt"), value)
+            self._visit_owner(path, value)
             self._unvisited.append((f"{path}.residuals", vars(value.residuals)))
+        elif isinstance(value, state.Shard):
+            self._watch(path, vars(value), "values")
         elif not self._visit_code(path, value):
             self._visit_holder(path, value)
+
+    def _visit_owner(self, path: str, owner: Any) -> None:
+        """Not its properties, which make their values anew for a checkpoint."""
+        for name in sorted(state.declared(owner).keys() & vars(owner).keys()):
+            self._watch(f"{path}.{name}", vars(owner), name)
 
     def _visit_container(self, path: str, container: Any) -> None:
         if type(container) not in (tuple, list, dict, set, deque):
@@ -230,6 +238,8 @@ class Guards:
         self._unvisited += [(f"a default of {function.__name__}", each) for each in defaults]
 
     def _visit_holder(self, path: str, value: Any) -> None:
+        if state.is_owner(value) and not isinstance(value, DecayScheduler):
+            self._visit_owner(path, value)
         if isinstance(value, Iterator):
             self._iterators.append(path)
         if value is random or value is np.random:

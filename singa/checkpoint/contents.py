@@ -7,12 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from singa import state
+from singa.checkpoint import version1
 from singa.checkpoint.attributes import Translator
-from singa.checkpoint.optimizers import Change, Loading, Saving
-from singa.checkpoint.tree import random_state_from
+from singa.checkpoint.owners import Change, Loading, Saving, marked
+from singa.checkpoint.tree import KEEP, Boxed, random_state_from
 from singa.device import Device, create_cpu_device
 from singa.errors import ArgumentError, DataError
+from singa.layer.base import Layer
 from singa.layer.discovery import holdings
+from singa.layer.replication import declared_tensors
 from singa.layer.states import misfit_warning
 from singa.opt import DistOpt, Optimizer
 from singa.tensor import Tensor
@@ -41,98 +45,113 @@ class _Job:
         self._buffers = {path: tensor for path, tensor, _ in self._found.buffers}
         self._tensors = self._states | self._buffers
         self._cached = {path: t for path, t in self._found.cached().items() if t.stores_grad}
-        self._translator = Translator(
-            self._tensors | self._cached, _devices(self._tensors)["model"]
-        )
+        self._translator = Translator(self._tensors, self._cached, _devices(self._tensors)["model"])
+        self._layers = {  # A layer that is the model itself has no path.
+            path: each
+            for path, each in [("", model), *((x.first_path, x.value) for x in self._found.links)]
+            if isinstance(each, Layer) and state.is_owner(each)
+        }
         self.warnings: list[str] = []
 
 
 class Source(_Job):
     """A job that is about to be saved."""
 
-    def capture(self) -> dict[str, Any]:
+    def capture(self, extra: Mapping[str, Any]) -> dict[str, Any]:
         if not self._states:
             raise ArgumentError("checkpoint.save: the model holds no parameters; compile it first")
+        saving, kinds = Saving(self._translator), declared_tensors(self._found.layers)
+        owners = {name: each for name, each in extra.items() if state.is_owner(each)}
         python_version, python_words, python_spare = random.getstate()
-        state = {
-            "model": self._states,
-            "buffers": self._buffers,
-            "optimizers": {name: self._optimizer(each) for name, each in self._optimizers.items()},
+        captured = {
+            "model": {path: marked(t, kinds.get(t)) for path, t in self._states.items()},
+            "buffers": {
+                path: marked(t, kinds[t]) if t in kinds else Boxed("buffer", t)
+                for path, t in self._buffers.items()
+            },
+            "layers": {path: saving.owner(each) for path, each in self._layers.items()},
+            "optimizers": {
+                name: {"optimizer": saving.owner(_inner(each), each)}
+                | ({"exchange": saving.owner(each, each.opt)} if isinstance(each, DistOpt) else {})
+                for name, each in self._optimizers.items()
+            },
+            "owners": {name: saving.owner(each) for name, each in owners.items()},
             "random": {name: device.random for name, device in _devices(self._tensors).items()}
             | {
                 "numpy": _numpy_state(),
                 "python": (python_version, np.array(python_words, np.uint32), python_spare),
             },
+            "extra": {name: each for name, each in extra.items() if name not in owners},
         }
-        self._look_for_other_optimizers()
-        return state
-
-    def _optimizer(self, optimizer: Optimizer | DistOpt) -> dict[str, Any]:
-        saving, paths = Saving(self._translator), self._translator.paths
-        dist = optimizer if isinstance(optimizer, DistOpt) else None
-        residuals = dist.residuals.by_parameter() if dist else {}
-        state: dict[str, Any] = {
-            "optimizer": saving.optimizer(_inner(optimizer)),
-            "residuals": {paths[id(p)]: each for p, each in residuals.items() if id(p) in paths},
-            "partial_updates": dist.partial.calls if dist else 0,
-        }
-        for path in self._cached:
-            state["optimizer"]["names"].pop(path, None)
-            state["residuals"].pop(path, None)
         self.warnings += saving.warnings
-        return state
-
-    def _look_for_other_optimizers(self) -> None:
-        given = {id(_inner(each)) for each in self._optimizers.values()}
-        given |= {id(v) for each in self._optimizers.values() for v in vars(_inner(each)).values()}
-        for path, held, *_ in self._found.links if given else ():
-            if isinstance(held, Optimizer | DistOpt) and id(other := _inner(held)) not in given:
-                given.add(id(other))
-                if other.iter:
+        for path, held, *_ in self._found.links if self._optimizers else ():
+            if isinstance(held, Optimizer | DistOpt) and id(_inner(held)) not in saving.owners:
+                saving.owners.add(id(_inner(held)))
+                if _inner(held).iter:
                     self.warnings.append(
                         f"the checkpoint lacks the model's optimizer {path};"
                         " pass all optimizers, in a list or a dict"
                     )
+        return captured
 
 
 class Target(_Job):
     """A job that is about to take up a saved state."""
 
-    @property
-    def size(self) -> int:
-        return sum(each.size() for each in self._tensors.values())
+    def __init__(self, model: object, optimizers: Optimizers, owners: Mapping[str, Any]) -> None:
+        super().__init__(model, optimizers)
+        self.size, self._owners = sum(each.size() for each in self._tensors.values()), owners
+        for name, each in owners.items():
+            if not state.is_owner(each):
+                raise ArgumentError(f"checkpoint.load: {name} has no method declare_state")
 
-    def check(self, state: Mapping[str, Any]) -> Change:
+    def check(self, saved: Mapping[str, Any]) -> Change:
         """Raises unless all of the state fits. Nothing changes until the result is called."""
-        if not isinstance(state["extra"], dict):
+        if not isinstance(saved["extra"], dict):
             raise DataError("its extra is not a dict")
-        changes = self._check_model(state["model"], state["buffers"])
-        changes += self._check_random(state["random"])
-        loading, saved = Loading(self._translator, self._fitting), state["optimizers"]
+        loading = Loading(self._translator)
+        changes = self._check_model(saved["model"], saved["buffers"])
+        changes += self._check_random(saved["random"])
+        changes += self._check_optimizers(loading, saved["optimizers"])
+        for part, owners in ("layers", self._layers), ("owners", self._owners):
+            for name, owner in owners.items():
+                if name in saved[part]:
+                    changes += loading.owner(owner, saved[part][name])
+                elif any(
+                    id(getattr(owner, n)) not in self._translator.paths
+                    for n in state.declared(owner)
+                ):
+                    self.warnings.append(f"it lacks the state of {name or 'the model'}")
+        self.warnings += loading.warnings
+        unused = [name for name in saved["owners"] if name not in self._owners]
+        if unused and self._optimizers:
+            self.warnings.append(f"it also has the state of {', '.join(unused)}, left unused")
+        return lambda: [change() for change in changes]
+
+    def _check_optimizers(self, loading: Loading, saved: Mapping[str, Any]) -> list[Change]:
+        changes: list[Change] = []
         for name, optimizer in self._optimizers.items():
             if name not in saved:
                 theirs = f"the optimizers {', '.join(saved)}" if saved else "no optimizer"
                 ours = f"{name} ({type(_inner(optimizer)).__name__})"
                 raise DataError(f"it has {theirs}, not {ours}; with None, only the model is loaded")
-            changes += loading.optimizer(_inner(optimizer), saved[name]["optimizer"])
+            changes += loading.owner(_inner(optimizer), saved[name]["optimizer"], optimizer)
             if isinstance(optimizer, DistOpt):
-                changes += self._check_exchange(optimizer, saved[name])
-        self.warnings += loading.warnings
-        if self._optimizers and (
-            unused := [name for name in saved if name not in self._optimizers]
-        ):
+                exchange = saved[name].get("exchange", version1.exchange({}, 0))
+                changes += loading.owner(optimizer, exchange, optimizer.opt)
+                changes.append(partial(optimizer.replicas.trust, self._tensors.values()))
+        unused = [name for name in saved if name not in self._optimizers]
+        if unused and self._optimizers:
             self.warnings.append(f"it also has the optimizers {', '.join(unused)}, left unused")
-        return lambda: [change() for change in changes]
+        return changes
 
-    def _fitting(self, path: str, value: Any, what: str = "") -> Tensor:
-        if path in self._cached:  # The first release saved an optimizer's state for it too.
-            return self._cached[path]
+    def _fitting(self, path: str, value: Any) -> Tensor:
         if path not in self._tensors:
             raise DataError(f"the model has no {path}; if its layers are lazy, compile it first")
         own = self._tensors[path]
         if not isinstance(value, Tensor) or value.shape != own.shape:
             shape = getattr(value, "shape", "no tensor")
-            raise DataError(f"its {what}{path} is {shape}, the model's {own.shape}")
+            raise DataError(f"its {path} is {shape}, the model's {own.shape}")
         return own
 
     def _check_model(self, states: Mapping[str, Any], buffers: Mapping[str, Any]) -> list[Change]:
@@ -141,7 +160,8 @@ class Target(_Job):
         )
         changes: list[Change] = []
         for path, value in saved.items():
-            if path in self._cached:  # The first release saved those that had `stores_grad`.
+            # The first release saved the cached ones that had `stores_grad`.
+            if path in self._cached or value is KEEP:
                 continue
             own = self._buffers.get(path)
             if own is not None and isinstance(value, Tensor) and value.shape != own.shape:
@@ -171,14 +191,3 @@ class Target(_Job):
                 raise DataError(f"its generator of the {name} is not one")
             changes.append(partial(setattr, device, "random", saved[name]))
         return changes
-
-    def _check_exchange(self, dist: DistOpt, state: Mapping[str, Any]) -> list[Change]:
-        residuals = {
-            self._fitting(path, each, "residual of "): each
-            for path, each in state["residuals"].items()
-        }
-        return [
-            partial(dist.residuals.replace, residuals),
-            partial(setattr, dist.partial, "calls", int(state["partial_updates"])),
-            partial(dist.replicas.trust, self._tensors.values()),
-        ]

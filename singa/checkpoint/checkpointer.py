@@ -1,0 +1,158 @@
+"""Resuming, saving while training goes on, and saving before the job is taken away."""
+
+import math
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from singa import state
+from singa.checkpoint.ranks import Ranks, Stages
+from singa.errors import ArgumentError
+from singa.layer.arguments import at_least
+from singa.ops import checks
+
+_SIGNALS = signal.SIGTERM, signal.SIGUSR1
+
+
+class Stopped(SystemExit):
+    """The job got SIGTERM, and has saved. Its status is that of a process which the signal ends."""
+
+
+class Checkpointer:
+    """Loads `path` if it exists. All ranks then call `step` after each training step.
+
+    It saves in the background every so many `steps` or `seconds`, and keeps `keep` checkpoints: the
+    newest is `path`, and the older ones are `path.1` and so on. `extra` is as for `save`, but a
+    function is called for its value at each save. Without a path it does nothing.
+    """
+
+    resumed: dict[str, Any] | None = None
+    """What `load` returned, or None if there was no checkpoint."""
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str] | None,
+        model: object,
+        optimizer: Any,
+        /,
+        *,
+        steps: int | None = None,
+        seconds: float | None = None,
+        keep: int = 2,
+        **extra: Any,
+    ) -> None:
+        self._steps = math.inf if steps is None else at_least(1, "Checkpointer: steps", steps)
+        self._seconds = math.inf if seconds is None else seconds
+        if not checks.number("Checkpointer", "seconds", self._seconds) > 0:
+            raise ArgumentError(f"Checkpointer: seconds must be positive, not {seconds!r}")
+        self._keep = at_least(1, "Checkpointer: keep", keep)
+        self._model, self._ranks, self._extra = model, Ranks(optimizer), extra
+        self._path = None if path is None else Path(path).absolute()
+        self._pool = ThreadPoolExecutor(1, "singa-checkpoint")
+        self._running: tuple[Stages, Future[Any]] | None = None
+        self._votes: Callable[[], list[Any]] = list
+        self._signals: set[int] = set()
+        self._handlers: dict[int, Any] = {}
+        if self._path is not None:
+            self._resume(self._path)
+            if threading.current_thread() is threading.main_thread():  # No other may handle them.
+                self._handlers = {each: signal.signal(each, self._note) for each in _SIGNALS}
+        self._steps_since, self._saved_at = 0, time.monotonic()
+
+    def _resume(self, path: Path) -> None:
+        def look() -> bool:
+            if self._ranks.rank == 0:  # Better to fail now than at the first save.
+                path.parent.mkdir(parents=True, exist_ok=True)
+            return path.exists()
+
+        if any(self._ranks.together("Checkpointer", look)):
+            owners = {name: each for name, each in self._extra.items() if state.is_owner(each)}
+            self.resumed = self._ranks.load(path, self._model, owners)
+
+    def _note(self, number: int, _: object) -> None:
+        self._signals.add(number)
+
+    def step(self) -> None:
+        """Saves if one is due. After SIGTERM it then raises `Stopped`, on all ranks."""
+        self._steps_since += 1
+        distributed = self._ranks.distributed
+        if self._path is None or any(each.communicator.job.uneven for each in distributed):
+            return
+        # The votes are those of the step before, so that no rank waits for another here.
+        votes, self._votes = self._votes(), list
+        if not any(each.accumulating for each in distributed):
+            self._follow(votes)
+        late = time.monotonic() - self._saved_at >= self._seconds
+        own = {
+            "signals": list(self._signals),
+            "due": self._running is None and late,
+            "done": self._running is not None and self._running[1].done(),
+        }
+        if self._ranks.collectives:
+            self._votes = self._ranks.collectives.group.propose(_TOPIC, own).values
+        else:
+            self._votes = lambda: [own]
+
+    def _follow(self, votes: list[Any]) -> None:
+        signals = {number for each in votes for number in each["signals"]}
+        if signals:
+            self.save()
+            self._signals.discard(signal.SIGUSR1)
+            if signal.SIGTERM in signals:
+                raise Stopped(128 + signal.SIGTERM)
+        elif self._steps_since >= self._steps or any(each["due"] for each in votes):
+            self.save(wait=False)
+        elif self._running and votes and all(each["done"] for each in votes):
+            (stages, future), self._running = self._running, None
+            self._start(stages, self._ranks.advance(stages, future.result))
+
+    def save(self, wait: bool = True) -> None:
+        """Save now, once the last save has ended. Without `wait`, only the copying is done now."""
+        if self._path is None:
+            return
+        self.wait()
+        extra = {
+            name: each() if callable(each) and not state.is_owner(each) else each
+            for name, each in self._extra.items()
+        }
+        stages = self._ranks.saving(self._path, self._model, extra, self._keep, streams=wait)
+        self._steps_since, self._saved_at = 0, time.monotonic()
+        (self._ranks.finish if wait else self._start)(stages, next(stages))
+
+    def _start(self, stages: Stages, work: Callable[[], Any] | None) -> None:
+        self._running = None if work is None else (stages, self._pool.submit(work))
+
+    def wait(self) -> None:
+        """Until the save in the background is on the disk. It raises that save's error."""
+        if self._running:
+            (stages, future), self._running = self._running, None
+            self._ranks.finish(stages, future.result)
+
+    def close(self) -> None:
+        """Wait, and give the signals back to their earlier handlers."""
+        try:
+            self._votes()
+            self.wait()
+        finally:
+            self._release()
+
+    def _release(self) -> None:
+        self._pool.shutdown()
+        while self._handlers:
+            number, handler = self._handlers.popitem()
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def __enter__(self) -> "Checkpointer":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        """After an error the other ranks may be anywhere, so nothing waits for them."""
+        self.close() if kind is None else self._release()
+
+
+_TOPIC = "Checkpointer.step, which all ranks must call"
