@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from singa import tensor
+from singa import dist, tensor
 from singa.datasets.epochs import Epochs
 from singa.datasets.prefetch import prefetched
 from singa.device import Device, get_default_device
@@ -38,11 +38,7 @@ class DataLoader(Epochs[Any]):
         world_size: int | None = None,
     ) -> None:
         if rank is None and world_size is None:
-            from singa.dist.collectives import Collectives  # Slow to import.
-            from singa.dist.job import join_launched
-
-            group = (Collectives.newest or join_launched()).group
-            rank, world_size = group.rank, group.size
+            rank, world_size = dist.rank(), dist.world_size()
         if rank is None or world_size is None:
             raise ArgumentError("DataLoader: give both rank and world_size, or neither")
         super().__init__(_length(data), batch_size, train, seed, rank, world_size, drop_last)
