@@ -89,7 +89,9 @@ class Einsum(Builtin):
         """Another einsum, in which ones stand for a summed axis and an identity for a diagonal."""
         x, other = self.saved[index], self.saved[1 - index]
         unused = [letter for letter in string.ascii_letters if letter not in self.subscripts]
-        *inputs, output = _spelled_out(self.subscripts, self.saved, unused)
+        *inputs, output = spelled_out(
+            self.subscripts, [len(each.dims) for each in self.saved], unused
+        )
         terms, shapes, result = [output, inputs[1 - index]], [], ""
         for letter, length in zip(inputs[index], x.dims, strict=True):
             is_diagonal = length > 1 and letter in result
@@ -105,12 +107,10 @@ class Einsum(Builtin):
         return dy.backend.evaluate(gradient, dy, other)
 
 
-def _spelled_out(subscripts: str, operands: Sequence[Raw], unused: list[str]) -> list[str]:
+def spelled_out(subscripts: str, ranks: Sequence[int], unused: list[str]) -> list[str]:
     """The operands' terms and then the result's, with letters from `unused` for the dots."""
     terms = subscripts.replace(" ", "").replace("->", ",").split(",")
-    spans = [
-        len(x.dims) - len(term.replace("...", "")) for x, term in zip(operands, terms, strict=False)
-    ]
+    spans = [rank - len(term.replace("...", "")) for rank, term in zip(ranks, terms, strict=False)]
     letters = "".join(unused.pop() for _ in range(max(spans)))
     return [
         term.replace("...", letters[len(letters) - span :])

@@ -76,4 +76,8 @@ def _output_shapes(model: onnx.ModelProto, batched: list[int], batch: int) -> li
             is_known = None not in before + after
             if is_known and math.prod(filter(None, before)) != math.prod(filter(None, after)):
                 return None
+        elif node.op_type in ("LSTM", "GRU", "RNN"):  # Nor does it look at their first states.
+            x, *states = (shapes.get(name) for name in (node.input[0], *node.input[5:7]))
+            if x and any(state and state[1] != x[1] for state in states):
+                return None
     return [shapes[each.name] for each in graph.output]

@@ -1,5 +1,6 @@
 """An ONNX graph under construction."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -27,12 +28,18 @@ class Wire(NamedTuple):
         return helper.make_tensor_value_info(self.name, number, shape or self.shape)
 
 
+def _oldest_with(op_type: str) -> int:
+    """Later opsets allow more types, which runtimes do not all have."""
+    return next(each for each in itertools.count(OPSET) if onnx.defs.has(op_type, each))
+
+
 class Builder:
-    def __init__(self, names: Names) -> None:
-        self.names = names
+    def __init__(self, names: Names, opset: int = OPSET) -> None:
+        self.names, self.opset = names, opset
         self.nodes: list[onnx.NodeProto] = []
         self.initializers: list[onnx.TensorProto] = []
         self._stored: dict[object, tuple[Raw, Wire]] = {}
+        self._zeros: set[str] = set()
 
     def constant(self, name: str, values: ArrayLike, dtype: DTypeLike = INT64) -> Wire:
         array = np.asarray(values, dtype)
@@ -47,16 +54,31 @@ class Builder:
         return self._stored[key][1]
 
     def literal(self, name: str, raw: Raw) -> Wire:
+        return self.fixed(name, raw.to_array(), NUMPY_TYPES[raw.dtype])
+
+    def number(self, name: str, value: float) -> Wire:
+        return self.fixed(name, value, np.float32)
+
+    def fixed(self, name: str, values: ArrayLike, dtype: DTypeLike) -> Wire:
         """A Constant node, which unlike an initializer does not train when it is imported."""
-        array, name = np.asarray(raw.to_array(), NUMPY_TYPES[raw.dtype]), self.names.new(name)
+        array, name = np.asarray(values, dtype), self.names.new(name)
         value, label = numpy_helper.from_array(array), self.names.new(f"Constant_{len(self.nodes)}")
         self.nodes.append(helper.make_node("Constant", [], [name], label, value=value))
+        if not array.any():
+            self._zeros.add(name)
         return Wire(name, array.dtype, array.shape)
+
+    def is_zero(self, x: Wire) -> bool:
+        """Whether it is a Constant node of zeros."""
+        return x.name in self._zeros
 
     def node(
         self, op_type: str, inputs: Sequence[Wire | None], count: int, **attributes: Any
     ) -> list[str]:
-        """The names of its outputs."""
+        """The names of its outputs. A list of integers is an input if the opset has it as one."""
+        for formal in onnx.defs.get_schema(op_type, self.opset).inputs[len(inputs) :]:
+            if formal.name in attributes:
+                inputs = [*inputs, self.constant(formal.name, attributes.pop(formal.name))]
         name = self.names.new(f"{op_type}_{len(self.nodes)}")
         outputs = [self.names.new(f"{name}:{index}") for index in range(count)]
         sources = [each.name if each else "" for each in inputs]
@@ -81,7 +103,7 @@ class Builder:
     def operands(self, op_type: str, *xs: Wire) -> list[Wire]:
         """In the type that prevails among them, or as floats if the operator takes no integers."""
         dtype = next(each for each in NUMPY_TYPES if each in [x.dtype for x in xs])
-        allowed = onnx.defs.get_schema(op_type, OPSET).inputs[0].types
+        allowed = onnx.defs.get_schema(op_type, _oldest_with(op_type)).inputs[0].types
         if dtype.kind == "i" and "tensor(int32)" not in allowed:
             dtype = np.dtype(np.float32)
         return [self.cast(x, dtype) for x in xs]
@@ -91,3 +113,14 @@ class Builder:
 
     def vector(self, x: Wire) -> Wire:
         return x if len(x.shape) == 1 else self.reshape(x, [-1])
+
+    def where(self, condition: Wire, a: Wire, b: Wire) -> Wire:
+        return self.add("Where", condition, a, b, gives=a.dtype)
+
+    def range(self, start: int, limit: int) -> Wire:
+        bounds = {"start": start, "limit": limit, "delta": 1}
+        return self.add("Range", *(self.constant(*each) for each in bounds.items()))
+
+    def split(self, x: Wire, axis: int, parts: Sequence[int]) -> list[Wire]:
+        names = self.node("Split", [x], len(parts), axis=axis, split=parts)
+        return [Wire(name, x.dtype) for name in names]

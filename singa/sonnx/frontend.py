@@ -13,14 +13,13 @@ from singa.errors import ArgumentError
 from singa.sonnx import batch
 from singa.sonnx.builder import Builder, Wire
 from singa.sonnx.errors import UnsupportedError
-from singa.sonnx.exporters import exporter_of
+from singa.sonnx.exporters import exporter_of, opset_of
 from singa.sonnx.names import Names
 from singa.sonnx.operators import PartlyRecorded
 from singa.sonnx.recording import Source, Trace, source_of
 from singa.sonnx.values import OPSET
 from singa.tensor import Tensor
 
-_IR_VERSION = 6  # That of opset 11, so that old runtimes open the file.
 _LARGEST_LITERAL = 2**24  # In elements. By default only initializers can become external data.
 
 
@@ -52,7 +51,8 @@ class SingaFrontend:
         recording = Trace([each for each in inputs if isinstance(each, Tensor)], y)
         _require_exporters(recording.calls)
         _warn_of_lost_dependencies(recording.calls)
-        graph, wires = Builder(Names()), dict[Source, Wire]()
+        opset = max((opset_of(call.operator) for call in recording.calls), default=OPSET)
+        graph, wires = Builder(Names(), opset), dict[Source, Wire]()
         for source in _input_order(recording, keep_order):
             leaf = recording.inputs[source]
             wires[source] = _wire(graph.names.new(_own_name(leaf, "input")), leaf)
@@ -67,11 +67,12 @@ class SingaFrontend:
                 wires.setdefault(Origin(call, index), result)
         _name_outputs(graph, [wires[source_of(each)] for each in y], given)
         first, last = ([each.declaration() for each in ports] for ports in (taken, given))
+        opsets = [helper.make_opsetid("", opset)]
         model = helper.make_model(
             helper.make_graph(graph.nodes, model_name, first, last),
             producer_name="sonnx",
-            ir_version=_IR_VERSION,
-            opset_imports=[helper.make_opsetid("", OPSET)],
+            ir_version=helper.find_min_ir_version_for(opsets),  # So that old runtimes open it.
+            opset_imports=opsets,
         )
         model.graph.initializer.extend(graph.initializers)
         batch.free_the_batch(model, taken, given)
@@ -196,7 +197,8 @@ def _alone(call: Node) -> Builder:
         else:
             dtype = NUMPY_TYPES[source.node.outputs[source.index][2]]
             inputs.append(Wire(source.node.operator.output_name(source.index), dtype, edge.dims))
-    graph = Builder(Names((each.name for each in inputs), f"{call.operator.name}/"))
+    taken = Names((each.name for each in inputs), f"{call.operator.name}/")
+    graph = Builder(taken, opset_of(call.operator))
     results = _export(graph, call, inputs)
     names = map(call.operator.output_name, range(len(results)))
     _name_outputs(

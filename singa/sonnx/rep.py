@@ -50,7 +50,7 @@ class SingaRep(BackendRep):
         (initializers, constants), self._unread = self._unread, None
         filters, statistics, operands = set(), set(), {each.name for each in self.outputs}
         for node, step in self.layers:
-            filters |= set(node.inputs[1:2] if node.op_type == "Conv" else ())
+            filters |= set(node.inputs[1:2] if node.op_type in ("Conv", "ConvTranspose") else ())
             statistics |= {node.inputs[position] for position in step.statistics}
             operands |= set(node.inputs[: step.operands])
         self._values: dict[str, AnyValue] = {

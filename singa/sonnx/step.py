@@ -21,7 +21,7 @@ _LAST_OPSET_OF = {"Upsample": 9}  # It is deprecated after that, but exporters w
 # Hints, the mode at export, and what matters only to types or modes that are refused.
 _WITHOUT_EFFECT = {
     "consumed_inputs", "is_test", "seed", "saturate", "round_mode", "cubic_coeff_a",
-    "exclude_outside", "extrapolation_value",
+    "exclude_outside", "extrapolation_value", "stash_type", "output_sequence",
 }  # fmt: skip
 _STATISTICS = {"BatchNormalization": (3, 4)}
 # The operands that are read on the host, as settings are, and for which output.

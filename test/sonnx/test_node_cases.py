@@ -14,18 +14,26 @@ from singa import autograd, sonnx
 from singa.sonnx.importers import IMPORTERS
 
 OPERATORS = sorted([*IMPORTERS, "Constant"])
-MODULES = {"And": "and_", "Or": "or_", "Not": "not_", "BatchNormalization": "batch_normalization"}
+MODULES = {
+    "And": "and_", "Or": "or_", "Not": "not_", "BatchNormalization": "batch_normalization",
+    "GreaterOrEqual": "greater_or_equal", "LessOrEqual": "less_or_equal", "Range": "rangeop",
+    "InstanceNormalization": "instance_normalization",
+}  # fmt: skip
 
 # These are refused when they are loaded, by an error that has this text.
 REFUSED = {
     "cast*BFLOAT16*": "BFLOAT16",  # No tensor stores these types, and NumPy has none of them.
     "onehot_with_bfloat16_values": "BFLOAT16",
+    "einsum_*_bfloat16": "BFLOAT16",
+    "range_bfloat16_*": "BFLOAT16",
     "cast*FLOAT[468]E*": "FLOAT[468]E",
     "cast*INT[24]*": "INT[24]",
     "cast*STRING*": "STRING",
     "equal_string*": "STRING",
     "identity_sequence": "sequence type",  # These are not tensors.
     "identity_opt": "optional type",
+    "lstm_with_peepholes": "the input P",  # Our cells are cuDNN's, as PyTorch's are.
+    "gru_*": "linear_before_reset=0",
     # Resize is not among SINGA's operators. It has what Upsample had, and what exporters write.
     "resize_*cubic*": "mode=cubic",
     "resize_*antialias": "antialias=1",
@@ -97,7 +105,8 @@ def test_every_operator_has_cases_that_run(all_cases):
     run = [
         case for name, case in all_cases.items() if not any(fnmatchcase(name, p) for p in REFUSED)
     ]
-    assert {case.model.graph.node[0].op_type for case in run} >= set(OPERATORS)
+    # onnx has no case for the GRU that PyTorch writes, so test_gradients.py has one.
+    assert {case.model.graph.node[0].op_type for case in run} >= set(OPERATORS) - {"GRU"}
 
 
 def test_the_operators_are_those_of_singa():

@@ -1,18 +1,18 @@
-"""Products, reductions and normalizations."""
+"""Products and reductions."""
 
 import math
+import string
 from collections.abc import Callable
 
 import numpy as np
 
 from singa import autograd
-from singa._core.tensor import Tensor as Raw
-from singa._core.tensor import combine
-from singa.autograd.normalization import EPSILON, BatchNorm, HeldBatchNorm
+from singa.autograd.linalg import Einsum, spelled_out
+from singa.backend.settings import Shape
 from singa.errors import ArgumentError
-from singa.sonnx.importers.registry import Numbers, Wanted, axes_in, axis_in, imports
-from singa.sonnx.operators import BatchNormWithEpsilon
-from singa.sonnx.values import Value, constant_tensor, reshaped
+from singa.sonnx.importers.registry import Numbers, axes_in, axis_in, imports
+from singa.sonnx.operators import CumSum, LogSoftmax, ReduceL2, ReduceMax, Reduction
+from singa.sonnx.values import BOOL, Value, constant_tensor, reshaped
 from singa.tensor import Tensor, float32, int32
 
 
@@ -74,11 +74,9 @@ def _reduction(function: Callable[..., Tensor]) -> Callable[..., Value]:
     def reduce(
         x: Value, *, keepdims: int, axes: Numbers = None, noop_with_empty_axes: int = 0
     ) -> Value:
-        rank = len(x.shape)
-        axes = axes_in(rank, axes) or (() if noop_with_empty_axes else tuple(range(rank)))
-        if not axes:
+        if not (axes := _reduced_axes(x, axes, noop_with_empty_axes)):
             return x
-        is_scalar = len(axes) == rank and not keepdims
+        is_scalar = len(axes) == len(x.shape) and not keepdims
         return Value.of(function(x.tensor, axes, keepdims), x.dtype, is_scalar)
 
     return reduce
@@ -88,70 +86,97 @@ imports("ReduceSum")(_reduction(autograd.reduce_sum))
 imports("ReduceMean")(_reduction(autograd.reduce_mean))
 
 
+def _without_kept_axes(x: Value, axes: Shape, keepdims: int, y: Tensor) -> Value:
+    if keepdims or not axes:
+        return x.with_tensor(y)
+    return Value.of(autograd.squeeze(y, axes), x.dtype, len(axes) == len(x.shape))
+
+
+def _reduced_axes(x: Value, axes: Numbers, noop_with_empty_axes: int) -> Shape:
+    rank = len(x.shape)
+    return axes_in(rank, axes) or (() if noop_with_empty_axes else tuple(range(rank)))
+
+
+def _over(axes: Shape, operator: type[Reduction], x: Value, of_nothing: float) -> Tensor:
+    if x.tensor.size():
+        return operator(axes)(x.tensor)[0]
+    kept = [1 if axis in axes else length for axis, length in enumerate(x.shape)]
+    return constant_tensor(np.full(kept, of_nothing), x.tensor.device, x.tensor.dtype)
+
+
+@imports("ReduceMax")
+def reduce_max(
+    x: Value, *, keepdims: int, axes: Numbers = None, noop_with_empty_axes: int = 0
+) -> Value:
+    if not (axes := _reduced_axes(x, axes, noop_with_empty_axes)):
+        return x
+    is_whole = x.dtype.kind in "iu"
+    lowest = max(np.iinfo(x.dtype).min, -(2**31)) if is_whole else 0 if x.dtype == BOOL else -np.inf
+    return _without_kept_axes(x, axes, keepdims, _over(axes, ReduceMax, x, lowest))
+
+
+@imports("ReduceL2")
+def reduce_l2(
+    x: Value, *, keepdims: int, axes: Numbers = None, noop_with_empty_axes: int = 0
+) -> Value:
+    if not (axes := _reduced_axes(x, axes, noop_with_empty_axes)):
+        return x.with_tensor(autograd.abs(x.tensor))
+    return _without_kept_axes(x, axes, keepdims, _over(axes, ReduceL2, x, 0))
+
+
+@imports("CumSum")
+def cumulative_sum(x: Value, *, axis: Numbers, exclusive: int, reverse: int) -> Value:
+    (position,) = axes_in(len(x.shape), axis)
+    return x.with_tensor(CumSum(position, bool(exclusive), bool(reverse))(x.tensor)[0])
+
+
+@imports("Einsum")
+def einsum(*xs: Value, equation: str) -> Value:
+    """Ours takes two operands, so they join the product one at a time."""
+    inputs, arrow, output = equation.replace(" ", "").partition("->")
+    if not arrow:
+        once = sorted(each for each in inputs if each.isalpha() and inputs.count(each) == 1)
+        output = "..." * ("..." in inputs) + "".join(once)
+    if inputs.count(",") + 1 != len(xs):
+        raise ArgumentError(f"the equation {equation!r} is not for {len(xs)} operands")
+    unused = [letter for letter in string.ascii_letters if letter not in equation]
+    *terms, output = spelled_out(f"{inputs}->{output}", [len(x.shape) for x in xs], unused)
+    factors = [(term, x.tensor) for term, x in zip(terms, xs, strict=True)]
+    if len(xs) == 1:
+        factors.append(("", constant_tensor(1, xs[0].tensor.device, xs[0].tensor.dtype)))
+    (term, y), *others = factors
+    unit = unused[0]  # A scalar is stored with one axis.
+    while others:
+        (other, factor), *others = others
+        needed = output + "".join(each for each, _ in others)
+        kept = "".join(each for each in dict.fromkeys(term + other) if each in needed)
+        kept = kept if others else output
+        (y,) = Einsum(f"{term or unit},{other or unit}->{kept}")(y, factor)
+        term = kept
+    return Value.of(y, xs[0].dtype, not output)
+
+
+def _along(function: Callable[[Tensor], Tensor], x: Value, axis: int) -> Value:
+    """Applies along that axis what works along the last."""
+    last = len(x.shape) - 1
+    if axis == last:
+        return x.with_tensor(function(x.tensor))
+    swap = [{axis: last, last: axis}.get(each, each) for each in range(last + 1)]
+    return x.with_tensor(autograd.transpose(function(autograd.transpose(x.tensor, swap)), swap))
+
+
 @imports("Softmax")
 def softmax(x: Value, *, axis: int, opset: int) -> Value:
     """Before opset 13 it spans all the axes from `axis` on, as `autograd.softmax` does."""
-    last = len(x.shape) - 1
-    axis = axis_in(last + 1, axis)
-    if opset < 13 or axis == last:
+    axis = axis_in(len(x.shape), axis)
+    if opset < 13:
         return x.with_tensor(autograd.softmax(x.tensor, axis))
-    swap = [{axis: last, last: axis}.get(each, each) for each in range(last + 1)]
-    y = autograd.softmax(autograd.transpose(x.tensor, swap), last)
-    return x.with_tensor(autograd.transpose(y, swap))
+    return _along(lambda y: autograd.softmax(y, len(x.shape) - 1), x, axis)
 
 
-@imports("BatchNormalization")
-def batch_normalization(
-    x: Value,
-    scale: Value,
-    bias: Value,
-    mean: Value,
-    variance: Value,
-    *,
-    epsilon: float,
-    momentum: float,
-    wanted: Wanted,
-    frozen: bool,
-    spatial: int = 1,
-    training_mode: int = 0,
-) -> list[Value]:
-    """`autograd.training` decides the mode. In training it updates `mean` and `variance`."""
-    if not x.shape:
-        raise ArgumentError("the input is a scalar")
-    images, batch = x.tensor, x.shape[0]
-    if not spatial or len(x.shape) == 1:  # Every cell has statistics of its own.
-        images = reshaped(images, (batch, math.prod(x.shape[1:])))
-    elif len(x.shape) not in (2, 4):
-        images = reshaped(images, (*x.shape[:2], math.prod(x.shape[2:]), 1))
-    reported = _statistics(images, mean, variance, momentum) if any(wanted[1:]) else []
-    running = [each.tensor.data.reshaped((each.tensor.size(),)) for each in (mean, variance)]
-    operator = _normalization(running[0], running[1], momentum, epsilon, frozen)
-    vectors = (reshaped(each.tensor, (each.tensor.size(),)) for each in (scale, bias))
-    return [x.shaped(x.shape, operator(images, *vectors)[0]), *reported]
-
-
-def _normalization(
-    mean: Raw, variance: Raw, momentum: float, epsilon: float, frozen: bool
-) -> BatchNorm:
-    """ONNX's momentum is the weight of the old statistics, and ours that of the batch's."""
-    is_usual = np.float32(epsilon) == np.float32(EPSILON)
-    if frozen and autograd.training:
-        return HeldBatchNorm(
-            mean, variance if is_usual else combine("add", variance, epsilon - EPSILON)
-        )
-    if is_usual:
-        return BatchNorm(mean, variance, 1 - momentum)
-    return BatchNormWithEpsilon(mean, variance, 1 - momentum, epsilon)
-
-
-def _statistics(x: Tensor, mean: Value, variance: Value, momentum: float) -> list[Value]:
-    """The further outputs: the next running statistics, then those of the batch."""
-    if not autograd.training:
-        return [each.with_tensor(each.tensor.clone()) for each in (mean, variance) * 2]
-    moments = [Tensor(data=each) for each in x.data.backend.channel_moments(x.data)]
-    batch = [old.shaped(old.shape, new) for old, new in zip((mean, variance), moments, strict=True)]
-    running = [
-        old.with_tensor(old.tensor * momentum + new.tensor * (1 - momentum))
-        for old, new in zip((mean, variance), batch, strict=True)
-    ]
-    return running + batch
+@imports("LogSoftmax")
+def log_softmax(x: Value, *, axis: int, opset: int) -> Value:
+    axis = axis_in(len(x.shape), axis)
+    if opset < 13 and axis < len(x.shape) - 1:
+        return x.shaped(x.shape, LogSoftmax()(autograd.flatten(x.tensor, axis))[0])
+    return _along(lambda y: LogSoftmax()(y)[0], x, axis)

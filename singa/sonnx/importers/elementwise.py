@@ -8,7 +8,7 @@ from onnx import TensorProto
 
 from singa import autograd
 from singa.sonnx.importers.registry import Numbers, Wanted, imports
-from singa.sonnx.operators import Select, WrapAround
+from singa.sonnx.operators import Mod, Select, WrapAround
 from singa.sonnx.values import BOOL, NUMPY_TYPE_OF, DType, Value, constant_tensor, type_name
 from singa.tensor import Tensor, float16
 
@@ -30,6 +30,8 @@ _ARITHMETIC: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 _PREDICATES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "And": autograd._and, "Equal": autograd.equal, "Greater": autograd.greater,
     "Less": autograd.less, "Or": autograd._or, "Xor": autograd._xor,
+    "GreaterOrEqual": lambda a, b: autograd._or(autograd.greater(a, b), autograd.equal(a, b)),
+    "LessOrEqual": lambda a, b: autograd._or(autograd.less(a, b), autograd.equal(a, b)),
 }  # fmt: skip
 _VARIADIC: dict[str, Callable[..., Tensor]] = {
     "Max": autograd.max, "Mean": autograd.mean, "Min": autograd.min, "Sum": autograd.sum,
@@ -103,6 +105,26 @@ def leaky_relu(x: Value, *, alpha: float) -> Value:
 @imports("HardSigmoid")
 def hard_sigmoid(x: Value, *, alpha: float, beta: float) -> Value:
     return x.with_tensor(autograd.hardsigmoid(x.tensor, alpha, beta))
+
+
+@imports("HardSwish")
+def hard_swish(x: Value) -> Value:
+    return x.with_tensor(autograd.mul(x.tensor, autograd.hardsigmoid(x.tensor, 1 / 6, 0.5)))
+
+
+@imports("Gelu", approximate=("none", "tanh"))
+def gelu(x: Value, *, approximate: str) -> Value:
+    return x.with_tensor(autograd.gelu(x.tensor, approximate))
+
+
+@imports("IsNaN")
+def is_nan(x: Value) -> Value:
+    return _broadcast(autograd._not(autograd.equal(x.tensor, x.tensor)), BOOL, x)
+
+
+@imports("Mod")
+def mod(a: Value, b: Value, *, fmod: int) -> Value:
+    return _broadcast(Mod(bool(fmod))(a.tensor, b.tensor)[0], a.dtype, a, b)
 
 
 @imports("PRelu")

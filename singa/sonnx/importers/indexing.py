@@ -9,7 +9,7 @@ from singa import autograd
 from singa.errors import ArgumentError
 from singa.ops import checks
 from singa.sonnx.importers.registry import Numbers, axes_in, axis_in, imports, integers
-from singa.sonnx.operators import Select, Take
+from singa.sonnx.operators import Select, Take, Trilu
 from singa.sonnx.values import INT64, Array, Value, constant_tensor, reshaped
 from singa.tensor import Tensor, int32
 
@@ -141,3 +141,10 @@ def one_hot(indices: Value, *, depth: Array, values: Array, axis: int) -> Value:
     axis, classes = axis_in(len(indices.shape) + 1, axis), int(depth.item())
     encoded = Value.of(autograd.onehot(axis, indices.tensor, classes, values), values.dtype)
     return encoded.shaped((*indices.shape[:axis], classes, *indices.shape[axis:]))
+
+
+@imports("Trilu")
+def trilu(x: Value, *, upper: int, k: Numbers = 0) -> Value:
+    axis_in(len(x.shape), -2)
+    (diagonal,) = integers("k", k)
+    return x.with_tensor(Trilu(diagonal, bool(upper))(x.tensor)[0])

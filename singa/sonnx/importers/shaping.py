@@ -109,3 +109,10 @@ def shape_of(x: Value, *, start: int = 0, end: int | None = None) -> Array:
 def constant_of_shape(*, input: Numbers, value: TensorProto | None = None) -> Array:
     filling = np.zeros((), np.float32) if value is None else array_of(value).reshape(())
     return np.full(checks.counts("its settings", "shape", input), filling)
+
+
+@imports("Range")
+def range_(*, start: Array, limit: Array, delta: Array) -> Array:
+    first, end, step = start.item(), limit.item(), delta.item()
+    count = -((first - end) // step) if isinstance(step, int) else math.ceil((end - first) / step)
+    return np.asarray(first + np.arange(max(count, 0)) * step, start.dtype)

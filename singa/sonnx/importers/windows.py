@@ -137,6 +137,80 @@ def _convolve(x: Tensor, w: Tensor, bias: list[Tensor], axes: list[_Axis], group
     return autograd.transpose(reshaped(y, (batch, first.steps, *y.shape[1:])), swap)
 
 
+@imports("ConvTranspose", auto_pad=_PAD_MODES)
+def conv_transpose(
+    x: Value,
+    w: Value,
+    b: Value | None = None,
+    *,
+    auto_pad: str,
+    group: int,
+    kernel_shape: Numbers = None,
+    strides: Numbers = None,
+    dilations: Numbers = None,
+    pads: Numbers = None,
+    output_padding: Numbers = None,
+    output_shape: Numbers = None,
+) -> Value:
+    rank, kernel = len(x.shape) - 2, w.shape[2:]
+    strides, dilations = strides or [1] * rank, dilations or [1] * rank
+    pads = pads if pads and auto_pad != "VALID" else [0] * 2 * rank
+    extras, lengths = output_padding or [0] * rank, (output_shape or [None] * rank)[-rank:]
+    counts = {*map(len, (kernel, strides, dilations, extras, lengths)), len(pads) / 2}
+    is_sound = rank > 0 and counts == {rank} and tuple(kernel_shape or kernel) == kernel
+    if not is_sound or min(group, *strides, *dilations) < 1 or min(*pads, *extras) < 0:
+        raise ArgumentError(
+            f"the kernel {kernel_shape or kernel}, strides {strides}, dilations {dilations}, pads"
+            f" {pads}, output_padding {extras} and group={group} do not suit those shapes"
+        )
+    axes = []
+    for i, steps in enumerate(x.shape[2:]):
+        full = (steps - 1) * strides[i] + (kernel[i] - 1) * dilations[i] + 1
+        length, before = lengths[i], pads[i]
+        if length is None and not auto_pad.startswith("SAME"):
+            length = full + extras[i] - before - pads[rank + i]
+        else:
+            length = steps * strides[i] if length is None else length
+            total = max(full + extras[i] - length, 0)
+            before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+        if length < 1:
+            raise ArgumentError(f"the pads {pads} leave nothing of the result")
+        after = full - before - length
+        axes.append(_Axis(length, kernel[i], strides[i], dilations[i], before, after, steps))
+    return x.with_tensor(_spread(x.tensor, w.tensor, b and b.tensor, axes, group))
+
+
+def _spread(x: Tensor, w: Tensor, bias: Tensor | None, axes: list[_Axis], group: int) -> Tensor:
+    """The transpose of a convolution with those axes. A negative `after` lengthens the result."""
+    if len(axes) == 1:
+        x, w = autograd.unsqueeze(x, 2), autograd.unsqueeze(w, 2)
+        return autograd.squeeze(_spread(x, w, bias, [_Axis(1, 1), *axes], group), 2)
+    if len(axes) == 2 and all(-each.after < each.stride for each in axes):
+        return autograd.conv_transpose2d(
+            x, w, bias,
+            stride=[each.stride for each in axes],
+            padding=[side for each in axes for side in (each.before, max(each.after, 0))],
+            output_padding=[max(-each.after, 0) for each in axes],
+            dilation=[each.dilation for each in axes],
+            group=group,
+        )  # fmt: skip
+    # It is also a convolution, with the kernel reversed, of the input with zeros between its cells.
+    plain = []
+    for position, axis in enumerate(axes, 2):
+        extent = (axis.kernel - 1) * axis.dilation + 1
+        cells = np.arange(axis.length + extent - 1) + axis.before - extent + 1
+        steps, rest = np.divmod(cells, axis.stride)
+        sources = np.where((rest == 0) & (steps >= 0) & (steps < axis.steps), steps, axis.steps)
+        with_zero = _padded(x, position, _Axis(axis.steps, 1, after=1), 0)
+        x = autograd.gather(with_zero, position, sources)
+        w = autograd.gather(w, position, np.arange(axis.kernel)[::-1])
+        plain.append(_Axis(len(cells), axis.kernel, 1, axis.dilation, steps=axis.length))
+    inputs, outputs, *kernel = w.shape
+    w = reshaped(w, (group, inputs // group, outputs, math.prod(kernel)))
+    w = reshaped(autograd.transpose(w, (0, 2, 1, 3)), (group * outputs, inputs // group, *kernel))
+    return _convolve(x, w, [bias] if bias else [], plain, group)
+
+
 def _suits_the_kernels(axes: list[_Axis]) -> bool:
     return len(axes) == 2 and all(
         each.dilation == 1 and max(each.before, each.reach) < each.kernel for each in axes
