@@ -25,6 +25,7 @@ TARGETS = (
         "ResNet-50, peak allocated memory", "step-resnet50", "singa eager", "torch tuned", 1.0, True
     ),
     Target("DistOpt with NCCL on one rank", "step-resnet50", "singa nccl", "singa graph", 1.03),
+    Target("GPT-2 124M, batch 8, bfloat16", "step-gpt2", "singa graph", "torch compile", 1.0),
 )
 HEADINGS = "Workload", "Ours", "Against", "Ratio", "Target", "Result"
 

@@ -21,6 +21,7 @@ PARTS = {
     "tests": "the GPU and NCCL tests",
     "mnist": "real MNIST to 98% on two NCCL ranks, in both ways (needs --data)",
     "bfloat16": "ResNet-50 in bfloat16, at batches 32 and 256, beside PyTorch",
+    "gpt": "GPT-2 124M in bfloat16, beside torch.compile",
     "kernels": "each hot kernel against the floor that memory sets",
     "cifar10": "cifar10_multiprocess.py for as many epochs as fit (needs --data)",
 }
@@ -120,6 +121,7 @@ def fixed_tasks(data: Path | None, scratch: Path, contender_seconds: int) -> lis
     step = partial(_step, scratch, contender_seconds)
     sample = machine.ROOT / "singa/datasets/mnist_sample"
     bfloat16 = "resnet50 --precision bf16 --ours graph --modes compile"
+    gpt2 = "gpt --layers 12 --width 768 --heads 12 --length 1024 --vocabulary 50304 --steps 10"
     return [
         Task("start", "doctor", [_PYTHON, "-m", "singa", "doctor"], 150, _doctor),
         *_mnist("start", "demo", sample, 120, target=0.9, images=5000),
@@ -128,6 +130,7 @@ def fixed_tasks(data: Path | None, scratch: Path, contender_seconds: int) -> lis
         *_mnist("mnist", "mnist", data, 250, target=0.98, images=60000),
         step("bfloat16", "step-bf16-32", bfloat16),
         step("bfloat16", "step-bf16-256", f"{bfloat16} --batch 256 --steps 10"),
+        step("gpt", "step-gpt2", f"{gpt2} --precision bf16 --ours graph --modes compile"),
         *(_kernels(precision) for precision in ("tf32", "bf16")),
         _cifar10(data),
     ]

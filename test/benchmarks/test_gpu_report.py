@@ -45,7 +45,7 @@ def test_it_ends_despite_a_contender_that_crashes_or_hangs(tmp_path):
 
     page, log = ((tmp_path / "out" / name).read_text() for name in ("report.md", "log.txt"))
     assert "made over the null driver, not on a GPU" in page
-    assert page.count("Not measured (this is the null driver)") == 8
+    assert page.count("Not measured (this is the null driver)") == 9
     assert "singa graph / " not in log and "not a GPU's times" in log
 
 
@@ -129,6 +129,7 @@ def test_every_target_gets_its_ratio_or_the_reason_for_none():
         ("2.000", "≤ 2.00", "Met"),
         ("0.250", "≤ 1.00", "Met"),
         ("1.100", "≤ 1.03", "**Missed**"),
+        ("", "≤ 1.00", "Not measured (step-gpt2: not run)"),
     ]
     assert not any(row[3] for row in targets.rows(results, "the null driver"))
 
