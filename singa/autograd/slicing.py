@@ -65,7 +65,9 @@ class Split(Builtin):
         if len(dys) != self.num_output:
             raise ArgumentError(f"split: {len(dys)} gradients for {self.num_output} outputs")
         parts = [self.checked(dy, index) for index, dy in enumerate(dys)]
-        return indexing.concatenate(self.what, parts, self.axis)
+        if self.requests is None:  # A program has called this.
+            return indexing.concatenate(self.what, parts, self.axis)
+        return parts[0].backend.join_gradients(parts, self.axis % len(parts[0].dims))
 
 
 class Slice(Builtin):

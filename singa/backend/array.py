@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from singa._core.recipes import Affine, Flow
+from singa._core.recipes import Affine, Columns, Flow
 from singa._core.storage import Storage
 from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import (
@@ -78,7 +78,7 @@ class ArrayBackend(ABC):
 
     result = result_for
 
-    def follow(self, recipe: Affine | Flow) -> Raw:
+    def follow(self, recipe: Affine | Flow | Columns) -> Raw:
         """The values of a deferred tensor, in new memory."""
         raise NotImplementedError(f"{type(self).__name__} defers nothing")
 
@@ -152,6 +152,10 @@ class ArrayBackend(ABC):
             joined[start : (start := start + part.dims[axis])] = part.read().swapaxes(0, axis)
         return y
 
+    def join_gradients(self, parts: Sequence[Raw], axis: int) -> Raw:
+        """`concatenate`, but the result may share memory, since nothing writes to a gradient."""
+        return self.concatenate(parts, axis)
+
     def take(self, x: Raw, indices: Raw, axis: int) -> Raw:
         return self._adopt(x.read().take(indices.read(), axis=axis), x.dtype)
 
@@ -170,8 +174,8 @@ class ArrayBackend(ABC):
         rows.copy_from_array(values)
         return rows
 
-    def embedding_grad(self, dy: Raw, rows: Raw, table: Shape, out: Raw | None = None) -> Raw:
-        return self.take_grad(dy, rows, 0, table)
+    def embedding_grad(self, dy: Raw, indices: Raw, table: Shape, out: Raw | None = None) -> Raw:
+        return self.take_grad(dy, indices, 0, table)
 
     def put(self, x: Raw, positions: Raw, values: Raw | None) -> Raw:
         """A copy of x with a vector of values, or zeros, at these row-major positions."""
@@ -465,8 +469,9 @@ class ArrayBackend(ABC):
 
         `bias` is float32 of four axes, broadcasts to the scores, and is -inf where a key is hidden.
         """
+        arrays = self._floats(q), self._floats(k), self._floats(v), bias and bias.read()
         with np.errstate(all="ignore"):
-            y = attention.forward(self.xp, *map(self._floats, (q, k, v)), bias and bias.read(), how)
+            y = attention.forward(self.xp, *arrays, how)
         return self._adopt(y, q.dtype, heads_inside(y.shape)), None
 
     def attention_grad(
@@ -474,9 +479,10 @@ class ArrayBackend(ABC):
         how: Attending, bias_learns: bool = False,
     ) -> tuple[Raw, Raw, Raw, Raw | None]:  # fmt: skip
         """dq, dk, dv, and dbias if it learns. This version needs neither y nor the statistics."""
+        arrays = self._floats(q), self._floats(k), self._floats(v), bias and bias.read()
         with np.errstate(all="ignore"):
             *gradients, dbias = attention.backward(
-                self.xp, *map(self._floats, (dy, q, k, v)), bias and bias.read(), how, bias_learns
+                self.xp, self._floats(dy), *arrays, how, bias_learns
             )
         dq, dk, dv = (self._adopt(each, q.dtype, heads_inside(each.shape)) for each in gradients)
         return dq, dk, dv, self._adopt(dbias, kFloat32) if bias_learns else None

@@ -4,12 +4,15 @@ An operation that another usually follows returns a deferred tensor, whose recip
 extends. Forward that is an `Affine`: batch norm or a bias, then a residual, then ReLU. Backward it
 is a `Flow`: the sum of two gradients, then ReLU's mask, which batch norm or the bias takes in. The
 gate computes a recipe when its tensor is used in any other way, or before an input is overwritten.
+
+A device's activations and layer norm may take in a bias and a residual too, which they find with
+`recipes.biased_rows`. If its attention reads `Columns` in place, it defers splitting heads too.
 """
 
 from functools import cached_property
 
 from singa._core import recipes
-from singa._core.recipes import Affine, Flow, Norm
+from singa._core.recipes import Affine, Columns, Flow, Norm
 from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import tunable
 from singa._runtime import environment
@@ -68,7 +71,10 @@ class Fusion(ArrayBackend):
             return super().channel_sum(x, out)
         return self.flow_sum(x, out)
 
-    def follow(self, recipe: Affine | Flow) -> Raw:
+    def follow(self, recipe: Affine | Flow | Columns) -> Raw:
+        if isinstance(recipe, Columns):
+            columns = slice(recipe.start, recipe.start + recipe.dims[1])
+            return super().cut(recipe.matrix, (slice(None), columns))
         return self.affine(recipe) if isinstance(recipe, Affine) else self.flow(recipe)
 
     # The kernels. Each result is channels-last, in memory of its own.

@@ -68,8 +68,11 @@ class MultiHeadAttention(BuiltIn):
         context = x if context is None else context
         self._channels(x, 3)
         self._channels(context, 3)
-        if x.shape[2] != self.query.in_features:
-            raise ArgumentError(f"MultiHeadAttention: the input {x.shape} is not {self.width} wide")
+        for each in x, context:
+            if each.shape[2] != self.query.in_features:
+                raise ArgumentError(
+                    f"MultiHeadAttention: the input {each.shape} is not {self.width} wide"
+                )
         q = self._split_heads(self.query(x))
         k, v = self._split_heads(self.key(context)), self._split_heads(self.value(context))
         if self.rotary_base is not None:

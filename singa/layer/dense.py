@@ -141,6 +141,10 @@ class Embedding(Weighted):
     def _is_too_late(self, name: str, value: Any) -> bool:
         return super()._is_too_late(name, value) and not is_undrawn(self.W)
 
+    @property
+    def _is_unused(self) -> bool:
+        return not self._initialized
+
     def initialize(self, x: Tensor) -> None:
         """Programs call this on every step, so the table is drawn only once."""
         if not isinstance(x, Tensor):

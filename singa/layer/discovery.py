@@ -74,7 +74,11 @@ class Holdings(NamedTuple):
         """What a file may lack, since the first release did not look for it."""
         unusual = {link.path for link in self.links if link.by_unusual_key}
         late = [held for held in self.states if held.path in unusual]
-        return {held.tensor for held in (*self.buffers, *late)}
+        return {held.tensor for held in (*self.buffers, *late)} | self.unused_tables()
+
+    def unused_tables(self) -> set[Tensor]:
+        """Those of embeddings that were never called, which the first release had not made yet."""
+        return {held.tensor for held in self.states if getattr(held.owner, "_is_unused", False)}
 
 
 def walk(root: object, follows: Follows | None = None) -> Iterator[Link]:

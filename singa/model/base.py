@@ -166,6 +166,8 @@ class Model(Layer):
         # SINGA and the first release stored only the declared names.
         is_old = saved.keys().isdisjoint(states.keys() - declared)
         due = [name for name in missing if name in declared or not (is_old or name in auxiliary)]
+        tables = within(self).unused_tables() if due else set()
+        due = [name for name in due if states[name] not in tables]
         if due and strict:
             raise DataError(f"{problem}: it has no {due[0]}; strict=False loads the other layers")
         try:

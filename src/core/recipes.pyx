@@ -47,6 +47,60 @@ cdef class Flow:
         self.dims, self.first, self.second, self.gate = first.dims, first, second, gate
 
 
+@cython.no_gc
+cdef class Columns:
+    """The recipe of `width` neighbouring columns of a row-major matrix."""
+
+    def __cinit__(self, Tensor matrix not None, Py_ssize_t start, Py_ssize_t width):
+        self.dims, self.matrix, self.start = (matrix.dims[0], width), matrix, start
+
+    cdef tuple strides_of(self, Tensor view):
+        """Those by which a view of the deferred tensor steps through the matrix, or None."""
+        cdef Py_ssize_t width = self.dims[1], row = self.matrix.dims[1]
+        reach = sum([(n - 1) * step for n, step in zip(view.dims, view.strides) if step % width])
+        if reach >= width or not view.is_whole():
+            return None
+        return tuple([step if step % width else step // width * row for step in view.strides])
+
+
+cpdef Affine biased_rows(Tensor x):
+    """x's recipe, if that adds a bias along its last axis, and perhaps a residual."""
+    recipe = x.storage.recipe
+    if type(recipe) is not Affine or not (x.is_whole() and x.is_row_major()):
+        return None
+    cdef Affine affine = recipe
+    if affine.norm is not None or affine.relu or affine.dims[1:] != x.dims[-1:]:
+        return None
+    return affine
+
+
+def defer_columns(Tensor x not None, Py_ssize_t start, Py_ssize_t stop):
+    """That part of x's last axis."""
+    if not (defers(x) and x.is_row_major() and start < stop):
+        return None
+    cdef Columns recipe = Columns((<Tensor>x.as_rows()).handle(), start, stop - start)
+    return deferred(recipe, (recipe.matrix,)).reshaped(x.dims[:-1] + (stop - start,))
+
+
+def joined_columns(parts):
+    """The matrix itself, if these are its deferred columns, all of them and in order."""
+    cdef Tensor part, matrix = None
+    cdef Py_ssize_t start = 0
+    for part in parts:
+        recipe = part.storage.recipe
+        if type(recipe) is not Columns or not (part.is_whole() and part.is_row_major()):
+            return None
+        matrix = matrix or recipe.matrix
+        if (
+            recipe.matrix.storage is not matrix.storage
+            or (recipe.matrix.offset, recipe.matrix.dims) != (matrix.offset, matrix.dims)
+            or (recipe.start, recipe.dims[1:]) != (start, part.dims[-1:])
+        ):
+            return None
+        start += recipe.dims[1]
+    return matrix.reshaped(part.dims[:-1] + (start,)) if start == matrix.dims[1] else None
+
+
 def defer_affine(Tensor x not None, Norm norm, Tensor bias not None):
     if not (defers(x) and is_tunable(bias)):
         return None
@@ -58,6 +112,11 @@ def defer_affine(Tensor x not None, Norm norm, Tensor bias not None):
 
 def defer_residual(Tensor branch not None, Tensor residual not None):
     """Their sum, if the branch is a recipe that can take it in."""
+    if len(branch.dims) > 2 and biased_rows(branch) is not None:
+        if residual.dims != branch.dims or not residual.is_row_major():
+            return None
+        total = defer_residual(branch.as_rows(), residual.as_rows())
+        return total and total.reshaped(branch.dims)
     recipe = branch.own_recipe()
     if type(recipe) is not Affine or not alike(branch, residual):
         return None
@@ -119,9 +178,11 @@ cdef Tensor deferred_flow(Flow recipe):
 
 
 cdef Tensor deferred(recipe, tuple inputs):
-    """`inputs` are the tensors that it reads, or None. The first has the result's shape."""
-    cdef Tensor first = inputs[0], source
-    cdef Storage storage = unallocated(first.storage.backend, 4 * first.size)
+    """`inputs` are the tensors that it reads, or None. The first is a tensor."""
+    cdef tuple dims = recipe.dims
+    cdef Tensor first = inputs[0], source, result = over(None, dims, FLOAT32, channels_last(dims))
+    cdef Storage storage = unallocated(first.storage.backend, 4 * result.size)
+    result.storage = storage
     cdef bint watched = True
     storage.recipe = recipe
     for source in inputs:
@@ -131,4 +192,4 @@ cdef Tensor deferred(recipe, tuple inputs):
             watched = watched and not source.storage.exported
     if not watched:
         storage.compute()
-    return over(storage, first.dims, FLOAT32, channels_last(first.dims))
+    return result

@@ -6,7 +6,7 @@ The backend has checked shapes and layouts. No result depends on the number of t
 
 from cython.parallel cimport prange
 from libc.math cimport INFINITY, expf, logf
-from libc.stdint cimport int32_t, uint16_t, uint32_t
+from libc.stdint cimport uint16_t, uint32_t
 from libc.string cimport memcpy, memset
 
 from singa._core.memory cimport HostBlock
@@ -188,15 +188,14 @@ def channel_sum(Tensor x, Tensor total, int threads, Tensor gate=None, Tensor ma
 
 
 cdef float cross_entropy_row(
-    const float* x, const float* dense, int32_t label, float* dx, Py_ssize_t classes, float scale
+    const float* x, const float* dense, float* dx, Py_ssize_t classes, float scale
 ) noexcept nogil:
     cdef Py_ssize_t c
     cdef float top = -INFINITY, share, surprise, loss = 0
-    cdef double total = 0, mass = 0 if dense else 1
+    cdef double total = 0, mass = 0
     for c in range(classes):
         top = max(top, x[c])
-        if dense:
-            mass += dense[c]
+        mass += dense[c]
     for c in range(classes):
         dx[c] = expf(x[c] - top)
         total += dx[c]
@@ -205,7 +204,7 @@ cdef float cross_entropy_row(
         if mass == 0:
             dx[c] = 0
             continue
-        share = <float>(dense[c] / mass) if dense else <float>(c == label)
+        share = <float>(dense[c] / mass)
         dx[c] = (dx[c] / <float>total - share) * scale
         if share != 0:
             surprise = log_total - (x[c] - top)
@@ -213,11 +212,10 @@ cdef float cross_entropy_row(
     return loss
 
 
-def softmax_cross_entropy(Tensor x, Tensor labels, Tensor dense, Tensor dx, int threads):
-    """The mean loss, given int32 `labels` in range or else float32 `dense` targets."""
+def softmax_cross_entropy(Tensor x, Tensor dense, Tensor dx, int threads):
+    """The mean loss, given float32 targets of x's shape. Those for labels are in rows.pyx."""
     cdef const float* logits = <float*>x.read_pointer()
-    cdef const int32_t* label = NULL if labels is None else <int32_t*>labels.read_pointer()
-    cdef const float* target = NULL if dense is None else <float*>dense.read_pointer()
+    cdef const float* target = <float*>dense.read_pointer()
     cdef float* gradient = <float*>dx.write_pointer()
     cdef Py_ssize_t row, rows = x.dims[0], classes = x.dims[1]
     cdef HostBlock scratch = HostBlock(rows * sizeof(float))
@@ -226,8 +224,7 @@ def softmax_cross_entropy(Tensor x, Tensor labels, Tensor dense, Tensor dx, int 
     for row in prange(rows, nogil=True, num_threads=team(threads, x.size)):
         losses[row] = cross_entropy_row(
             logits + row * classes,
-            target + row * classes if target else NULL,
-            label[row] if label else -1,
+            target + row * classes,
             gradient + row * classes,
             classes,
             <float>(1.0 / rows),

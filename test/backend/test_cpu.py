@@ -11,6 +11,7 @@ from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import combine
 from singa._runtime import cores
 from singa.backend.cpu import backend as cpu
+from singa.backend.cpu import products
 from singa.backend.cpu.backend import NumpyBackend
 from singa.backend.settings import Window
 
@@ -124,7 +125,7 @@ def test_per_channel_and_relu(dims, order):
 def test_matmul(sizes, left, right, small):
     a, b = normal(*sizes[:2]), normal(*sizes[1:], seed=1)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cpu, "_SMALL_PRODUCT", small)
+        patch.setattr(products, "SMALL_PRODUCT", small)
         product = TUNED.backend.matmul(raw(a, TUNED, left), raw(b, TUNED, right))
     assert_close(product.to_array(), a.astype(np.float64) @ b)
 
@@ -164,6 +165,7 @@ def test_only_large_products_wake_other_threads(monkeypatch, side, teams):
     monkeypatch.setattr(cpu, "has_dnnl", lambda: True)
     for name in "matmul", "convolve_by_pixel":
         monkeypatch.setattr(cpu.dnnl, name, lambda *arguments: seen.append(arguments[-1]))
+    monkeypatch.setattr(cpu.products, "multiply", lambda *arguments: seen.append(arguments[-1]))
     matrix, image = normal(side, side), normal(side, side, 1, 1)
     call(TUNED, "matmul", matrix, matrix)
     call(TUNED, "conv2d", image, image, None, Window((1, 1)))

@@ -16,3 +16,11 @@ cdef class Affine:
 cdef class Flow:
     cdef readonly tuple dims
     cdef readonly Tensor first, second, gate
+
+
+cdef class Columns:
+    cdef readonly tuple dims
+    cdef readonly Tensor matrix
+    cdef readonly Py_ssize_t start
+
+    cdef tuple strides_of(self, Tensor view)

@@ -7,6 +7,7 @@ import os
 import platform
 import sys
 import warnings
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache, cached_property
 from typing import Any
@@ -14,22 +15,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from singa._core import batchnorm, dnnl, loops, pooling
+from singa._core import batchnorm, dnnl, loops, pooling, products, recipes
 from singa._core.memory import HostBlock
 from singa._core.recipes import Affine, Norm
 from singa._core.tensor import Tensor as Raw
-from singa._core.tensor import kFloat32, kInt, tunable
+from singa._core.tensor import empty, kFloat32, kInt, tunable
 from singa._runtime.cores import threads
 from singa.backend.array import ArrayBackend
-from singa.backend.cpu.convolution import convolve, team
+from singa.backend.cpu.convolution import convolve
+from singa.backend.cpu.products import SMALL_PRODUCT, multiply_batches, multiply_matrices
+from singa.backend.cpu.transformer import CpuTransformer
 from singa.backend.cpu.updates import CpuUpdates
 from singa.backend.fusion import Fusion
-from singa.backend.settings import OutPair, Shape, Window
+from singa.backend.settings import OutPair, Shape, Weighing, Window
 from singa.errors import DeviceError
-
-_SMALL_PRODUCT = 1 << 18
-"""Programs expect NumPy's rounding, and below this its BLAS sums in another order than oneDNN.
-Products with a transposed factor, as in a backward pass, stay with oneDNN, which starts sooner."""
 
 
 @cache
@@ -94,7 +93,13 @@ def _in_step(target: Raw, source: Raw) -> bool:
     )
 
 
-class UnfusedCpuBackend(NumpyBackend):
+def _or_number(x: Raw, other: Raw, dims: Shape) -> Raw | float:
+    """`record()` turns a number into a tensor, and the loops do not broadcast."""
+    is_number = x.size == 1 < other.size and other.dims == dims and tunable(x, other)
+    return x.read().item() if is_number else x
+
+
+class UnfusedCpuBackend(CpuTransformer, NumpyBackend):
     @cached_property
     def updates(self) -> CpuUpdates:
         return CpuUpdates(self)
@@ -114,6 +119,9 @@ class UnfusedCpuBackend(NumpyBackend):
     def binary(
         self, name: str, left: Raw | float, right: Raw | float, dims: Shape, out: Raw | None
     ) -> Raw:
+        if name in loops.ARITHMETIC and isinstance(left, Raw) and isinstance(right, Raw):
+            operands = _or_number(left, right, dims), _or_number(right, left, dims)
+            left, right = operands
         tensors = [each for each in (left, right) if isinstance(each, Raw)]
         if name in loops.ARITHMETIC and tunable(out, *tensors) and tensors[0].dims == dims:
             out = out or tensors[0].empty_like()
@@ -137,15 +145,28 @@ class UnfusedCpuBackend(NumpyBackend):
         return dx
 
     def matmul(self, a: Raw, b: Raw, out: Raw | None = None) -> Raw:
-        if not (len(a.dims) == len(b.dims) == 2 and tunable(a, b) and has_dnnl()):
-            return super().matmul(a, b, out)
-        out = self.result((a.dims[0], b.dims[1]), out=out)
-        multiplications = out.size * a.dims[1]
-        if multiplications < _SMALL_PRODUCT and a.strides[1] == b.strides[1] == 1:
-            with np.errstate(all="ignore"):
-                np.matmul(a.read(), b.read(), out=out.write())
-        else:
-            dnnl.matmul(a, b, out, team(multiplications))
+        if tunable(a, b) and len(a.dims) == len(b.dims) == 2 and has_dnnl():
+            out = self.result((a.dims[0], b.dims[1]), out=out)
+            multiply_matrices(a, b, out)
+            return out
+        return self._large_product(a, b) or super().matmul(a, b, out)
+
+    def full_precision_matmul(self, a: Raw, b: Raw) -> Raw:
+        return self._large_product(a, b) or super().full_precision_matmul(a, b)
+
+    def _large_product(self, a: Raw, b: Raw) -> Raw | None:
+        """NumPy's would wake the threads of its BLAS, which then spin on the cores of ours."""
+        if not tunable(a, b) or min(len(a.dims), len(b.dims)) < 2:
+            return None
+        if a.dims[-2] * a.dims[-1] * b.dims[-1] < SMALL_PRODUCT and max(a.size, b.size) < 1 << 16:
+            return None
+        dims = (*np.broadcast_shapes(a.dims[:-2], b.dims[:-2]), a.dims[-2], b.dims[-1])
+        if len(b.dims) == 2 and has_dnnl():
+            return self.matmul(a.as_rows(), b).reshaped(dims)
+        if not products.VECTOR_WIDTHS:
+            return None
+        out = empty(self, dims, kFloat32)
+        multiply_batches(a, b, out)
         return out
 
     def add_bias(self, x: Raw, bias: Raw) -> Raw:
@@ -258,18 +279,27 @@ class UnfusedCpuBackend(NumpyBackend):
     def softmax_cross_entropy(self, x: Raw, target: Raw) -> tuple[Raw, Raw]:
         if not tunable(x):
             return super().softmax_cross_entropy(x, target)
-        labels = dense = None
         if target.size == x.dims[0]:
-            self.check_labels(target.read(), x.dims[1])
-            labels = target.AsType(kInt)
-        else:
-            dense = target.AsType(kFloat32).as_row_major()
+            return self.weighted_softmax_cross_entropy(x, target, Weighing())
+        dense = target.AsType(kFloat32).as_row_major()
         loss, dx = self.result((1,)), self.result(x.dims)
-        self.fill(loss, loops.softmax_cross_entropy(x.as_row_major(), labels, dense, dx, threads()))
+        self.fill(loss, loops.softmax_cross_entropy(x.as_row_major(), dense, dx, threads()))
         return loss, dx
 
 
 class CpuBackend(Fusion, UnfusedCpuBackend):
+    def cut(self, x: Raw, region: tuple[slice, ...]) -> Raw:
+        """A part of the last axis of a batch of sequences may be heads for attention."""
+        if len(x.dims) == len(region) == 3:
+            *leading, last = (range(n)[each] for n, each in zip(x.dims, region, strict=True))
+            if leading == [range(n) for n in x.dims[:2]] and last.step == 1:
+                return recipes.defer_columns(x, last.start, last.stop) or super().cut(x, region)
+        return super().cut(x, region)
+
+    def join_gradients(self, parts: Sequence[Raw], axis: int) -> Raw:
+        joined = recipes.joined_columns(parts) if axis == len(parts[0].dims) - 1 else None
+        return joined or super().join_gradients(parts, axis)
+
     def affine(self, recipe: Affine) -> Raw:
         y = self.result(recipe.dims)
         y.storage.signs = batchnorm.affine(recipe, y, threads())

@@ -1,0 +1,115 @@
+/* Matrix products on one thread, of factors with any strides.
+
+   The loops are in products_loops.h, compiled once for each instruction set. Every sum runs along
+   the depth in blocks of one length, so no result depends on the vector width or on which thread
+   has which part. */
+#pragma once
+#include <string.h>
+#include <sys/types.h>
+
+#include "singa/wide.h"
+
+/* Element (i, j) is at `values[i * row + j * column]`. */
+typedef struct {
+  float *values;
+  ssize_t row, column;
+} singa_matrix;
+
+#define SINGA_STRIP 16 /* Columns that fill whole vectors of either width. */
+
+/* A block of a stays in the second-level cache, and a panel of b in the first. */
+#define SINGA_BLOCK_DEPTH 384
+#define SINGA_BLOCK_ROWS 96
+#define SINGA_BLOCK_COLUMNS 1536
+#define SINGA_PRODUCT_SCRATCH (SINGA_BLOCK_DEPTH * (SINGA_BLOCK_ROWS + SINGA_BLOCK_COLUMNS))
+
+typedef struct {
+  /* c = a b, or c += a b, of factors that are in the cache. b and c have adjacent columns, in whole
+     strips. */
+  void (*multiply_tiles)(singa_matrix a, singa_matrix b, singa_matrix c, ssize_t rows,
+                         ssize_t columns, ssize_t depth, int adds);
+  /* c = a b, of any size. c has adjacent columns. */
+  void (*multiply)(singa_matrix a, singa_matrix b, singa_matrix c, ssize_t rows, ssize_t columns,
+                   ssize_t depth, float *scratch);
+} singa_products;
+
+SINGA_INLINE singa_matrix singa_from(singa_matrix m, ssize_t row, ssize_t column) {
+  m.values += row * m.row + column * m.column;
+  return m;
+}
+
+SINGA_INLINE singa_matrix singa_transposed(singa_matrix m) {
+  return (singa_matrix){m.values, m.column, m.row};
+}
+
+SINGA_INLINE ssize_t singa_min(ssize_t a, ssize_t b) { return a < b ? a : b; }
+
+#if defined(__x86_64__) && defined(__GNUC__)
+#include <immintrin.h>
+
+/* to = from * factor. */
+SINGA_INLINE void singa_copy_matrix(singa_matrix from, singa_matrix to, ssize_t rows,
+                                    ssize_t columns, float factor) {
+  if (to.column != 1) {
+    ssize_t count = rows;
+    from = singa_transposed(from), to = singa_transposed(to), rows = columns, columns = count;
+  }
+  ssize_t i = 0;
+  if (from.column == 1 && to.column == 1) {
+    for (; i < rows; i++) {
+      const float *restrict source = from.values + i * from.row;
+      float *restrict target = to.values + i * to.row;
+      for (ssize_t j = 0; j < columns; j++) target[j] = source[j] * factor;
+    }
+  } else if (from.row == 1 && to.column == 1) {
+    for (; i + 4 <= rows; i += 4) {
+      ssize_t j = 0;
+      for (; j + 4 <= columns; j += 4) {
+        __m128 v[4];
+        for (int k = 0; k < 4; k++) v[k] = _mm_loadu_ps(singa_from(from, i, j + k).values) * factor;
+        _MM_TRANSPOSE4_PS(v[0], v[1], v[2], v[3]);
+        for (int k = 0; k < 4; k++) _mm_storeu_ps(singa_from(to, i + k, j).values, v[k]);
+      }
+      for (; j < columns; j++)
+        for (int k = 0; k < 4; k++)
+          *singa_from(to, i + k, j).values = *singa_from(from, i + k, j).values * factor;
+    }
+  }
+  for (; i < rows; i++)
+    for (ssize_t j = 0; j < columns; j++)
+      *singa_from(to, i, j).values = *singa_from(from, i, j).values * factor;
+}
+
+#define NAMED(name) singa_##name##_avx512
+#define TARGET __attribute__((target("avx512f")))
+#define INTRINSIC(name) _mm512_##name##_ps
+#define Vector __m512
+#define LANES 16
+#define VECTORS 4 /* Times 6 rows: the sums that a product holds in registers. */
+#include "singa/products_loops.h"
+
+#define NAMED(name) singa_##name##_avx2
+#define TARGET __attribute__((target("avx2,fma")))
+#define INTRINSIC(name) _mm256_##name##_ps
+#define Vector __m256
+#define LANES 8
+#define VECTORS 2
+#include "singa/products_loops.h"
+
+/* The loops for vectors of this many floats, or null if the CPU has none. */
+static const singa_products *singa_products_for(int lanes) {
+  if (lanes == 16 && __builtin_cpu_supports("avx512f")) return &singa_products_avx512;
+  if (lanes == 8 && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+    return &singa_products_avx2;
+  return 0;
+}
+#else
+SINGA_INLINE void singa_copy_matrix(singa_matrix from, singa_matrix to, ssize_t rows,
+                                    ssize_t columns, float factor) {
+  for (ssize_t i = 0; i < rows; i++)
+    for (ssize_t j = 0; j < columns; j++)
+      *singa_from(to, i, j).values = *singa_from(from, i, j).values * factor;
+}
+
+static const singa_products *singa_products_for(int lanes) { return 0; }
+#endif

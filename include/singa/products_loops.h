@@ -1,0 +1,119 @@
+/* The loops of products.h for one instruction set. */
+#define HELPER static inline __attribute__((always_inline)) TARGET
+#define UNROLLED _Pragma("GCC unroll 6")
+#define PANEL (VECTORS * LANES)
+
+/* Up to 6 rows of a few vectors. Both counts are constants, so that the sums are registers. */
+HELPER void NAMED(tile)(singa_matrix a, singa_matrix b, singa_matrix c, ssize_t depth, int adds,
+                        int rows, int vectors) {
+  Vector sums[6][VECTORS];
+  UNROLLED for (int i = 0; i < rows; i++) {
+    UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] = INTRINSIC(setzero)();
+    UNROLLED for (int j = 0; j < vectors * LANES; j += 16)
+      __builtin_prefetch(c.values + i * c.row + j, 1);
+  }
+  _Pragma("GCC unroll 4") for (ssize_t k = 0; k < depth; k++) {
+    Vector right[VECTORS];
+    UNROLLED for (int j = 0; j < vectors; j++) right[j] = INTRINSIC(loadu)(b.values + j * LANES);
+    UNROLLED for (int i = 0; i < rows; i++) {
+      Vector left = INTRINSIC(set1)(a.values[i * a.row]);
+      UNROLLED for (int j = 0; j < vectors; j++)
+        sums[i][j] = INTRINSIC(fmadd)(left, right[j], sums[i][j]);
+    }
+    a.values += a.column, b.values += b.row;
+  }
+  UNROLLED for (int i = 0; i < rows; i++)
+    UNROLLED for (int j = 0; j < vectors; j++) {
+      float *to = c.values + i * c.row + j * LANES;
+      if (adds) sums[i][j] += INTRINSIC(loadu)(to);
+      INTRINSIC(storeu)(to, sums[i][j]);
+    }
+}
+
+HELPER void NAMED(tiles_down)(singa_matrix a, singa_matrix b, singa_matrix c, ssize_t rows,
+                              ssize_t depth, int adds, int vectors) {
+  ssize_t i = 0;
+#define ROWS(count)                       \
+  for (; i + count <= rows; i += count) \
+  NAMED(tile)(singa_from(a, i, 0), b, singa_from(c, i, 0), depth, adds, count, vectors)
+  ROWS(6);
+  ROWS(4);
+  ROWS(2);
+  ROWS(1);
+#undef ROWS
+}
+
+static TARGET void NAMED(multiply_tiles)(singa_matrix a, singa_matrix b, singa_matrix c,
+                                         ssize_t rows, ssize_t columns, ssize_t depth, int adds) {
+  ssize_t j = 0;
+#define COLUMNS(vectors)                                       \
+  for (; j + vectors * LANES <= columns; j += vectors * LANES) \
+  NAMED(tiles_down)(a, singa_from(b, 0, j), singa_from(c, 0, j), rows, depth, adds, vectors)
+  COLUMNS(VECTORS);
+#if PANEL > SINGA_STRIP
+  COLUMNS(2);
+  COLUMNS(1);
+#endif
+#undef COLUMNS
+}
+
+/* In panels, one after another, whose last is filled up with zeros. */
+static TARGET void NAMED(pack_right)(singa_matrix b, ssize_t depth, ssize_t columns, float *to) {
+  ssize_t j = 0, whole = columns / PANEL * PANEL;
+  if (b.column == 1) {
+    for (ssize_t top = 0; top < depth; top += 8) /* A few long rows, which the CPU prefetches. */
+      for (j = 0; j < whole; j += PANEL)
+        for (ssize_t k = top; k < singa_min(top + 8, depth); k++)
+          memcpy(to + j * depth + k * PANEL, b.values + k * b.row + j, sizeof(float[PANEL]));
+  }
+  for (; j < columns; j += PANEL) {
+    singa_matrix panel = {to + j * depth, PANEL, 1};
+    if (j == whole) memset(panel.values, 0, depth * sizeof(float[PANEL]));
+    singa_copy_matrix(singa_from(b, 0, j), panel, depth, singa_min(PANEL, columns - j), 1);
+  }
+}
+
+/* A block of a times the packed panels of b. Its strides are constants. */
+HELPER void NAMED(multiply_block)(singa_matrix a, float *panels, singa_matrix c, ssize_t rows,
+                                  ssize_t columns, ssize_t depth, int adds) {
+  ssize_t j = 0;
+  for (; j + PANEL <= columns; j += PANEL) {
+    singa_matrix panel = {panels + j * depth, PANEL, 1};
+    NAMED(tiles_down)(a, panel, singa_from(c, 0, j), rows, depth, adds, VECTORS);
+  }
+  if (j == columns) return;
+  float sums[SINGA_BLOCK_ROWS * PANEL] = {0};
+  singa_matrix panel = {panels + j * depth, PANEL, 1}, edge = {sums, PANEL, 1};
+  if (adds) singa_copy_matrix(singa_from(c, 0, j), edge, rows, columns - j, 1);
+  NAMED(multiply_tiles)(a, panel, edge, rows, PANEL, depth, adds);
+  singa_copy_matrix(edge, singa_from(c, 0, j), rows, columns - j, 1);
+}
+
+static TARGET void NAMED(multiply)(singa_matrix a, singa_matrix b, singa_matrix c, ssize_t rows,
+                                   ssize_t columns, ssize_t depth, float *scratch) {
+  float *panels = scratch + SINGA_BLOCK_DEPTH * SINGA_BLOCK_ROWS;
+  for (ssize_t j = 0; j < columns; j += SINGA_BLOCK_COLUMNS)
+    for (ssize_t k = 0; k < depth; k += SINGA_BLOCK_DEPTH) {
+      ssize_t across = singa_min(SINGA_BLOCK_COLUMNS, columns - j);
+      ssize_t deep = singa_min(SINGA_BLOCK_DEPTH, depth - k);
+      NAMED(pack_right)(singa_from(b, k, j), deep, across, panels);
+      for (ssize_t i = 0; i < rows; i += SINGA_BLOCK_ROWS) {
+        ssize_t down = singa_min(SINGA_BLOCK_ROWS, rows - i);
+        singa_matrix block = {scratch, SINGA_BLOCK_DEPTH, 1};
+        singa_copy_matrix(singa_from(a, i, k), block, down, deep, 1);
+        NAMED(multiply_block)(block, panels, singa_from(c, i, j), down, across, deep, k > 0);
+      }
+    }
+}
+
+static const singa_products NAMED(products) = {NAMED(multiply_tiles), NAMED(multiply)};
+
+#undef HELPER
+#undef UNROLLED
+#undef PANEL
+#undef NAMED
+#undef TARGET
+#undef INTRINSIC
+#undef Vector
+#undef LANES
+#undef VECTORS
