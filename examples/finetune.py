@@ -13,7 +13,6 @@ from cli import brief_errors, fail
 from finetune_flags import STAGES, finetune_flags
 from finetune_results import History, check_destinations, write_metrics, write_network
 from ranks import Rank
-from resuming import StopSignal
 from training import Score, progress
 
 from singa import autograd, checkpoint, datasets, layer, opt, zoo
@@ -111,6 +110,7 @@ class Run:
             rank.print(f"Folders left out: {len(unused)}, such as {str(unused[0])!a}")
         self.batches = self.loader(data.train, train=True)
         self.history: History = []
+        self.score = Score()
         self.unfinished = np.zeros(3)  # The totals of an epoch that was stopped.
 
         if rank.index == 0:
@@ -123,8 +123,9 @@ class Run:
         weights = None if resumes or source == "none" else source
         self.network = zoo.RESNETS[args.model](len(data.train.classes), weights=weights)
         self.trained = freeze_trunk(self.network, args.freeze)
-        if resumes:
-            self.resume()
+        self.saver = self.checkpointer()
+        if self.saver.resumed is not None:
+            self.resume(self.saver.resumed)
         # The flags win over the checkpoint, so that more --epochs stretch the schedule.
         configure(self.dist.opt, args, steps=args.epochs * len(self.batches))
         self.graphed_step = rank.graphed(self.step)
@@ -153,13 +154,19 @@ class Run:
             padding=args.image_size // 8, flip=not args.no_flip,
         )  # fmt: skip
 
-    def resume(self) -> None:
+    def checkpointer(self) -> checkpoint.Checkpointer:
         try:
             with warnings.catch_warnings():  # The settings come from the flags, afterwards.
                 warnings.filterwarnings("ignore", ".* stays as the program has it")
-                saved = checkpoint.load(self.checkpoint, self.network, self.dist)
+                return checkpoint.Checkpointer(
+                    self.checkpoint, self.network, self.dist, keep=1,
+                    batches=self.batches.get_states, classes=self.data.train.classes,
+                    history=lambda: self.history, unfinished=self.totals,
+                )  # fmt: skip
         except DataError as error:
             fail(f"{error}. To start anew, give another --out")
+
+    def resume(self, saved: dict[str, Any]) -> None:
         if saved.get("classes") != self.data.train.classes:
             fail(f"{self.checkpoint} is of other classes. To start anew, give another --out")
         self.batches.set_states(saved["batches"])
@@ -175,11 +182,9 @@ class Run:
         """In this epoch."""
         return int(self.batches.position // (self.args.batch_size * self.rank.count))
 
-    def save(self) -> None:
-        checkpoint.save(
-            self.checkpoint, self.network, self.dist, batches=self.batches.get_states(),
-            classes=self.data.train.classes, history=self.history, unfinished=self.unfinished,
-        )  # fmt: skip
+    def totals(self) -> Any:
+        """Of this epoch so far, over all ranks."""
+        return self.unfinished + self.score.totals(self.rank)
 
     def step(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         logits, smoothing = self.network(images), self.args.label_smoothing
@@ -187,20 +192,16 @@ class Run:
         self.dist.backward_and_update(loss)
         return logits, loss
 
-    def train_epoch(self, stop: StopSignal) -> tuple[float, float]:
-        autograd.training, score, epoch = True, Score(), self.batches.epoch
+    def train_epoch(self) -> tuple[float, float]:
+        autograd.training, epoch = True, self.batches.epoch
         for images, labels in progress(
             self.batches, len(self.batches) - self.steps_done(), self.rank
         ):
             logits, loss = self.graphed_step(images, labels)
-            score.add(logits, labels, loss)
-            if stop.agreed():
-                self.unfinished += score.totals(self.rank)
-                self.save()
-                self.rank.print(f"Saved {self.checkpoint}")
-                sys.exit()
-        loss_sum, hits, seen = self.unfinished + score.totals(self.rank)
-        self.unfinished = np.zeros(3)
+            self.score.add(logits, labels, loss)
+            self.saver.step()
+        loss_sum, hits, seen = self.totals()
+        self.score, self.unfinished = Score(), np.zeros(3)
         self.batches.set_epoch(epoch + 1)
         self.dist.average(self.trained)  # Each rank has running statistics of its own.
         return loss_sum / seen, hits / seen
@@ -214,15 +215,14 @@ class Run:
         return loss_sum / seen, hits / seen
 
     def fit(self) -> None:
-        stop = StopSignal(self.rank)
         while (epoch := self.batches.epoch + 1) <= self.args.epochs:
             start = time.perf_counter()
             row: dict[str, float] = {"epoch": epoch}
-            row["train_loss"], row["train_accuracy"] = self.train_epoch(stop)
+            row["train_loss"], row["train_accuracy"] = self.train_epoch()
             row["val_loss"], row["val_accuracy"] = self.evaluate(self.data.val)
             row["lr"], row["seconds"] = self.dist.opt.setting("lr"), time.perf_counter() - start
             self.history.append(row)
-            self.save()
+            self.saver.save()
             self.rank.print(", ".join(f"{name} {value:.4g}" for name, value in row.items()))
             if self.rank.index == 0 and epoch < self.args.epochs:
                 write_metrics(self.history, self.args.out)
@@ -231,7 +231,12 @@ class Run:
 @brief_errors()
 def finetune(args: argparse.Namespace) -> None:
     run = Run(args)
-    run.fit()
+    try:
+        with run.saver:
+            run.fit()
+    except checkpoint.Stopped:
+        run.rank.print(f"Saved {run.checkpoint}")
+        return
     if run.rank.index == 0:
         write_metrics(run.history, args.out)
         write_network(run.network, run.data.train.classes, run.rank.device, args)

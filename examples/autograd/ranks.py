@@ -2,6 +2,7 @@
 
 import argparse
 import multiprocessing
+import os
 import signal
 from collections.abc import Callable
 from typing import TypeVar
@@ -26,12 +27,13 @@ def start_ranks(program: Program, args: argparse.Namespace) -> None:
     for index in range(args.ranks):  # At exit this process waits for them, and fails if one does.
         multiprocessing.Process(target=_run, args=(program, args, nccl_id, index)).start()
     if args.checkpoint:
-        signal.signal(signal.SIGTERM, _pass_on)
+        for number in signal.SIGTERM, signal.SIGUSR1:
+            signal.signal(number, _pass_on)
 
 
-def _pass_on(*_: object) -> None:
-    for child in multiprocessing.active_children():
-        child.terminate()
+def _pass_on(number: int, _: object) -> None:
+    for pid in filter(None, (child.pid for child in multiprocessing.active_children())):
+        os.kill(pid, number)
 
 
 def _run(

@@ -62,7 +62,7 @@ class Checkpointer:
             self._resume(self._path)
             if threading.current_thread() is threading.main_thread():  # No other may handle them.
                 self._handlers = {each: signal.signal(each, self._note) for each in _SIGNALS}
-        self._steps_since, self._saved_at = 0, time.monotonic()
+        self._saves, self._steps_since, self._saved_at = 0, 0, time.monotonic()
 
     def _resume(self, path: Path) -> None:
         def look() -> bool:
@@ -79,37 +79,42 @@ class Checkpointer:
 
     def step(self) -> None:
         """Saves if one is due. After SIGTERM it then raises `Stopped`, on all ranks."""
-        self._steps_since += 1
-        distributed = self._ranks.distributed
-        if self._path is None or any(each.communicator.job.uneven for each in distributed):
+        if self._path is None:
             return
+        if self._ranks.collectives and self._ranks.collectives.job.uneven:
+            raise ArgumentError("Checkpointer: ranks cannot save within join(); step after it")
+        self._steps_since += 1
         # The votes are those of the step before, so that no rank waits for another here.
         votes, self._votes = self._votes(), list
-        if not any(each.accumulating for each in distributed):
-            self._follow(votes)
-        late = time.monotonic() - self._saved_at >= self._seconds
+        if not any(each._accumulation.batches for each in self._ranks.distributed):
+            self._answer_signals(votes)
+            current = [each for each in votes if each["saves"] == self._saves]
+            if self._steps_since >= self._steps or any(each["due"] for each in current):
+                self.save(wait=False)
+            elif self._running and current and all(each["done"] for each in current):
+                (stages, future), self._running = self._running, None
+                self._start(stages, self._ranks.advance(stages, future.result))
+        self._vote("Checkpointer.step")
+
+    def _vote(self, topic: str) -> None:
         own = {
             "signals": list(self._signals),
-            "due": self._running is None and late,
+            "saves": self._saves,
+            "due": not self._running and time.monotonic() - self._saved_at >= self._seconds,
             "done": self._running is not None and self._running[1].done(),
         }
-        if self._ranks.collectives:
-            self._votes = self._ranks.collectives.group.propose(_TOPIC, own).values
+        if collectives := self._ranks.collectives:
+            topic += ", which all ranks must call"
+            self._votes = collectives.group.propose(topic, own).values
         else:
             self._votes = lambda: [own]
 
-    def _follow(self, votes: list[Any]) -> None:
-        signals = {number for each in votes for number in each["signals"]}
-        if signals:
+    def _answer_signals(self, votes: list[Any]) -> None:
+        if signals := {number for each in votes for number in each["signals"]}:
+            self._signals -= signals
             self.save()
-            self._signals.discard(signal.SIGUSR1)
             if signal.SIGTERM in signals:
                 raise Stopped(128 + signal.SIGTERM)
-        elif self._steps_since >= self._steps or any(each["due"] for each in votes):
-            self.save(wait=False)
-        elif self._running and votes and all(each["done"] for each in votes):
-            (stages, future), self._running = self._running, None
-            self._start(stages, self._ranks.advance(stages, future.result))
 
     def save(self, wait: bool = True) -> None:
         """Save now, once the last save has ended. Without `wait`, only the copying is done now."""
@@ -121,7 +126,7 @@ class Checkpointer:
             for name, each in self._extra.items()
         }
         stages = self._ranks.saving(self._path, self._model, extra, self._keep, streams=wait)
-        self._steps_since, self._saved_at = 0, time.monotonic()
+        self._saves, self._steps_since, self._saved_at = self._saves + 1, 0, time.monotonic()
         (self._ranks.finish if wait else self._start)(stages, next(stages))
 
     def _start(self, stages: Stages, work: Callable[[], Any] | None) -> None:
@@ -134,10 +139,13 @@ class Checkpointer:
             self._ranks.finish(stages, future.result)
 
     def close(self) -> None:
-        """Wait, and give the signals back to their earlier handlers."""
+        """Wait, answer a signal that is left, and give the signals back to their handlers."""
         try:
-            self._votes()
-            self.wait()
+            if self._path is not None:
+                self._votes()
+                self.wait()
+                self._vote("Checkpointer.close")
+                self._answer_signals(self._votes())
         finally:
             self._release()
 
@@ -153,6 +161,3 @@ class Checkpointer:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         """After an error the other ranks may be anywhere, so nothing waits for them."""
         self.close() if kind is None else self._release()
-
-
-_TOPIC = "Checkpointer.step, which all ranks must call"

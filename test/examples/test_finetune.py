@@ -123,9 +123,9 @@ def without_plot(words, prelude="pass"):
 
 
 def test_a_stopped_run_ends_as_an_unbroken_one(folder, finished, tmp_path):
-    signalled = (  # One rank gets SIGTERM in the fifth step.
+    signalled = (  # One rank gets SIGTERM in the fourth step, and all save after the fifth.
         "import signal; from singa import opt; step = opt.Optimizer.step;"
-        " opt.Optimizer.step = lambda self: (step(self), self.iter == 5"
+        " opt.Optimizer.step = lambda self: (step(self), self.iter == 4"
         " and os.environ.get('PMI_RANK', '1') == '1' and signal.raise_signal(signal.SIGTERM))"
     )
     words = command(folder, tmp_path)
