@@ -12,6 +12,7 @@ from support import jobs
 from support.ranks import worlds
 
 import singa
+from singa.backend.cpu import backend as cpu
 from singa.backend.cuda import libraries as cuda
 from singa.dist.control.processes import has_ended
 from singa.doctor import gpus, host, mpi, probes, variables
@@ -121,6 +122,17 @@ def test_a_library_that_crashes_is_a_finding(tmp_path, monkeypatch):
     (finding,) = probes.apart(mpi.library, "MPI library", "the cure", jobs.DEADLINE)
     assert finding.level == PROBLEM
     assert re.fullmatch(r"the check crashed: Abort.*\nlast words", finding.text)
+
+
+def test_the_chosen_onednn_is_loaded_or_is_a_problem(tmp_path, monkeypatch):
+    if not cpu.has_dnnl():
+        pytest.skip("there is no oneDNN for this platform")
+    (copy := tmp_path / "copy.so").symlink_to(host.loaded("libdnnl"))
+    (text := tmp_path / "text.so").write_text("no library")
+    for path, level, said in (copy, OK, rf"3\.\d+\.\d+, {copy};"), (text, PROBLEM, "does not load"):
+        monkeypatch.setenv("SINGA_ONEDNN", str(path))
+        (finding,) = probes.apart(host.onednn, "oneDNN", "the cure", jobs.DEADLINE)
+        assert (finding.level, bool(re.search(said, finding.text))) == (level, True), finding
 
 
 def test_a_check_that_runs_out_of_time_is_a_finding():

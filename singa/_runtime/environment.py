@@ -39,6 +39,14 @@ def deterministic() -> bool:
     return _choice("SINGA_DETERMINISTIC", "0", "1") == "1"
 
 
+def onednn() -> str | None:
+    """The user's own build of oneDNN."""
+    path = os.environ.get("SINGA_ONEDNN")
+    if path and not os.path.isfile(path):
+        raise ArgumentError(f"SINGA_ONEDNN={path!r} is not a file, such as lib/libdnnl.so.3")
+    return os.path.abspath(path) if path else None
+
+
 def host_transport() -> str:
     return _choice("SINGA_TRANSPORT", "auto", "shm", "mpi")
 

@@ -1,5 +1,6 @@
 """Python, the CPU, oneDNN and shared memory."""
 
+import ctypes
 import hashlib
 import os
 import platform
@@ -14,8 +15,10 @@ import numpy as np
 
 from singa import autograd, device, layer, tensor
 from singa._runtime import cores as _cores
+from singa._runtime import environment
 from singa.backend.cpu import backend as cpu
 from singa.doctor.findings import Finding, ok, problem, warning
+from singa.errors import DeviceError
 
 PACKAGE = Path(__file__).parents[1]
 _FEATURES = "sse4_2", "avx", "avx2", "fma", "f16c", "avx512f", "avx512_bf16", "amx_bf16", "asimd"
@@ -101,11 +104,18 @@ def loaded(library: str) -> str:
 def onednn() -> Iterator[Finding]:
     with warnings.catch_warnings(record=True) as complaints:
         warnings.simplefilter("always")
-        found = cpu.has_dnnl()
+        try:
+            found = cpu.has_dnnl()
+        except DeviceError as error:
+            yield problem("oneDNN", str(error), "correct or unset SINGA_ONEDNN")
+            return
     if not computes_correctly(device.create_cpu_device()):
         yield problem("oneDNN", "a convolution on the CPU is wrong", REINSTALL_ONEDNN)
     elif found:
-        yield ok("oneDNN", f"{loaded('libdnnl')}; a convolution is right")
+        path = environment.onednn() or loaded("libdnnl")
+        version = ctypes.CDLL(path).dnnl_version
+        version.restype = ctypes.POINTER(ctypes.c_int)
+        yield ok("oneDNN", f"{'.'.join(map(str, version()[:3]))}, {path}; a convolution is right")
     elif complaints:
         cause = str(complaints[0].message).partition(" oneDNN is the")[0]
         yield warning("oneDNN", cause, REINSTALL_ONEDNN)

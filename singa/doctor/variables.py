@@ -21,6 +21,7 @@ READERS: dict[str, Callable[[], object]] = {
     "SINGA_DETERMINISTIC": environment.deterministic,
     "SINGA_DEVICE": environment.cpu_only,
     "SINGA_FUSE": environment.fuse,
+    "SINGA_ONEDNN": environment.onednn,
     "SINGA_PRECISION": environment.precision,
     "SINGA_SHARE_GPU": environment.share_gpu,
     "SINGA_TIMELINE": _timeline,

@@ -20,6 +20,7 @@ from singa._core.memory import HostBlock
 from singa._core.recipes import Affine, Norm
 from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import empty, kFloat32, kInt, tunable
+from singa._runtime import environment
 from singa._runtime.cores import threads
 from singa.backend.array import ArrayBackend
 from singa.backend.cpu.convolution import convolve
@@ -34,6 +35,12 @@ from singa.errors import DeviceError
 @cache
 def has_dnnl() -> bool:
     """Load oneDNN, which exists as a wheel for Linux on x86-64 only."""
+    if chosen := environment.onednn():
+        try:
+            dnnl.load(chosen)
+        except DeviceError as error:
+            raise DeviceError(f"{error}. SINGA_ONEDNN must be a oneDNN 3 for OpenMP") from None
+        return True
     from importlib import metadata  # Slow to import.
 
     try:
