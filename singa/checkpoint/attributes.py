@@ -135,8 +135,8 @@ class Translator:
 
 def put(owner: object, name: str, value: Any) -> None:
     """A container is refilled, since the program may hold it too."""
-    own = getattr(owner, "__dict__", {}).get(name)
-    if type(own) is not type(value) or not isinstance(own, MutableMapping | set | list | deque):
+    own, kind = getattr(owner, "__dict__", {}).get(name), type(value)
+    if type(own) is not kind or not isinstance(own, MutableMapping | set | list | deque):
         object.__setattr__(owner, name, value)
     else:
         own.clear()

@@ -46,7 +46,7 @@ class _Job:
         self._tensors = self._states | self._buffers
         self._cached = {path: t for path, t in self._found.cached().items() if t.stores_grad}
         self._translator = Translator(self._tensors, self._cached, _devices(self._tensors)["model"])
-        self._layers = {  # A layer that is the model itself has no path.
+        self._layers: Mapping[str, Any] = {  # A layer that is the model itself has no path.
             path: each
             for path, each in [("", model), *((x.first_path, x.value) for x in self._found.links)]
             if isinstance(each, Layer) and state.is_owner(each)

@@ -88,7 +88,7 @@ class Ranks:
         self.together("checkpoint.save", lambda: snapshot.take(source.capture(extra)))
         _warn(path, source.warnings)
         trees = yield snapshot.finish
-        own, shards = snapshot.arrays, [None] * self.size
+        own, shards = snapshot.arrays, list[str | None]()
         if any(is_shard for tree in trees[1:] for *_, is_shard in arrays_in(tree)):
             held = {key: own[key] for key, *_, is_shard in arrays_in(trees[self.rank]) if is_shard}
             shards = yield lambda: file.write_shards(path, held) if held and self.rank else None

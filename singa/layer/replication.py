@@ -19,7 +19,7 @@ def network_of(root: Layer) -> Network:
     return _network(type(root).__name__, within(root), trainable=True)
 
 
-def declared_tensors(layers: Iterable[Layer]) -> dict[Tensor, state.Kind]:
+def declared_tensors(layers: Iterable[LayerNode]) -> dict[Tensor, state.Kind]:
     """Without a declaration, a parameter is shared and a running statistic is each rank's own."""
     owners: list[Any] = [each for each in layers if state.is_owner(each)]
     kinds = ((getattr(o, n, None), kind) for o in owners for n, kind in state.declared(o).items())

@@ -99,7 +99,7 @@ class Declaration(State):
                     raise DataError(f"its optimizer's {kind} of {name!s:.80} is no tensor")
         for kind, entries in (*states.items(), *values.items()):
             for parameter, name in names.items() if isinstance(entries, dict) else ():
-                entry: Any = entries.get(name)
+                entry = entries.get(name)
                 if (
                     kind in self.state_names
                     and entry is not None

@@ -134,7 +134,8 @@ def _copy_state(
 
 def _entries(member: DistOpt) -> dict[str, _Entry]:
     """The tensors, arrays and numbers that the ranks share, by paths that mean the same on all."""
-    names, entries, seen = member.opt.names.by_id, dict[str, _Entry](), dict[int, object]()
+    names: dict[Any, Any] = member.opt.names.by_id
+    entries, seen = dict[str, _Entry](), dict[int, object]()
 
     def visit(path: str, value: Any, assign: Any, declared: bool) -> None:
         if isinstance(value, Real) and assign:
@@ -154,10 +155,10 @@ def _entries(member: DistOpt) -> dict[str, _Entry]:
                 value.items() if isinstance(value, Mapping) else enumerate(value)
             ):
                 # State may be kept by parameter, or by the parameter's id.
-                name = names.get(id(key) if isinstance(key, Tensor) else key, key)
-                if isinstance(name, str | int):
-                    put = partial(setitem, value, key) if hasattr(value, "__setitem__") else None
-                    visit(f"{path}/{name}", each, put, declared)
+                place = names.get(id(key) if isinstance(key, Tensor) else key, key)
+                if isinstance(place, str | int):
+                    store = partial(setitem, value, key) if hasattr(value, "__setitem__") else None
+                    visit(f"{path}/{place}", each, store, declared)
 
     with warnings.catch_warnings():  # An optimizer may have outlived one model and met another.
         warnings.filterwarnings("ignore", ".* has dropped its state")
