@@ -31,6 +31,7 @@ def test_sigterm_saves_and_the_run_goes_on_as_if_never_stopped(tmp_path, script)
         stopped = process.communicate(timeout=jobs.DEADLINE)[0]
     finally:
         jobs.stop(process)
+    assert "Saved" in stopped, stopped
     place, epoch = re.search(r"Saved .* (at epoch (\d+), step \d+)", stopped).groups()
 
     epochs = "--epochs", int(epoch) + 2
