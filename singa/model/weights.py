@@ -1,8 +1,10 @@
 """A model's weights under PyTorch's names and in its layouts, as arrays and as safetensors."""
 
+import itertools
 import os
+import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +12,16 @@ from numpy.typing import NDArray
 
 from singa.backend.settings import Shape
 from singa.errors import ArgumentError, DataError
-from singa.layer import BatchNorm2d, Conv2d, Embedding, Linear
+from singa.layer import (
+    BatchNorm2d,
+    Conv2d,
+    ConvTranspose2d,
+    Embedding,
+    GroupNorm,
+    LayerNorm,
+    Linear,
+    RMSNorm,
+)
 from singa.layer.discovery import Held, holdings
 from singa.layer.states import misfit_warning
 from singa.model import safetensors_file
@@ -19,10 +30,23 @@ from singa.tensor import Tensor, to_numpy
 Path = str | os.PathLike[str]
 
 _RENAMED = {"W": "weight", "scale": "weight", "b": "bias"}
+_AS_IN_PYTORCH = (
+    BatchNorm2d,
+    Conv2d,
+    ConvTranspose2d,
+    Embedding,
+    GroupNorm,
+    LayerNorm,
+    Linear,
+    RMSNorm,
+)
+# What PyTorch's DistributedDataParallel and torch.compile, and our Classifier, put before a name.
+_WRAPPER = re.compile(r"(module|_orig_mod|network)\.")
+_MOST_WRAPPERS = 4
 _NAMES_SHOWN = 10
 
 
-class _Place(NamedTuple):
+class Place(NamedTuple):
     tensor: Tensor
     transposed: bool
     optional: bool
@@ -39,13 +63,13 @@ class _Place(NamedTuple):
         return np.ascontiguousarray(array.T if self.transposed else array)
 
 
-class _Places:
+class Places:
     """Where the names in a file lead."""
 
     def __init__(self, model: object) -> None:
         found = holdings(model)
         self._optional, self._buffers = found.optional(), {held.tensor for held in found.buffers}
-        self.first: dict[str, _Place] = {}
+        self.first: dict[str, Place] = {}
         """Each tensor under its first name, which is the one that is written."""
         for name, place in map(self._named, found.states + found.buffers):
             if self.first.setdefault(name, place) is not place and not place.optional:
@@ -56,7 +80,7 @@ class _Places:
                 f"the {kind} holds no weights; if its layers are lazy, run it first"
             )
         tensors = {place.tensor for place in self.first.values()}
-        self._any: dict[str, _Place] = {}
+        self._any: dict[str, Place] = {}
         self._shortcuts: dict[str, str] = {}
         for link in found.links:
             if not isinstance(link.value, Tensor):
@@ -64,16 +88,16 @@ class _Places:
             elif link.value in tensors:
                 self._any.setdefault(*self._named(Held(link.path, link.value, link.owner)))
 
-    def _named(self, held: Held) -> tuple[str, _Place]:
+    def _named(self, held: Held) -> tuple[str, Place]:
         name, tensor, owner = held
         attribute = name.rpartition(".")[2]
-        known = isinstance(owner, BatchNorm2d | Conv2d | Embedding | Linear)
+        known = isinstance(owner, _AS_IN_PYTORCH)
         if known and attribute in _RENAMED and getattr(owner, attribute, None) is tensor:
             name = name.removesuffix(attribute) + _RENAMED[attribute]
         transposed = isinstance(owner, Linear) and tensor is vars(owner).get("W")
-        return name, _Place(tensor, transposed, tensor in self._optional, tensor in self._buffers)
+        return name, Place(tensor, transposed, tensor in self._optional, tensor in self._buffers)
 
-    def find(self, name: object) -> _Place | None:
+    def find(self, name: object) -> Place | None:
         """By any of its names: a tensor may be tied, and a layer shared."""
         if not isinstance(name, str) or name in self.first:
             return self.first.get(str(name))
@@ -84,10 +108,38 @@ class _Places:
             path = self._shortcuts.get(path, path)
         return self._any.get(f"{path}.{last}" if path else last)
 
+    def match(self, names: Collection[str]) -> dict[str, Place]:
+        """The names that have a place, in the model's order. Either side may be wrapped."""
+        ours, theirs = wrappers(self.first), wrappers(names)
+        for added, removed in itertools.product(ours, theirs):
+            inner = {added + name[len(removed) :]: name for name in names if isinstance(name, str)}
+            ordered = [*(name for name in self.first if name in inner), *inner]
+            if found := {inner[name]: place for name in ordered if (place := self.find(name))}:
+                return found
+        return {}
+
+
+def wrappers(names: Collection[str]) -> list[str]:
+    """The prefixes that wrappers have given to all the names, from none to the longest."""
+    prefixes, first = [""], str(next(iter(names), ""))
+    while found := _WRAPPER.match(first, len(prefixes[-1])):
+        prefix = first[: found.end()]
+        if len(prefixes) > _MOST_WRAPPERS or not all(str(n).startswith(prefix) for n in names):
+            break
+        prefixes.append(prefix)
+    return prefixes
+
+
+def shapes_of(weights: Mapping[str, Any]) -> Mapping[str, Shape]:
+    """Without reading the arrays of a file."""
+    if isinstance(weights, safetensors_file.Arrays):
+        return weights.shapes
+    return {name: np.shape(each) for name, each in weights.items()}
+
 
 def get_weights(model: object) -> dict[str, NDArray[Any]]:
     """Copies of the parameters, statistics and buffers, as PyTorch's `state_dict` has them."""
-    places = _Places(model).first
+    places = Places(model).first
     return {name: place.turned(to_numpy(place.tensor)) for name, place in places.items()}
 
 
@@ -98,17 +150,15 @@ def set_weights(model: object, weights: Mapping[str, Any], *, strict: bool = Tru
     """
     if not isinstance(weights, Mapping):
         raise ArgumentError(f"expected a dict of arrays by name, not {type(weights).__name__}")
-    places = _Places(model)
+    places = Places(model)
+    shapes, source = shapes_of(weights), "the weights"
     if isinstance(weights, safetensors_file.Arrays):
-        shapes, source = weights.shapes, f"the weights in {weights.path}"
-    else:
-        shapes, source = {name: np.shape(each) for name, each in weights.items()}, "the weights"
-    names = [*(name for name in places.first if name in shapes), *shapes]
-    given = {name: place for name in names if (place := places.find(name))}
+        source = f"the weights in {weights.path}"
+    given = places.match(shapes)
     filled = {place.tensor for place in given.values()}
     missing = {name: place for name, place in places.first.items() if place.tensor not in filled}
     unfit = f"{source} do not fit the {type(model).__name__}"
-    if problems := _misfits(given, missing, shapes, strict):
+    if problems := misfits(given, missing, shapes, strict):
         raise DataError(f"{unfit}: {'; '.join(problems)}")
     chosen: dict[Tensor, tuple[str, NDArray[Any]]] = {}
     for name, place in given.items():
@@ -131,9 +181,9 @@ def set_weights(model: object, weights: Mapping[str, Any], *, strict: bool = Tru
         tensor.copy_from(array)
 
 
-def _misfits(
-    given: Mapping[str, _Place],
-    missing: Mapping[str, _Place],
+def misfits(
+    given: Mapping[str, Place],
+    missing: Mapping[str, Place],
     shapes: Mapping[str, Shape],
     strict: bool,
 ) -> list[str]:

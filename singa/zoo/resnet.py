@@ -3,17 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from singa import autograd, layer
 from singa.layer import Sequential
 from singa.layer.arguments import at_least
 from singa.layer.discovery import holdings
-from singa.model.safetensors_file import Arrays
-from singa.model.weights import set_weights
+from singa.model.weights import set_weights, shapes_of
 from singa.ops import sampling
 from singa.tensor import Tensor
-from singa.zoo.sources import Source, arrays_of
+from singa.zoo.sources import Source, arrays_of, renamed, unwrapped
 
 _IMAGENET_CLASSES = 1000
 
@@ -61,12 +58,19 @@ class ResNet(layer.Layer):
     """It ends in a global average pool, so it takes images of any size."""
 
     def __init__(
-        self, block: type[BasicBlock | Bottleneck], depths: Sequence[int], num_classes: int = 1000
+        self,
+        block: type[BasicBlock | Bottleneck],
+        depths: Sequence[int],
+        num_classes: int = 1000,
+        *,
+        widths: Sequence[int] = (64, 128, 256, 512),
+        stem_width: int = 64,
+        in_channels: int = 3,
     ) -> None:
-        self.conv1, self.bn1 = conv(3, 64, 7, 2), layer.BatchNorm2d(64)
+        self.conv1, self.bn1 = conv(in_channels, stem_width, 7, 2), layer.BatchNorm2d(stem_width)
         self.maxpool = layer.MaxPool2d(3, 2, 1)
-        stages, channels = [], 64
-        for width, stride, depth in zip((64, 128, 256, 512), (1, 2, 2, 2), depths, strict=True):
+        stages, channels = [], stem_width
+        for width, stride, depth in zip(widths, (1, 2, 2, 2), depths, strict=True):
             first = block(channels, width, stride)
             channels = width * block.expansion
             stages.append(Sequential(first, *(block(channels, width, 1) for _ in range(depth - 1))))
@@ -78,11 +82,15 @@ class ResNet(layer.Layer):
         """Give it a new last layer, `fc`, with random weights."""
         self.fc = layer.Linear(self.num_features, at_least(1, "ResNet: num_classes", num_classes))
 
+    def feature_map(self, x: Tensor) -> Tensor:
+        """The result of the last stage."""
+        y = self.maxpool(autograd.relu(self.bn1(self.conv1(x))))
+        last: Tensor = self.layer4(self.layer3(self.layer2(self.layer1(y))))
+        return last
+
     def features(self, x: Tensor) -> Tensor:
         """What the head sees: (N, num_features)."""
-        y = self.maxpool(autograd.relu(self.bn1(self.conv1(x))))
-        y = self.layer4(self.layer3(self.layer2(self.layer1(y))))
-        return autograd.flatten(autograd.globalaveragepool(y))
+        return autograd.flatten(autograd.globalaveragepool(self.feature_map(x)))
 
     def forward(self, x: Tensor) -> Tensor:
         logits: Tensor = self.fc(self.features(x))
@@ -115,13 +123,12 @@ class Architecture:
         else:
             with arrays_of(weights) as arrays:
                 network = self._trained(arrays, num_classes)
-        for each in holdings(network).layers:
-            if isinstance(each, layer.BatchNorm2d):
-                each.momentum = momentum
+        set_momentum(network, momentum)
         return network
 
     def _trained(self, arrays: Mapping[str, Any], num_classes: int | None) -> ResNet:
-        own_classes = _classes_in(arrays)
+        arrays = self._in_our_names(arrays)
+        own_classes = classes_in(arrays)
         network = ResNet(self.block, self.depths, own_classes or _IMAGENET_CLASSES)
         if own_classes is None and num_classes is not None:
             del network.fc
@@ -130,12 +137,42 @@ class Architecture:
             network.replace_head(num_classes)
         return network
 
+    def _in_our_names(self, arrays: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Those of the `transformers` package become torchvision's."""
+        theirs = names_in_transformers(self.depths) | {"fc": "classifier.1"}
+        ours = {name: own for own, name in theirs.items()}
 
-def _classes_in(arrays: Mapping[str, Any]) -> int | None:
-    if isinstance(arrays, Arrays):
-        shape = arrays.shapes.get("fc.weight", ())
-    else:
-        shape = np.shape(arrays.get("fc.weight", 0))
+        def rename(name: str) -> str:
+            path, _, last = name.removeprefix("resnet.").rpartition(".")
+            return f"{ours[path]}.{last}" if path in ours else name
+
+        return renamed(unwrapped(arrays), rename)
+
+
+def names_in_transformers(depths: Sequence[int]) -> dict[str, str]:
+    """For each layer of the trunk, its path in the files of that package."""
+    units = {("conv1", "bn1"): "embedder.embedder"}
+    for stage, depth in enumerate(depths):
+        for block in range(depth):
+            ours, theirs = f"layer{stage + 1}.{block}", f"encoder.stages.{stage}.layers.{block}"
+            units[f"{ours}.downsample.0", f"{ours}.downsample.1"] = f"{theirs}.shortcut"
+            for i in range(3):
+                units[f"{ours}.conv{i + 1}", f"{ours}.bn{i + 1}"] = f"{theirs}.layer.{i}"
+    return {
+        path: f"{unit}.{kind}"
+        for paths, unit in units.items()
+        for path, kind in zip(paths, ("convolution", "normalization"), strict=True)
+    }
+
+
+def set_momentum(network: ResNet, momentum: float) -> None:
+    for each in holdings(network).layers:
+        if isinstance(each, layer.BatchNorm2d):
+            each.momentum = momentum
+
+
+def classes_in(arrays: Mapping[str, Any]) -> int | None:
+    shape = shapes_of(arrays).get("fc.weight", ())
     return shape[0] if len(shape) == 2 and min(shape) > 0 else None
 
 

@@ -83,11 +83,26 @@ def test_all_that_does_not_fit_is_listed_and_nothing_changes():
         " 1 missing (1.bias); 1 unexpected (stray)"
     )
     with pytest.raises(DataError, match="1 unexpected"):
-        zoo.set_weights(net, {"module.0.bias": before["0.bias"]}, strict=False)
+        zoo.set_weights(net, {"other.0.bias": before["0.bias"]}, strict=False)
     assert_equal(zoo.get_weights(net), before)
 
     zoo.set_weights(net, {"0.bias": [5, 6], "stray": 0}, strict=False)
     assert_equal(zoo.get_weights(net), before | {"0.bias": [5, 6]})
+
+
+@pytest.mark.parametrize("prefix", ["", "module.", "_orig_mod.module.", "network."])
+def test_a_wrapper_on_either_side_is_passed_over(prefix):
+    weights = {name: each + 1 for name, each in zoo.get_weights(our_net()).items()}
+    given = {prefix + name: each for name, each in weights.items()}
+    plain, wrapped = our_net(), zoo.Classifier(our_net())
+    for model, net in (plain, plain), (wrapped, wrapped.network):
+        zoo.set_weights(model, given)
+        assert_equal(zoo.get_weights(net), weights)
+
+
+def test_the_normalization_layers_have_pytorch_s_names():
+    net = [layer.LayerNorm(2), layer.RMSNorm(2), layer.GroupNorm(1, 2)]
+    assert list(zoo.get_weights(net)) == ["0.weight", "0.bias", "1.weight", "2.weight", "2.bias"]
 
 
 def test_bad_files_are_named(tmp_path):
