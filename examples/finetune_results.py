@@ -14,7 +14,7 @@ from singa.device import Device
 from singa.tensor import Tensor
 
 History = list[dict[str, float]]
-"""A row for each finished epoch."""
+"""A row for each evaluation. Its first column is the epoch or the step."""
 
 
 def check_destinations(args: argparse.Namespace) -> None:
@@ -68,11 +68,13 @@ def _plot(history: History, path: Path) -> None:
     from matplotlib.figure import Figure  # Slow to import, and only rank 0 needs it.
     from matplotlib.ticker import MaxNLocator
 
-    figure, epochs = Figure((9, 3.5), layout="constrained"), [row["epoch"] for row in history]
-    for place, measure in enumerate(("loss", "accuracy"), 1):
-        axes = figure.add_subplot(1, 2, place, xlabel="epoch", ylabel=measure)
+    unit = next(iter(history[0]))
+    measures = [each for each in ("loss", "accuracy") if f"val_{each}" in history[0]]
+    figure, times = Figure((9, 3.5), layout="constrained"), [row[unit] for row in history]
+    for place, measure in enumerate(measures, 1):
+        axes = figure.add_subplot(1, len(measures), place, xlabel=unit, ylabel=measure)
         for part, label in ("train", "training"), ("val", "validation"):
-            axes.plot(epochs, [row[f"{part}_{measure}"] for row in history], "o-", label=label)
+            axes.plot(times, [row[f"{part}_{measure}"] for row in history], "o-", label=label)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         axes.grid(alpha=0.3)
         axes.legend()
