@@ -8,6 +8,7 @@ from typing import Any, ClassVar, cast
 
 from singa._core import graph
 from singa._core.graph import Edge, Node, Origin, bring_together
+from singa._core.lineage import Lineage
 from singa._core.tensor import Tensor as Raw
 from singa.autograd import lost_gradients
 from singa.backend.array import ArrayBackend
@@ -38,6 +39,8 @@ class Operator:
     """If so it saves its first two inputs, and needs each only for the other's gradient."""
     gives_view = False
     """Whether its result may share its input's memory."""
+    settings_lineage: Lineage | None = None
+    """Of the Tensors that it was given as settings, which are no inputs in the graph."""
     _is_builtin = False
 
     # Class-level defaults, since programs' subclasses may skip `__init__`.

@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
+from singa._core import lineage
 from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import from_array, kInt
 from singa.autograd.lost_gradients import check_constant
@@ -21,6 +22,7 @@ class Gather(Builtin):
         super().__init__()
         self.axis = checks.integer(self.what, "axis", axis)
         self.indices = checks.whole_numbers(self.what, "indices", indices)
+        self.settings_lineage = lineage.of_settings(indices)
 
     def forward(self, x: Raw) -> Raw:
         axis = checks.axis_of(self.what, self.axis, x)
@@ -85,6 +87,7 @@ class ScatterElements(Builtin):
         self.indices = checks.whole_numbers(self.what, "indices", indices)
         check_constant(self.what, "updates", updates)
         self.updates = checks.numbers(self.what, "updates", updates)
+        self.settings_lineage = lineage.of_settings(indices, updates)
         self.axis = checks.integer(self.what, "axis", axis)
 
     def forward(self, x: Raw) -> Raw:
@@ -116,6 +119,7 @@ class Where(Builtin):
     def __init__(self, condition: ArrayLike) -> None:
         super().__init__()
         self.condition = checks.numbers(self.what, "condition", condition) != 0
+        self.settings_lineage = lineage.of_settings(condition)
 
     def forward(self, a: Raw, b: Raw) -> Raw:
         checks.tensors(self.what, a, b)

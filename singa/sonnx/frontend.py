@@ -15,7 +15,6 @@ from singa.sonnx.builder import Builder, Wire
 from singa.sonnx.errors import UnsupportedError
 from singa.sonnx.exporters import exporter_of, opset_of
 from singa.sonnx.names import Names
-from singa.sonnx.operators import PartlyRecorded
 from singa.sonnx.recording import Source, Trace, source_of
 from singa.sonnx.values import OPSET
 from singa.tensor import Tensor
@@ -50,7 +49,8 @@ class SingaFrontend:
             raise ArgumentError(f"to_onnx: the outputs must be one or more Tensors, not {kinds}")
         recording = Trace([each for each in inputs if isinstance(each, Tensor)], y)
         _require_exporters(recording.calls)
-        _warn_of_lost_dependencies(recording.calls)
+        for flaw in dict.fromkeys(recording.flaws):
+            warnings.warn(f"to_onnx: {flaw}", RuntimeWarning, stacklevel=2)
         opset = max((opset_of(call.operator) for call in recording.calls), default=OPSET)
         graph, wires = Builder(Names(), opset), dict[Source, Wire]()
         for source in _input_order(recording, keep_order):
@@ -149,17 +149,6 @@ def _require_exporters(calls: Sequence[Node]) -> None:
         raise UnsupportedError(
             f"to_onnx cannot export {', '.join(sorted(lacking))}. Export the network's output"
             " rather than its loss, and build it from the operators that docs/onnx.md lists."
-        )
-
-
-def _warn_of_lost_dependencies(calls: Sequence[Node]) -> None:
-    lost = {call.operator.lost for call in calls if isinstance(call.operator, PartlyRecorded)}
-    if lost:
-        warnings.warn(
-            "to_onnx: these depend on the inputs but are stored as they were in this call, so the"
-            f" model is wrong for inputs that would change them: {', '.join(sorted(lost))}",
-            RuntimeWarning,
-            stacklevel=3,
         )
 
 

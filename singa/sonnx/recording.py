@@ -1,17 +1,18 @@
 """What a program computed: the calls behind some tensors, and which of their leaves are inputs."""
 
-import warnings
 from collections.abc import Collection, Iterator, Sequence
 from typing import cast
 
 from singa.autograd.operator import Edge, Node, Origin
 from singa.errors import ArgumentError
+from singa.sonnx.operators import PartlyRecorded
 from singa.tensor import Tensor
 
 Source = Origin | Tensor
 """The output of a call, or a leaf."""
 
 _NOT_RECORDED = "Tensor methods and operators such as * are not recorded outside autograd.record()"
+_WRITE_ANEW = "Write `h = h * 2` for `h *= 2`, in `with autograd.record():`"
 
 
 def source_of(x: Tensor | Edge) -> Source:
@@ -43,8 +44,10 @@ class Trace:
         self.places: dict[Source, int] = {}
         """Where each input was in `given`."""
         self.constants: dict[Source, Tensor] = {}
+        self.flaws: list[str] = []
+        """The ways in which a model of these calls may compute something else than the program."""
         for source, leaf in leaves.items():
-            meant = leaf if source in listed else _stood_in_for(leaf, unused)
+            meant = leaf if source in listed else self._stood_in_for(leaf, unused)
             if meant is None or leaf.stores_grad:
                 self.constants[source] = leaf
             else:
@@ -54,13 +57,52 @@ class Trace:
             raise ArgumentError(
                 f"to_onnx: the outputs do not depend on the inputs. {_NOT_RECORDED}"
             )
-        if any(each._is_unrecorded and not each._is_state for each in self.constants.values()):
-            warnings.warn(
-                "to_onnx: a tensor that was computed from a layer's or an operator's result is"
-                f" exported as a constant. {_NOT_RECORDED}; call detach() if that is meant",
-                RuntimeWarning,
-                stacklevel=3,
+        self.flaws += self._frozen_values(given)
+        self.flaws += self._unrecorded_writes(outputs, listed)
+
+    def _frozen_values(self, given: Sequence[Tensor]) -> Iterator[str]:
+        for each in self.constants.values():
+            if not each._is_state and each._lineage and each._lineage.may_depend_on(given):
+                yield (
+                    f"a tensor {each.shape} that was computed from an input or from an operator's"
+                    f" result is exported as a constant. {_NOT_RECORDED}, nor anywhere for"
+                    " integers, and neither is detach(). If it is a constant, pass it through NumPy"
+                )
+        for call in self.calls:
+            operator = call.operator
+            if operator.settings_lineage and operator.settings_lineage.may_depend_on(given):
+                yield (
+                    f"a setting of {type(operator).__name__} was computed from an input or from an"
+                    " operator's result, but is exported as a constant. If it is one, pass it as"
+                    " a NumPy array"
+                )
+        lost = {
+            call.operator.lost for call in self.calls if isinstance(call.operator, PartlyRecorded)
+        }
+        if lost:
+            yield (
+                "these depend on the inputs but are stored as they were in this call, so the"
+                f" model is wrong for inputs that would change them: {', '.join(sorted(lost))}"
             )
+
+    def _unrecorded_writes(
+        self, outputs: Sequence[Tensor], listed: Collection[Source]
+    ) -> Iterator[str]:
+        """Each read of a value must have found what its operator gave, or what the others found."""
+        reads = [(source_of(edge), edge.written) for call in self.calls for edge in call.edges]
+        reads += [(source_of(each), each.data.storage.last_write) for each in outputs]
+        first_reads: dict[Source, int] = {}
+        for source, written in reads:
+            if isinstance(source, Origin) and source not in listed:
+                if written > max(source.node.written, source.written):
+                    yield (
+                        f"the result of {type(source.node.operator).__name__} was changed in place,"
+                        f" which the model does not do. {_WRITE_ANEW}"
+                    )
+            elif first_reads.setdefault(source, written) != written and not (
+                isinstance(source, Tensor) and source._is_state
+            ):
+                yield f"an input or a constant was changed in place between its uses. {_WRITE_ANEW}"
 
     def _walk(self, ends: list[Source], listed: Collection[Source]) -> Iterator[Source]:
         """The leaves, depth first and left to right. Graphs are too deep for recursion."""
@@ -73,22 +115,24 @@ class Trace:
             elif isinstance(top, Tensor) or top in listed:
                 yield top
             elif top.node not in seen:
+                if not top.node.edges:
+                    raise ArgumentError(
+                        f"to_onnx: {type(top.node.operator).__name__} ran in autograd.no_grad(),"
+                        " where nothing is recorded"
+                    )
                 seen.add(top.node)
                 stack += [top.node, *map(source_of, reversed(top.node.edges))]
 
-
-def _stood_in_for(leaf: Tensor, unused: list[Tensor]) -> Tensor | None:
-    """The listed tensor that went unused, if any, whose place a leaf that was not listed takes."""
-    if leaf.stores_grad or leaf.serial is not None:  # A parameter, frozen or not.
+    def _stood_in_for(self, leaf: Tensor, unused: list[Tensor]) -> Tensor | None:
+        """The listed tensor that went unused, if any, whose place an unlisted leaf takes."""
+        if leaf.stores_grad or leaf.serial is not None:  # A parameter, frozen or not.
+            return None
+        for position, each in enumerate(unused):
+            if each.size() == leaf.size():
+                del unused[position]
+                self.flaws.append(
+                    f"the outputs do not depend on the input {each.shape}, so the model takes"
+                    f" another tensor {leaf.shape} in its place. {_NOT_RECORDED}"
+                )
+                return each
         return None
-    for position, each in enumerate(unused):
-        if each.size() == leaf.size():
-            del unused[position]
-            warnings.warn(
-                f"to_onnx: the outputs do not depend on the input {each.shape}, so the model takes"
-                f" another tensor {leaf.shape} in its place. {_NOT_RECORDED}",
-                RuntimeWarning,
-                stacklevel=4,
-            )
-            return each
-    return None

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NoReturn
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from singa._core import mode
+from singa._core import lineage, mode
 from singa._core import tensor as _raw
 from singa._core.tensor import Tensor as CTensor
 from singa._runtime import serials
@@ -94,7 +94,7 @@ class Tensor:
     _stores_grad = False
     _is_state = False  # A parameter, frozen or not, or a statistic: a write to it is an update.
     _is_comparison = False
-    _is_unrecorded = False  # Computed from an operator's result, in a way that no export can see.
+    _lineage: lineage.Lineage | None = None
     _cut: history.Cut | None = None
     _own_write = 0  # The stamp of the last write that its history knows of.
     _creator: Any = None
@@ -118,6 +118,7 @@ class Tensor:
             self.data = CTensor(shape, device, dtype)
         elif not isinstance(data, CTensor):
             self.data = _raw.from_array(data, device or get_default_device(), dtype)
+            lineage.derive(self, (data,))
         elif device is None or device is data.device():
             self.data = data
         else:
@@ -132,7 +133,8 @@ class Tensor:
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickled or copied tensor is a leaf."""
-        return vars(self) | dict.fromkeys(("origin", "_cut", "_creator", "serial", "_lent"))
+        dropped = "origin", "_cut", "_lineage", "_creator", "serial", "_lent"
+        return vars(self) | dict.fromkeys(dropped)
 
     def __copy__(self) -> Tensor:
         twin = object.__new__(type(self))
@@ -326,6 +328,7 @@ class Tensor:
         """Another tensor on the same storage, through which no gradient flows back."""
         result = from_raw_tensor(CTensor(self.data))
         result._cut = history.Cut.here(is_meant=True)
+        lineage.derive(result, (self,))
         return result
 
     def copy(self) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from singa._core import lineage
 from singa._core.tensor import NUMPY_TYPES, checked_dtype
 from singa._core.tensor import Tensor as Raw
 from singa.device import Device, create_cpu_device
@@ -50,7 +51,9 @@ def to_host(t: Tensor) -> Tensor:
         result = t.clone().contiguous()
         result.to_host()
         return result
-    return from_numpy(raw_of("to_host", t).to_array(), create_cpu_device())
+    result = from_numpy(raw_of("to_host", t).to_array(), create_cpu_device())
+    lineage.derive(result, (t,))
+    return result
 
 
 def copy_from_numpy(data: Raw, np_array: ArrayLike) -> None:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 from weakref import WeakSet
 
-from singa._core import mode
+from singa._core import lineage, mode
 from singa._core.storage import Storage
 from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import kInt
@@ -97,8 +97,7 @@ def differentiable(plain: _Function) -> _Function:
         is_step = type(args[0]) is str and args[0] in STEP_FUNCTIONS
         if result.dtype != kInt and not is_step and (cut := _cut_from(sources)):
             result._cut = cut
-        if any(each.origin is not None or each._is_unrecorded for each in sources):
-            result._is_unrecorded = True
+        lineage.derive(result, args)
         return result
 
     return cast(_Function, call)
@@ -106,6 +105,7 @@ def differentiable(plain: _Function) -> _Function:
 
 def cut_between(source: Any, result: Tensor) -> None:
     """For a way of copying values that is never differentiated."""
+    lineage.derive(result, (source,))
     if cut := _cut_from(_floats([source])):
         result._cut = cut
 
@@ -120,9 +120,10 @@ def reshape_result(result: Tensor, dims: Iterable[int]) -> Tensor:
 
 def forget(target: Tensor) -> None:
     """Its values have been replaced by ones that depend on nothing."""
-    if target.origin is not None or target._cut is not None or target._is_unrecorded:
+    if target.origin is not None or target._cut is not None:
         target.origin = target._cut = None
-        target._is_unrecorded = False
+    if target._lineage is not None:
+        target._lineage.clear()
 
 
 def write(
@@ -138,9 +139,10 @@ def write(
     """
     sources = _floats(operands)
     others = [each for each in sources if each is not target]
-    keeps_own = len(others) < len(sources)
+    keeps_own = id(target) in map(id, operands)
     is_computed = target.origin is not None and target.origin.node.learns
     is_update = target._is_state and not is_computed
+    is_recorded = False
     if is_computed and keeps_own and others and _has_left_record(target):
         in_place()
         target._cut = Cut.here()  # Nothing shows whether the others came from parameters.
@@ -153,6 +155,7 @@ def write(
         in_place()
         target.origin, target.requires_grad, target._cut = result.origin, True, None
         given_history.add(target.data.storage)
+        target.origin.written, is_recorded = target.data.storage.last_write, True
     else:
         is_shift = shifts and sum(each is target for each in operands) == 1
         cut = _cut_from(others if is_shift else sources)
@@ -161,6 +164,8 @@ def write(
             forget(target)
         if cut:
             target._cut = cut
+    if not (is_recorded or is_update):
+        lineage.derive(target, operands)
     if target.origin is not None:
         target._own_write = target.data.storage.last_write
 

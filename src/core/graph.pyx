@@ -40,7 +40,10 @@ def connect(tensor_class, history_check):
 
 
 cdef class Origin:
-    """Which output of which node a tensor is."""
+    """Which output of which node a tensor is.
+
+    If the node stands for a write in place, `written` is the stamp of that write.
+    """
 
     def __init__(self, Node node not None, Py_ssize_t index):
         self.node, self.index = node, index
@@ -55,7 +58,10 @@ cdef class Origin:
 
 
 cdef class Edge:
-    """Where the gradient of one input goes: to the node that made it, to a parameter, or both."""
+    """Where the gradient of one input goes: to the node that made it, to a parameter, or both.
+
+    `written` is the stamp of the last write to the input before the call.
+    """
 
     @property
     def leaf(self):
@@ -116,6 +122,7 @@ cdef int hold_for_a_while(Edge edge, Py_ssize_t nbytes) except -1:
 cdef Edge edge_to(x, Raw raw):
     cdef Edge edge = Edge.__new__(Edge)
     edge.origin, edge.dims, edge.identity = x.origin, raw.dims, <size_t><void*>x
+    edge.written = raw.storage.last_write
     if x._stores_grad:
         edge.parameter = x
     if edge.origin is not None:

@@ -15,6 +15,7 @@ cdef class Node:
 cdef class Origin:
     cdef readonly Node node
     cdef readonly Py_ssize_t index
+    cdef public long long written
 
 
 cdef class Edge:
@@ -23,5 +24,6 @@ cdef class Edge:
     cdef readonly object parameter
     cdef readonly tuple dims
     cdef readonly size_t identity
+    cdef readonly long long written
     cdef object held
     cdef object weak
