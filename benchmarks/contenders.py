@@ -2,7 +2,7 @@
 
 import argparse
 import hashlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from importlib import util
 from typing import Any, Protocol
@@ -13,9 +13,7 @@ from numpy.typing import NDArray
 from workloads import MOMENTUM, WEIGHT_DECAY, Workload, ours
 from workloads.ours_gpt import build_adamw
 
-from singa import autograd, device, opt, tensor
-from singa._core.tensor import Tensor as Raw
-from singa.dist.step.scheduler import Differentiate, Scheduler, Strategy
+from singa import autograd, device, dist, opt, tensor
 from singa.tensor import Tensor
 
 ROWS = {
@@ -102,33 +100,27 @@ class UnfusedSgd(opt.Optimizer):
         tensor.axpy(-self._rate, moment, param_value)
 
 
-class WithoutOverlap(Scheduler):
-    def step(
-        self,
-        strategy: Strategy,
-        parameters: Sequence[Tensor],
-        differentiate: Differentiate,
-        *rest: Any,
-        **named: Any,
-    ) -> None:
-        def all_at_once(slots: Mapping[Tensor, Raw]) -> Iterator[tuple[Tensor, Raw]]:
-            return iter(list(differentiate(slots)))
+class WithoutOverlap(dist.Dense):
+    def send(self, bucket: dist.Bucket, step: dist.Step) -> None:
+        """Not yet."""
 
-        super().step(strategy, parameters, all_at_once, *rest, **named)
+    def finish(self, step: dist.Step) -> None:
+        for bucket in step.buckets:
+            super().send(bucket, step)
+        super().finish(step)
 
 
 class Ours:
     def __init__(self, row: str, work: Workload, lr: float, args: argparse.Namespace) -> None:
         usual = build_adamw() if work.gpt else opt.SGD(lr, MOMENTUM, 0, WEIGHT_DECAY)
         inner = UnfusedSgd(lr) if row == "no-fused-sgd" else usual
-        self.row, self.sgd = row, (sgd := opt.DistOpt(inner))
+        strategy = WithoutOverlap() if row == "no-overlap" else dist.Dense()
+        self.row, self.sgd = row, (sgd := opt.DistOpt(inner, strategy=strategy))
         on_gpu = args.device == "cuda"
         self.dev = (
             device.create_cuda_gpu_on(sgd.local_rank) if on_gpu else device.create_cpu_device()
         )
         self.network = ours.build_network(work)
-        if row == "no-overlap":
-            sgd.scheduler = WithoutOverlap(sgd.communicator.collectives, sgd.replicas)
         sparse = partial(sgd.backward_and_sparse_update, threshold=None)
         updates: dict[str, Callable[[Tensor], None]] = {
             "alone": inner.backward_and_update,

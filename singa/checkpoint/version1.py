@@ -24,7 +24,8 @@ def migrated(saved: dict[str, Any]) -> dict[str, Any]:
 
 
 def exchange(residuals: dict[str, Any], partial_updates: int) -> Boxed:
-    values = {"sparse_residuals": _by_parameter(residuals), "partial_updates": partial_updates}
+    partial = Boxed("owner", ["Partial", {"steps": partial_updates}])
+    values = {"_residuals": _by_parameter(residuals), "_partial": partial, "_unapplied": None}
     return Boxed("owner", ["DistOpt", values])
 
 

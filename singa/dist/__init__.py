@@ -19,8 +19,21 @@ if TYPE_CHECKING:
         reduce_scatter,
         world_size,
     )
+    from singa.dist.step.buckets import Bucket
+    from singa.dist.step.strategy import Step, Strategy
+    from singa.dist.strategies.dense import Dense
+    from singa.dist.strategies.half import Half
+    from singa.dist.strategies.partial import Partial
+    from singa.dist.strategies.sparse import Sparse
 
 __all__ = [
+    "Bucket",
+    "Dense",
+    "Half",
+    "Partial",
+    "Sparse",
+    "Step",
+    "Strategy",
     "all_gather",
     "all_gather_object",
     "all_reduce",
@@ -36,15 +49,15 @@ __all__ = [
     "world_size",
 ]
 
-_HOMES = ["singa.dist.api"]
+_HOMES = {"Bucket": "step.buckets", "Step": "step.strategy", "Strategy": "step.strategy"}
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
         """Importing singa imports this package, and its modules would double the time."""
-        for home in map(import_module, _HOMES if name in __all__ else ()):
-            if name in vars(home):
-                return globals().setdefault(name, vars(home)[name])
+        if name in __all__:
+            home = _HOMES.get(name, f"strategies.{name.lower()}" if name[0].isupper() else "api")
+            return globals().setdefault(name, getattr(import_module(f"singa.dist.{home}"), name))
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

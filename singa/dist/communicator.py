@@ -9,8 +9,9 @@ from singa.device import Device
 from singa.dist.collectives import Collectives, check_floats, raw_of
 from singa.dist.job import join_launched, join_local
 from singa.dist.step.summed import sums
+from singa.dist.strategies.sparse import Sparse
 from singa.dist.transport.base import Work
-from singa.dist.transport.exchanges import Selection
+from singa.dist.transport.exchanges import SparseSum
 from singa.errors import ArgumentError
 from singa.tensor import Tensor
 
@@ -84,13 +85,14 @@ class Communicator:
     def _sum_sparse(self, what: str, tensors: Iterable[AnyTensor], args: tuple[Any, ...]) -> None:
         if len(args) not in (2, 3):
             raise TypeError(f"{what} takes (t[, accumulation], spars, topK)")
-        accumulation, spars, top = (None, *args)[-3:]
+        accumulation, spars, top = args if len(args) == 3 else (None, *args)
         with self.collectives.checking(what):
-            distinct, selection = _distinct(tensors), Selection.checked(spars, top)
+            distinct, sparse = _distinct(tensors), Sparse(spars, top)
             residual = None if accumulation is None else raw_of(accumulation)
             check_floats(raws := list(distinct.values()), residual, "accumulation")
         self._staged = {key: each for key, each in self._staged.items() if key not in distinct}
-        exchange = selection.exchange(sum(each.size for each in raws))
+        size = sum(each.size for each in raws)
+        exchange = SparseSum(sparse.count(size)) if top else SparseSum(None, sparse.spars)
         self._note(raws, self.collectives.sum_sparse(raws, residual, exchange, what))
 
     def _note(self, tensors: list[Raw], works: list[Work]) -> None:

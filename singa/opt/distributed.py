@@ -2,17 +2,17 @@
 
 import math
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
-from singa import state
+from singa import dist, state
 from singa._core.storage import recording
 from singa.autograd import engine
-from singa.dist import strategies, uneven
+from singa.dist import uneven
 from singa.dist.collectives import fingerprint
 from singa.dist.communicator import AnyTensor, Communicator
 from singa.dist.control.group import Group
@@ -22,9 +22,9 @@ from singa.dist.launch.rendezvous import NcclIdHolder
 from singa.dist.step.accumulation import Accumulation
 from singa.dist.step.buckets import DEFAULT_THRESHOLD
 from singa.dist.step.replicas import Replicas
-from singa.dist.step.scheduler import Differentiate, Scheduler, Strategy, Updater
+from singa.dist.step.scheduler import Differentiate, Scheduler
+from singa.dist.step.strategy import Strategy, Updater
 from singa.dist.step.summed import sums
-from singa.dist.transport.exchanges import Selection
 from singa.errors import ArgumentError
 from singa.layer import replication
 from singa.layer.discovery import held_states
@@ -37,6 +37,8 @@ from singa.opt.sgd import SGD
 from singa.profiling import timing
 from singa.tensor import Tensor, float16, float32, int32
 
+_STRATEGIES = "Dense", "Half", "Sparse", "Partial"
+
 
 def _begin_pass(parameters: Sequence[Tensor]) -> None:
     Group.step += 1
@@ -48,7 +50,7 @@ engine.gradient_listeners.append(sums.note_gradient)
 
 
 class DistOpt(Checked):
-    """Every rank applies the mean of all ranks' gradients.
+    """Every rank applies the mean of all ranks' gradients, or what `strategy` makes of them.
 
     The ranks are those of the MPI launcher, or with `nccl_id` the `world_size` processes that
     were given it. `gpu_num` and `gpu_per_node` are the classic names of `local_rank` and
@@ -66,8 +68,6 @@ class DistOpt(Checked):
     rank_in_local: int
     replicas: Replicas
     scheduler: Scheduler
-    residuals: strategies.Residuals
-    partial: strategies.Partial
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -84,10 +84,12 @@ class DistOpt(Checked):
         gpu_num: int | None = None,
         gpu_per_node: int | None = None,
         sync_params: bool = True,
+        strategy: Strategy | str = "dense",
     ) -> None:
         self.opt = SGD() if opt is None else opt
         if not isinstance(self.opt, Optimizer):
             raise ArgumentError(f"DistOpt wraps an opt.Optimizer, not {type(opt).__name__}")
+        self._strategy = _strategy_of(strategy)
         rank = _either(local_rank=local_rank, gpu_num=gpu_num)
         size = _either(world_size=world_size, gpu_per_node=gpu_per_node)
         if nccl_id is not None:
@@ -111,8 +113,7 @@ class DistOpt(Checked):
         self.scheduler = Scheduler(self._collectives, self.replicas)
         self.scheduler.consistency.watches_parameters = sync_params
         self._accumulation = Accumulation()
-        self.residuals = strategies.Residuals(self._accumulation)
-        self.partial = strategies.Partial()
+        self._residuals, self._partial = state.PerParameter(), dist.Partial()
         self._agreed_pass: int | None = None
         self._updated: set[int] = set()
         self._updating_ranks = self.world_size
@@ -128,6 +129,9 @@ class DistOpt(Checked):
     def _set_elsewhere(self, name: str, value: Any) -> bool:
         if forwarded := self._is_forwarded(name):
             setattr(self.opt, name, value)
+        elif name == "strategy":  # Programs have attributes of their own by this name.
+            message = "assigning to strategy does not affect training; pass it to DistOpt"
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
         return forwarded
 
     if not TYPE_CHECKING:
@@ -135,6 +139,8 @@ class DistOpt(Checked):
         def __getattr__(self, name: str) -> Any:
             if name not in programs_names(type(self)) and self._is_forwarded(name):
                 return getattr(self.opt, name)
+            if name == "strategy" and name not in programs_names(type(self)):
+                return self._strategy
             return object.__getattribute__(self, name)  # For its error.
 
     def register(self, param_group: object, config: Mapping[str, Any]) -> None:
@@ -144,8 +150,8 @@ class DistOpt(Checked):
         """The wrapped optimizer's. It clips the ranks' mean gradient."""
         self.opt.set_clip_norm(limit)
 
-    # Training steps. In backward order, a gradient of more than `threshold` elements is a group by
-    # itself, and smaller ones collect until they exceed it. A group travels while backward goes on.
+    # Training steps. In backward order, a gradient of more than `threshold` elements is a bucket by
+    # itself, and smaller ones collect until they exceed it.
 
     def __call__(self, loss: Tensor, retain_graph: bool = False) -> None:
         self.backward_and_update(loss, retain_graph=retain_graph)
@@ -153,10 +159,8 @@ class DistOpt(Checked):
     def backward_and_update(
         self, loss: Tensor, threshold: float | None = None, retain_graph: bool = False
     ) -> None:
-        """Apply the mean gradient. The threshold affects only the speed."""
-        with self._collectives.checking("backward_and_update"):
-            backward = self._checked_pass(loss, threshold)
-        self._train(strategies.Dense(), backward, threshold, retain_graph)
+        """A step of the strategy."""
+        self._train("backward_and_update", None, loss, threshold, retain_graph)
 
     def backward_and_update_half(
         self,
@@ -165,20 +169,20 @@ class DistOpt(Checked):
         clipping: bool = False,
         clip_Value: float = 100,
     ) -> None:
-        """The same over float16, with each rank's gradients clipped to `clip_Value` if asked."""
-        with self._collectives.checking("backward_and_update_half"):
-            backward = self._checked_pass(loss, threshold)
+        """A step of `dist.Half`."""
+
+        def half() -> Strategy:
             if clipping and not (isinstance(clip_Value, Real) and clip_Value > 0):
                 raise ArgumentError(f"clip_Value must be a positive number, not {clip_Value!r}")
-        self._train(strategies.Half(clip_Value if clipping else math.inf), backward, threshold)
+            return dist.Half(clip_Value if clipping else None)
+
+        self._train("backward_and_update_half", half, loss, threshold)
 
     def backward_and_partial_update(
         self, loss: Tensor, threshold: float | None = DEFAULT_THRESHOLD
     ) -> None:
-        """Apply this rank's own gradients, then average one group of parameters, each in turn."""
-        with self._collectives.checking("backward_and_partial_update"):
-            backward = self._checked_pass(loss, threshold)
-        self._train(self.partial, backward, threshold)
+        """A step of `dist.Partial`."""
+        self._train("backward_and_partial_update", lambda: self._partial, loss, threshold)
 
     def backward_and_sparse_update(
         self,
@@ -188,33 +192,40 @@ class DistOpt(Checked):
         topK: bool = False,
         corr: bool = True,
     ) -> None:
-        """Send magnitudes of at least `spars`, or with `topK` the largest `spars` of each group.
+        """A step of `dist.Sparse`. The residuals last from call to call."""
 
-        With `corr`, what is not sent is added to the next step's gradient.
-        """
-        with self._collectives.checking("backward_and_sparse_update"):
-            backward, selection = (
-                self._checked_pass(loss, threshold),
-                Selection.checked(spars, topK),
-            )
-        residuals = self.residuals if corr else None
-        self._train(strategies.Sparse(selection, residuals), backward, threshold)
+        def sparse() -> Strategy:
+            strategy = dist.Sparse(spars, topK, corr)
+            strategy.residuals = self._residuals
+            return strategy
+
+        self._train("backward_and_sparse_update", sparse, loss, threshold)
 
     backward_and_spars_update = backward_and_sparse_update
 
-    def _checked_pass(self, loss: Tensor, threshold: float | None) -> engine.BackwardPass:
-        if threshold is not None and not (isinstance(threshold, Real) and threshold >= 0):
-            raise ArgumentError(f"threshold must be a number of elements, not {threshold!r}")
-        self._accumulation.weight_with_next()
-        return self.opt._backward_pass(loss)
+    def _require_dense(self) -> None:
+        if type(self._strategy) is not dist.Dense:
+            kind = type(self._strategy).__name__
+            raise ArgumentError(f"only backward_and_update runs this DistOpt's strategy, {kind}")
 
     def _train(
         self,
-        strategy: Strategy,
-        backward: engine.BackwardPass,
+        what: str,
+        other: Callable[[], Strategy] | None,
+        loss: Tensor,
         threshold: float | None,
         retain_graph: bool = False,
     ) -> None:
+        with self._collectives.checking(what):
+            if other:
+                self._require_dense()
+            strategy = other() if other else self._strategy
+            if threshold is not None and not (isinstance(threshold, Real) and threshold >= 0):
+                raise ArgumentError(f"threshold must be a number of elements, not {threshold!r}")
+            if self.communicator.job.uneven:
+                _require_joinable(strategy)
+            self._accumulation.weight_with_next()
+            backward = self.opt._backward_pass(loss)
         parameters: Sequence[Tensor] = backward.parameters
         differentiate: Differentiate = partial(backward.run, None, retain_graph=retain_graph)
         Members.of(self.communicator.job).note_step(self)
@@ -236,7 +247,7 @@ class DistOpt(Checked):
 
         skip = opt._note_skip if opt._skips_nonfinite else None
         updater = Updater(update_all, bool(opt._whole_step_setting()), opt.shared_settings, skip)
-        opt.names_of(parameters)  # So that names do not depend on the groups.
+        opt.names_of(parameters)  # So that names do not depend on the buckets.
         try:
             with timing.phase("backward"):
                 self.scheduler.step(strategy, parameters, differentiate, updater, threshold)
@@ -265,6 +276,7 @@ class DistOpt(Checked):
     def update(self, param: Tensor, grad: Tensor) -> None:
         """Update with the mean gradient, summing `grad` first unless the program has."""
         check_pair(param, grad)
+        self._require_dense()
         if self.accumulating:
             raise ArgumentError(
                 "update sees one gradient at a time, so it cannot serve accumulate();"
@@ -342,6 +354,7 @@ class DistOpt(Checked):
         """
         job = self.communicator.job
         members = Members.of(job)
+        _require_joinable(self._strategy)
         if self in members.joining:
             raise ArgumentError("join() cannot be nested")
         members.joining.append(self)
@@ -382,27 +395,17 @@ class DistOpt(Checked):
             own.CopyData(total)
 
     def declare_state(self) -> dict[str, state.Kind]:
-        return {
-            "opt": state.Shared(),
-            "sparse_residuals": state.PerRank(),
-            "partial_updates": state.Shared(),
-        }
+        shared = dict.fromkeys(("opt", "_strategy", "_partial", "_unapplied"), state.Shared())
+        return {**shared, "_residuals": state.PerRank()}
 
     @property
-    def sparse_residuals(self) -> dict[Tensor, Tensor]:
-        return self.residuals.by_parameter()
+    def _unapplied(self) -> None:
+        """A checkpoint has no room for accumulated batches, and loading one drops them."""
+        self._accumulation.require_none("checkpoint.save")
 
-    @sparse_residuals.setter
-    def sparse_residuals(self, residuals: Mapping[Tensor, Tensor]) -> None:
-        self.residuals.replace(residuals)
-
-    @property
-    def partial_updates(self) -> int:
-        return self.partial.calls
-
-    @partial_updates.setter
-    def partial_updates(self, calls: int) -> None:
-        self.partial.calls = calls
+    @_unapplied.setter
+    def _unapplied(self, _: None) -> None:
+        self._accumulation.clear()
 
     def get_states(self) -> dict[str, Any]:
         return self.opt.get_states()
@@ -441,6 +444,25 @@ class DistOpt(Checked):
 
     def wait(self) -> None:
         self.communicator.wait()
+
+
+def _strategy_of(given: object) -> Strategy:
+    names = {name.lower(): name for name in _STRATEGIES}
+    strategy = getattr(dist, names[given])() if isinstance(given, str) and given in names else given
+    if not isinstance(strategy, Strategy):
+        raise ArgumentError(
+            "DistOpt: strategy must be an object of a subclass of dist.Strategy, or one of"
+            f" {', '.join(map(repr, names))}; not {given!r}"
+        )
+    return strategy
+
+
+def _require_joinable(strategy: Strategy) -> None:
+    if not strategy.joinable:
+        raise ArgumentError(
+            f"the strategy {type(strategy).__name__} cannot be used within join(). Give all ranks"
+            " the same number of batches, as datasets.Loader does."
+        )
 
 
 def _either(**names: int | None) -> int | None:

@@ -45,8 +45,8 @@ def test_version_1_opens_whole():
     net, adam = fresh(HOST, 1), opt.DistOpt(opt.Adam())
     extra = checkpoint.load(Path(__file__).with_name("version1.checkpoint"), net, adam)
     assert_equal(contents(net), extra["mean"])
-    assert (adam.opt.iter, adam.partial.calls, adam.opt.lr.init_value) == (4, 2, 0.01)
-    assert len(adam.opt.m) == len(adam.opt.v) == len(adam.residuals.by_parameter()) == 6
+    assert (adam.opt.iter, adam._partial.steps, adam.opt.lr.init_value) == (4, 2, 0.01)
+    assert len(adam.opt.m) == len(adam.opt.v) == len(adam._residuals) == 6
     assert [np.random.rand(), random.random(), HOST.random.random()] == extra["draws"]
 
 

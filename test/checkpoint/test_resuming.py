@@ -60,7 +60,7 @@ def test_another_number_of_ranks_and_another_device_get_the_mean(ranks, tmp_path
         train(model, sgd, rank.device, 2, "top")
         held = train(model, sgd, rank.device, 2, "partial")
         checkpoint.save(tmp_path / "c", model, sgd, epoch=7)
-        return held, float(sgd.residuals.by_parameter()[model.layers[0].b][0])
+        return held, float(sgd._residuals[model.layers[0].b][0])
 
     held, residuals = zip(*ranks(save), strict=True)
     assert not np.array_equal(*held)
@@ -68,7 +68,7 @@ def test_another_number_of_ranks_and_another_device_get_the_mean(ranks, tmp_path
     def load(rank):
         model, sgd = fresh(rank.device, 1, rank.index), rank.optimizer(opt.SGD(0.1, 0.9))
         assert checkpoint.load(tmp_path / "c", model, sgd) == {"epoch": 7}
-        start = contents(model), float(sgd.residuals.by_parameter()[model.layers[0].b][0])
+        start = contents(model), float(sgd._residuals[model.layers[0].b][0])
         with warnings.catch_warnings():
             warnings.simplefilter("error")
             train(model, sgd, rank.device, 1, "top")

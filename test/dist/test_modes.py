@@ -220,7 +220,7 @@ def test_ranks_that_choose_different_modes_all_raise(doomed_ranks):
     [
         ({"spars": 0.2}, "(top 20)"),
         ({"topK": False}, "(by threshold)"),
-        ({"threshold": 1000}, "in 1 groups"),
+        ({"threshold": 1000}, "in 1 buckets"),
         ({"spars": 7}, "at most 1, not 7"),
     ],
 )

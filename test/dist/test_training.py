@@ -12,7 +12,7 @@ from support.ranks import worlds
 from singa import autograd, device, opt, tensor
 from singa._core.memory import pool_statistics
 from singa.dist.control.group import Group
-from singa.dist.step.buckets import BucketPlan, default_groups
+from singa.dist.step.buckets import BucketPlan, default_split
 from singa.errors import ArgumentError, DistributedError
 
 BATCH, STEPS = 4, 3
@@ -155,8 +155,8 @@ def test_even_a_small_network_has_two_buckets(sizes):
 
 def test_the_last_bucket_is_short():
     sizes = [9_000_000, *[100_000] * 15]
-    assert default_groups(sizes) == [[0], list(range(1, 14)), [14, 15]]
-    assert default_groups([]) == []
+    assert default_split(sizes) == [[0], list(range(1, 14)), [14, 15]]
+    assert default_split([]) == []
 
 
 @worlds(2, transports=["shm", "nccl"])
@@ -174,7 +174,7 @@ def test_a_repeated_step_is_agreed_on_and_counted(ranks):
         counted = [sgd.stats()[key] - before[key] for key in ("exchanges", "bytes_sent")]
         outcome = counted, Group.step - passes, tensor.to_numpy(p)[0]
         step(sgd.backward_and_partial_update)
-        with pytest.raises(ArgumentError, match="only a dense, half or top-K step"):
+        with pytest.raises(ArgumentError, match="only a step of a capturable strategy"):
             sgd.scheduler.repeat()
         return outcome
 

@@ -92,7 +92,8 @@ def test_without_join_the_error_suggests_it_and_says_who_did_what(doomed_ranks):
         assert "same number of batches? If they cannot, use `with sgd.join():`" in message
         report = message[message.index("  rank 1 on ") :].splitlines()
         assert [line.split()[0] for line in report[1:]] == [
-            *["backward_and_update"] * 2,
+            "backward_and_update",
+            "all_reduce",  # Of that step's bucket.
             "all_reduce",
         ]
 

@@ -11,7 +11,7 @@ import pytest
 from gpu.simulation import host_waits, launches, named, recording, run_function
 from gpu.test_graphs import Net, batch, sgd
 
-from singa import autograd, device, layer, model, opt, tensor
+from singa import autograd, device, dist, layer, model, opt, tensor
 from singa._core.driver import Event
 from singa.errors import DeviceError, DistributedError
 
@@ -147,6 +147,27 @@ def test_two_ranks_capture_and_replay_together(tmp_path):
             assert graphed == ranks[0][mode, True][2]
             assert graphed[:5] == [0, 0, 1, 1, 0]
     assert ranks[0]["backward_and_update", True][2][5:] == [1, 0, 0, 0, 0, 1, 1]
+
+
+def change_a_strategy():
+    gpu, found = device.create_cuda_gpu_on(0), []
+    for use_graph in True, False:
+        gpu.SetRandSeed(0)
+        net = Exchanging(opt.DistOpt(sgd(), strategy=dist.Sparse(0.25, topK=True)))
+        net.compile([batch(gpu, 0)[0]], use_graph=use_graph)
+        with recording() as calls:
+            for step in range(6):
+                net.optimizer.strategy.spars = 0.25 if step < 4 else 0.5
+                net(*batch(gpu, step), "backward_and_update")
+        arrays = [tensor.to_numpy(each).ravel() for each in net.get_states().values()]
+        found.append((np.concatenate(arrays), len(named(calls, "cuGraphLaunch"))))
+    return found
+
+
+def test_a_strategy_is_replayed_until_its_settings_change(tmp_path):
+    (ours, replays), (expected, _) = run_function(tmp_path, change_a_strategy)
+    np.testing.assert_array_equal(ours, expected)
+    assert replays >= 2
 
 
 def lose_a_rank_in_a_replay(first):

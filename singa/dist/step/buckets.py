@@ -1,67 +1,69 @@
 """Buckets, in which gradients are computed and travel, and the plans that list them."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import MutableMapping, Sequence
 from itertools import accumulate
 from typing import Any
 
 from singa._core.tensor import Tensor as Raw
-from singa._core.tensor import kFloat16, kFloat32
+from singa._core.tensor import kFloat32
+from singa._runtime.weak import WeakIdDict
 from singa.device import Device
 from singa.dist.collectives import fingerprint, lay_out
-from singa.dist.transport.codec import BLOCK
-from singa.tensor import Tensor
+from singa.tensor import Tensor, from_raw_tensor
 
 DEFAULT_THRESHOLD = 2097152
 _LONGEST_TAIL = 262144
 
 
-def group_by_size(sizes: Sequence[int], threshold: float) -> list[list[int]]:
-    """SINGA's groups, as positions, in the order in which they fill.
+def split_by_size(sizes: Sequence[int], threshold: float) -> list[list[int]]:
+    """The positions in each bucket, in the order in which the buckets fill, by SINGA's rule.
 
-    A tensor above the threshold is a group by itself. Smaller ones collect until they exceed it.
+    A tensor above the threshold is a bucket by itself. Smaller ones collect until they exceed it.
     """
-    groups: list[list[int]] = []
+    parts: list[list[int]] = []
     collected: list[int] = []
     total = 0
     for position, size in enumerate(sizes):
         if size > threshold:
-            groups.append([position])
+            parts.append([position])
             continue
         collected.append(position)
         total += size
         if total > threshold:
-            groups.append(collected)
+            parts.append(collected)
             collected, total = [], 0
-    return [*groups, collected] if collected else groups
+    return [*parts, collected] if collected else parts
 
 
-def default_groups(sizes: Sequence[int]) -> list[list[int]]:
+def default_split(sizes: Sequence[int]) -> list[list[int]]:
     """Even a small network has several, and so an overlap. Nothing hides the last: it is short."""
-    groups = group_by_size(sizes, min(DEFAULT_THRESHOLD, sum(sizes) // 4))
-    if groups and (last := groups[-1])[-1] == len(sizes) - 1:
+    parts = split_by_size(sizes, min(DEFAULT_THRESHOLD, sum(sizes) // 4))
+    if parts and (last := parts[-1])[-1] == len(sizes) - 1:
         totals = accumulate(sizes[position] for position in reversed(last))
         if 0 < (short := sum(total <= _LONGEST_TAIL for total in totals)) < len(last):
-            groups[-1:] = last[:-short], last[-short:]
-    return groups
+            parts[-1:] = last[:-short], last[-short:]
+    return parts
 
 
 class Bucket:
-    """One group's part on one device: a float32 vector with a slot in each parameter's layout.
+    """The gradients of some parameters on one device, as one float32 vector.
 
-    It does not keep its parameters alive, so use it only while they are.
+    It does not keep its parameters alive, so use it only during a step.
     """
 
-    def __init__(self, parameters: list[Tensor], group: int) -> None:
+    def __init__(self, parameters: list[Tensor], index: int, alignment: int) -> None:
         values = [each.data for each in parameters]
-        self._parameters, self.group = list(map(weakref.ref, parameters)), group
+        self._parameters = list(map(weakref.ref, parameters))
+        self.index = index
+        """Its place in the step. A bucket that spans devices has a part on each, with one index."""
         self.size = sum(value.size for value in values)
-        self.is_half = [value.dtype == kFloat16 for value in values]
-        self.buffer, starts = lay_out(values, kFloat32, BLOCK)
-        self.windows = [
-            self.buffer.window(start, value.dims, value.strides)
-            for value, start in zip(values, starts, strict=True)
-        ]
+        self.dtypes = {value.dtype for value in values}
+        self.buffer, self._starts = lay_out(values, kFloat32, alignment)
+        self.windows = self._windows_of(self.buffer)
+        self._gradient = from_raw_tensor(self.buffer)
+        self._vectors: WeakIdDict[Tensor, tuple[Tensor, list[weakref.ref[Tensor]]]] = WeakIdDict()
+        """What `flat` has made, by the first entry, and the entries that were its windows."""
 
     @property
     def parameters(self) -> list[Tensor]:
@@ -69,23 +71,64 @@ class Bucket:
         return parameters
 
     @property
+    def gradient(self) -> Tensor:
+        """Assigning a tensor copies it here."""
+        return self._gradient
+
+    @gradient.setter
+    def gradient(self, values: Tensor) -> None:
+        if values is not self._gradient:
+            self._gradient.copy_data(values)
+
+    @property
+    def pairs(self) -> list[tuple[Tensor, Tensor]]:
+        """Each parameter with its part of `gradient`, in its own shape."""
+        return list(zip(self.parameters, map(from_raw_tensor, self.windows), strict=True))
+
+    @property
     def slots(self) -> list[tuple[Tensor, Raw]]:
         return list(zip(self.parameters, self.windows, strict=True))
+
+    def flat(self, entries: MutableMapping[Tensor, Any]) -> Tensor:
+        """The parameters' entries, at first zeros, as one vector that is laid out like `gradient`.
+
+        The entries become views of it, so they follow their parameters when the buckets change.
+        """
+        parameters = self.parameters
+        held = list(map(entries.get, parameters))
+        made = self._vectors.by_id.get(id(held[0]))
+        if made and all(e and e is view() for e, view in zip(held, made[1], strict=True)):
+            return made[0]
+        vector = from_raw_tensor(self.buffer.empty_like()).set_value(0)
+        views = list(map(from_raw_tensor, self._windows_of(vector.data)))
+        for parameter, entry, view in zip(parameters, held, views, strict=True):
+            if entry is not None and entry.shape == view.shape:
+                view.copy_data(entry)
+            entries[parameter] = view
+        self._vectors[views[0]] = vector, list(map(weakref.ref, views))
+        return vector
+
+    def _windows_of(self, vector: Raw) -> list[Raw]:
+        places = zip(self.parameters, self._starts, strict=True)
+        return [vector.window(start, each.data.dims, each.data.strides) for each, start in places]
 
 
 class BucketPlan:
     def __init__(
-        self, parameters: Sequence[Tensor], numbers: list[int], threshold: float | None
+        self,
+        parameters: Sequence[Tensor],
+        numbers: list[int],
+        threshold: float | None,
+        alignment: int = 1,
     ) -> None:
         sizes = [each.size() for each in parameters]
-        groups = default_groups(sizes) if threshold is None else group_by_size(sizes, threshold)
-        self.groups = len(groups)
+        parts = default_split(sizes) if threshold is None else split_by_size(sizes, threshold)
         self.buckets: list[Bucket] = []
-        for number, group in enumerate(groups):
+        for index, part in enumerate(parts):
             places: dict[Device, list[Tensor]] = {}
-            for parameter in (parameters[position] for position in group):
+            for parameter in (parameters[position] for position in part):
                 places.setdefault(parameter.device, []).append(parameter)
-            self.buckets += [Bucket(together, number) for together in places.values()]
+            self.buckets += [Bucket(together, index, alignment) for together in places.values()]
         self.filled_by = {id(bucket.parameters[-1]): bucket for bucket in self.buckets}
         windows = dict(slot for bucket in self.buckets for slot in bucket.slots)
         self.windows = [windows[each] for each in parameters]
@@ -93,8 +136,8 @@ class BucketPlan:
         """To its parameters. Whoever keeps the plan learns of their end by these."""
         layouts = [_portable_layout(each.data) for each in parameters]
         self.description = (
-            f"{len(parameters)} parameters, {sum(sizes)} elements, in {len(groups)} groups,"
-            f" plan #{fingerprint((numbers, layouts, groups))}"
+            f"{len(parameters)} parameters, {sum(sizes)} elements, in {len(parts)} buckets,"
+            f" plan #{fingerprint((numbers, layouts, parts, alignment))}"
         )
 
 

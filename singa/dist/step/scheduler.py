@@ -2,97 +2,27 @@
 
 import math
 import weakref
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+from singa._core import mode
 from singa._core.storage import recording
 from singa._core.tensor import Tensor as Raw
 from singa.dist.collectives import Collectives
 from singa.dist.control.group import Group, Round
-from singa.dist.step.buckets import Bucket, BucketPlan
+from singa.dist.step.buckets import BucketPlan
 from singa.dist.step.consistency import Consistency, Settings, norm_of
 from singa.dist.step.replicas import Replicas
-from singa.dist.transport.exchanges import Described
+from singa.dist.step.strategy import Step, Strategy, Updater
 from singa.errors import ArgumentError
-from singa.profiling import timing
 from singa.tensor import Tensor
 
 Differentiate = Callable[[Mapping[Tensor, Raw]], Iterator[tuple[Tensor, Raw]]]
 
 _PLANS_KEPT = 4
 _LAYOUT = attrgetter("dims", "strides", "dtype", "backend")
-
-
-class Updater(NamedTuple):
-    update_all: Callable[[Sequence[tuple[Tensor, Raw]], float], None]
-    whole: bool
-    """Whether it must get all of a step's gradients in one call, as for their global norm."""
-    settings: Settings
-    skip: Callable[[], None] | None
-    """How to say that a step is left out, if one whose gradient is not finite must be."""
-
-
-class Step(NamedTuple):
-    """What a strategy can do."""
-
-    collectives: Collectives
-    replicas: Replicas
-    agreement: Round
-    updater: Updater
-    consistency: Consistency
-
-    @property
-    def ranks(self) -> int:
-        return self.collectives.contributors
-
-    def send(self, exchange: Described, *vectors: Raw) -> None:
-        """Start an exchange. Using one of its vectors waits for it, and for no later one."""
-        self.collectives.start(exchange, vectors, self.agreement)
-
-    def prepare(self, parameters: Sequence[Tensor]) -> None:
-        """Call this before changing these parameters: it raises unless the ranks agree."""
-        with self.collectives.stats.waiting():
-            self.consistency.check(self.agreement)
-        self.replicas.adopt(parameters)
-
-    def update(self, buckets: Sequence[Bucket], scale: float) -> None:
-        """Each as soon as it has arrived, while the later ones travel, if the updater allows."""
-        for together in [buckets] if self.updater.whole else [[each] for each in buckets]:
-            self._update(together, scale)
-
-    def _update(self, buckets: Sequence[Bucket], scale: float) -> None:
-        for bucket in buckets:  # So that the wait is not timed as part of the update.
-            bucket.buffer.storage.settle()
-        with timing.operation("update"):
-            # float16 may hold a mean and not the sum.
-            if scale != 1 and any(any(bucket.is_half) for bucket in buckets):
-                for bucket in buckets:
-                    bucket.buffer *= scale
-                scale = 1
-            self.updater.update_all([slot for bucket in buckets for slot in bucket.slots], scale)
-
-
-class Strategy(ABC):
-    repeatable = True
-    """Whether all its steps launch the same work, with no look at the data from the host."""
-    spreads_nonfinite = True
-    """Whether one rank's infinity or NaN reaches every rank's updater, and stays nowhere."""
-    keeps_ranks_alike = True
-
-    @abstractmethod
-    def describe(self, plan: BucketPlan) -> str:
-        """Everything about this step, beside the plan, that the ranks must agree on."""
-
-    @abstractmethod
-    def filled(self, bucket: Bucket, step: Step) -> None:
-        """Backward has computed this bucket's gradients, and needs its parameters no more."""
-
-    def finish(self, plan: BucketPlan, step: Step) -> None:
-        """Backward has ended, and all parameters are prepared."""
-        step.update(plan.buckets, 1 / step.ranks)
 
 
 class Taken(NamedTuple):
@@ -125,8 +55,8 @@ class Scheduler:
         threshold: float | None,
     ) -> None:
         """`differentiate` fills the slots that it is given, in the order of `parameters`."""
-        plan = self._plan(parameters, threshold)
-        topic = f"{strategy.describe(plan)} of {plan.description}"
+        plan = self._plan(parameters, threshold, strategy.alignment)
+        topic = f"{strategy.describe(plan.buckets)} of {plan.description}"
         buffers = [bucket.buffer for bucket in plan.buckets]
         stats, self.last = self._collectives.stats, None
         exchanges, bytes_sent = stats.exchanges, stats.bytes_sent
@@ -136,22 +66,34 @@ class Scheduler:
         else:
             self.consistency.watches_parameters = False
         with self._collectives.all_or_nothing(topic, buffers, report) as agreement:
-            step = Step(self._collectives, self._replicas, agreement, updater, self.consistency)
+            prepare = partial(self._prepare, agreement)
+            step = Step(plan.buckets, self._collectives.contributors, updater, prepare)
             filled = differentiate(dict(zip(parameters, plan.windows, strict=True)))
             if updater.skip and not strategy.spreads_nonfinite:
                 filled = iter(list(filled))
-                step.prepare(parameters)
+                prepare(parameters)
                 if not self._all_are_finite(plan):
                     updater.skip()
                     return
+            unrecorded = mode.no_grad()
             for parameter, _ in filled:
                 if bucket := plan.filled_by.get(id(parameter)):
-                    strategy.filled(bucket, step)
-            step.prepare(parameters)
-            strategy.finish(plan, step)
-        if strategy.repeatable and not self._collectives.job.uneven:
+                    step.sent[bucket] = None  # It may be updated from now on.
+                    with unrecorded:
+                        step.sent[bucket] = strategy.send(bucket, step)
+            prepare(parameters)
+            with unrecorded:
+                step.finishing = True
+                strategy.finish(step)
+        if strategy.capturable and not self._collectives.job.uneven:
             sent = stats.exchanges - exchanges, stats.bytes_sent - bytes_sent
             self.last = Taken(topic, *sent, updater.settings, plan.references)
+
+    def _prepare(self, agreement: Round, parameters: Sequence[Tensor]) -> None:
+        """Before these parameters change. It raises unless the ranks agree."""
+        with self._collectives.stats.waiting():
+            self.consistency.check(agreement)
+        self._replicas.adopt(parameters)
 
     def _all_are_finite(self, plan: BucketPlan) -> bool:
         """Every rank's own gradients, before any has gone into a residual or a parameter."""
@@ -176,7 +118,7 @@ class Scheduler:
         taken, stats = taken or self.last, self._collectives.stats
         if taken is None or self._collectives.job.uneven:
             raise ArgumentError(
-                "only a dense, half or top-K step can be repeated, and not within join()"
+                "only a step of a capturable strategy can be repeated, and not within join()"
             )
         parameters = [parameter for each in taken.parameters if (parameter := each()) is not None]
         report = self.consistency.report(taken.settings, parameters)
@@ -187,13 +129,16 @@ class Scheduler:
         stats.exchanges += taken.exchanges
         stats.bytes_sent += taken.bytes_sent
 
-    def _plan(self, parameters: Sequence[Tensor], threshold: float | None) -> BucketPlan:
+    def _plan(
+        self, parameters: Sequence[Tensor], threshold: float | None, alignment: int = 1
+    ) -> BucketPlan:
         """A plan goes when one of its parameters does, so their ids are safe in its key."""
         values = [each.data for each in parameters]
-        key = threshold, *map(id, parameters), *map(_LAYOUT, values)
+        key = threshold, alignment, *map(id, parameters), *map(_LAYOUT, values)
         plan = self._plans.pop(key, None)
         if plan is None:
-            plan = BucketPlan(parameters, list(map(self._replicas.number, parameters)), threshold)
+            numbers = list(map(self._replicas.number, parameters))
+            plan = BucketPlan(parameters, numbers, threshold, alignment)
             forget = partial(_forget_plan, weakref.ref(self), key)
             plan.references = [weakref.ref(each, forget) for each in parameters]
             self.consistency.postpone()  # The ranks may not have adopted rank 0's values yet.

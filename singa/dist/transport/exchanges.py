@@ -7,13 +7,11 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
-from numbers import Real
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 from singa._core.tensor import kFloat16, kFloat32, kInt
 from singa.dist.transport.base import Link
 from singa.dist.transport.codec import BLOCK, Vector
-from singa.errors import ArgumentError
 
 _LONGEST_INDEXED = 2**31 - 1
 
@@ -91,35 +89,6 @@ class HalfSum(Described):
         codec.to_half(values, self.limit, bounds, halves)
         link.sum(halves)
         codec.widen(halves, bounds, values)
-
-
-class Selection(NamedTuple):
-    """The magnitudes of at least `spars`, or with `top` the largest `spars` of all entries."""
-
-    spars: float
-    top: bool
-
-    @classmethod
-    def checked(cls, spars: Any, top: object) -> "Selection":
-        if top and not (isinstance(spars, Real) and 0 < float(spars) <= 1):
-            raise ArgumentError(
-                f"with topK, spars is the share to send: above 0 and at most 1, not {spars!r}"
-            )
-        if not (isinstance(spars, Real) and float(spars) >= 0):
-            raise ArgumentError(
-                f"without topK, spars is the least magnitude to send: 0 or more, not {spars!r}"
-            )
-        return cls(float(spars), bool(top))
-
-    def count(self, size: int) -> int:
-        return min(math.ceil(self.spars * size), size)
-
-    def describe(self, size: int) -> str:
-        """What the ranks must agree on. Their thresholds may differ."""
-        return f"top {self.count(size)}" if self.top else "by threshold"
-
-    def exchange(self, size: int) -> "SparseSum":
-        return SparseSum(self.count(size)) if self.top else SparseSum(None, self.spars)
 
 
 @dataclass(frozen=True)

@@ -137,7 +137,7 @@ class Guards:
         elif _is_distributed(value):
             self.distributed.append(value)
             self._visit_owner(path, value)
-            self._unvisited.append((f"{path}.residuals", vars(value.residuals)))
+            self.state.add_derived(f"{path}.strategy", partial(_constants_in, value._strategy))
         elif isinstance(value, state.Shard):
             self._watch(path, vars(value), "values")
         elif not self._visit_code(path, value):
@@ -335,6 +335,10 @@ def _described(setting: Any, depth: int = 0) -> object:
     if isinstance(setting, DecayScheduler) and depth < 4:
         return id(setting), [_described(each, depth + 1) for each in vars(setting).values()]
     return setting if isinstance(setting, CONSTANTS) else id(setting)
+
+
+def _constants_in(strategy: object) -> object:
+    return [each for each in vars(strategy).values() if isinstance(each, CONSTANTS)]
 
 
 def _constants_of(operator: Operator, name: str) -> object:

@@ -46,7 +46,7 @@ class Ranks:
         fresh = all(last and all(last is not old for old in self._taken) for last in taken)
         self._taken = taken
         if not fresh:
-            return "it exchanges by other means than one dense, half or top-K backward_and_update"
+            return "it exchanges by other means than one step of a capturable strategy"
         if len(rehearsal.agreements) > len(taken):
             return "it makes collective calls beside one backward_and_update of each DistOpt"
         if rehearsal.agreements:

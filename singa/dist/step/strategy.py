@@ -1,0 +1,105 @@
+"""What a strategy is, and what it can do in a step."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from singa import state
+from singa._core.tensor import Tensor as Raw
+from singa._core.tensor import kFloat16
+from singa.dist.step.buckets import Bucket
+from singa.dist.step.consistency import Settings
+from singa.errors import ArgumentError
+from singa.profiling import timing
+from singa.tensor import Tensor
+
+
+class Strategy(ABC):
+    """How the ranks combine their gradients. Each `DistOpt` needs an object of its own."""
+
+    capturable = False
+    """Whether all steps launch the same work and read no data on the host, as a graph must."""
+    joinable = False
+    """Whether a step is right if ranks that have no batch add zeros to its collectives."""
+    spreads_nonfinite = False
+    """Whether one rank's infinity or NaN reaches every rank's update, and stays in no state."""
+    keeps_ranks_alike = True
+    """Whether the ranks' settings and parameters should be checked for being equal."""
+    alignment = 1
+    """Each gradient starts at a multiple of this in its bucket, after a gap of zeros."""
+
+    @abstractmethod
+    def send(self, bucket: Bucket, step: "Step") -> Any:
+        """Start collectives on a bucket that backward has filled. `step.sent` keeps the result."""
+
+    def finish(self, step: "Step") -> None:
+        """Backward has ended. By default the buckets hold sums, and their mean is applied."""
+        step.update(step.buckets)
+
+    def describe(self, buckets: Sequence[Bucket]) -> str:
+        """The ranks raise, before anything changes, unless they all give the same text."""
+        return f"a step of {type(self).__name__}"
+
+    def declare_state(self) -> Mapping[str, state.Kind]:
+        return {}
+
+
+class Updater(NamedTuple):
+    """What a step needs of an optimizer."""
+
+    update_all: Callable[[Sequence[tuple[Tensor, Raw]], float], None]
+    all_at_once: bool
+    settings: Settings
+    skip: Callable[[], None] | None
+    """How to say that a step is left out, if one whose gradient is not finite must be."""
+
+
+class Step:
+    """One training step, as its strategy sees it."""
+
+    def __init__(
+        self,
+        buckets: Sequence[Bucket],
+        ranks: int,
+        updater: Updater,
+        prepare: Callable[[Sequence[Tensor]], None],
+    ) -> None:
+        self.buckets = buckets
+        """In the order in which backward fills them."""
+        self.ranks = ranks
+        """How many ranks have a batch: all, except within `join()`."""
+        self.all_at_once = updater.all_at_once
+        """Whether `update` must get all buckets in one call, as for clipping by their norm."""
+        self.sent: dict[Bucket, Any] = {}
+        self.updated: set[Bucket] = set()
+        self.finishing = False
+        self._updater, self._prepare = updater, prepare
+
+    def update(self, buckets: Sequence[Bucket], scale: float | None = None) -> None:
+        """Have the optimizer apply their gradients times `scale`, which is 1 / ranks by default.
+
+        Each is applied as soon as its collectives have ended, while those of later ones go on.
+        """
+        chosen = set(buckets)
+        if len(chosen) < len(buckets) or chosen & self.updated or not chosen <= self.sent.keys():
+            raise ArgumentError("step.update takes a bucket once, after backward has filled it")
+        if self.all_at_once and len(chosen) < len(self.buckets):
+            raise ArgumentError(
+                "step.update needs all buckets in one call, for clip_norm or skip_nonfinite"
+            )
+        if not self.finishing:
+            self._prepare([each for bucket in buckets for each in bucket.parameters])
+        self.updated |= chosen
+        for together in [buckets] if self.all_at_once else [[each] for each in buckets]:
+            self._apply(together, 1 / self.ranks if scale is None else scale)
+
+    def _apply(self, buckets: Sequence[Bucket], scale: float) -> None:
+        for bucket in buckets:  # So that the wait is not timed as part of the update.
+            bucket.buffer.storage.settle()
+        with timing.operation("update"):
+            # float16 may hold a mean and not the sum.
+            if scale != 1 and any(kFloat16 in bucket.dtypes for bucket in buckets):
+                for bucket in buckets:
+                    bucket.buffer *= scale
+                scale = 1
+            self._updater.update_all([slot for bucket in buckets for slot in bucket.slots], scale)

@@ -1,0 +1,1 @@
+"""The built-in strategies. They import only what a program may import."""

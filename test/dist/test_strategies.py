@@ -1,0 +1,247 @@
+"""The public interface for strategies, the manual's sample of it, and the built-in ones' names."""
+
+import ast
+import copy
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from support import resumable
+from support.exchange import assert_identical, flat, groups_of, loss_with, normal, values
+from support.public import public_names
+from support.ranks import worlds
+
+from singa import autograd, checkpoint, dist, opt, state, tensor
+from singa.errors import ArgumentError, DistributedError
+
+ROOT = Path(__file__).parents[2]
+SHAPES, THRESHOLD = [(5, 7), (3,), (40,), (2, 3, 2, 2), (1,)], 30
+SAMPLE = next(
+    code
+    for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.S)
+    if "class Signs" in code
+)
+
+
+def signs():
+    """The manual's class. Its last line would join the launcher's job, and not the test's."""
+    exec(SAMPLE.rsplit("\n\n\n", 1)[0], names := {})
+    return names["Signs"]()
+
+
+def fresh(rank=None):
+    make = rank.parameter if rank else lambda each: tensor.Tensor(data=each, stores_grad=True)
+    return [make(each) for each in normal(SHAPES, 99)]
+
+
+def take_steps(sgd, parameters, steps, rank=0):
+    for step in steps:
+        sgd.backward_and_update(loss_with(parameters, normal(SHAPES, rank, step)), THRESHOLD)
+    return flat(values(parameters))
+
+
+def private_uses(source):
+    """What it imports or reaches beyond the manual's list of names."""
+    public = public_names() | {"dist": dist.__all__}
+    for node in ast.walk(ast.parse(source)):
+        match node:
+            case ast.Import(names):
+                yield from (each.name for each in names if each.name.startswith("singa"))
+            case ast.ImportFrom("singa", names):
+                yield from (each.name for each in names if each.name not in public)
+            case ast.ImportFrom(module, names) if module.startswith("singa."):
+                listed = public.get(module.removeprefix("singa."), ())
+                yield from (f"{module}.{each.name}" for each in names if each.name not in listed)
+            case ast.Attribute(ast.Name(owner), name) if owner in public:
+                yield from [f"{owner}.{name}"] * (name not in public[owner])
+            case ast.Attribute(owner, name) if ast.unparse(owner) != "self":
+                is_raw = name in ("data", "buffer", "windows", "slots", "finishing")
+                yield from [name] * (is_raw or (name[0] == "_" and not name.endswith("__")))
+
+
+def test_the_built_in_strategies_and_the_sample_use_only_public_names():
+    files = list(ROOT.glob("singa/dist/strategies/[!_]*.py"))
+    assert len(files) >= 4
+    for source in SAMPLE, *(each.read_text() for each in files):
+        assert not list(private_uses(source))
+    assert len(SAMPLE.splitlines()) < 40
+    prying = "from singa.dist.job import Job\nfrom singa import backend\ndist.uneven\nstep._updater"
+    assert len(list(private_uses(prying))) == 4
+
+
+def after_signs(batches):
+    """`batches` has each rank's number of steps."""
+    weights = flat(normal(SHAPES, 99))
+    errors = np.zeros((len(batches), weights.size), np.float32)
+    for step in range(max(batches)):
+        active = [rank for rank, count in enumerate(batches) if step < count]
+        for rank in active:
+            errors[rank] += flat(normal(SHAPES, rank, step))
+            for part in groups_of([np.prod(shape) for shape in SHAPES], THRESHOLD):
+                sent = np.sign(errors[rank, part]) * np.abs(errors[rank, part]).mean()
+                errors[rank, part] -= sent
+                weights[part] -= sent / len(active)
+    return weights
+
+
+@worlds(2, transports=["shm", "mpi"])
+def test_the_sample_follows_its_definition_and_sends_a_bit_for_each_element(ranks):
+    def train(rank):
+        sgd = rank.optimizer(strategy=signs())
+        return take_steps(sgd, fresh(rank), range(4), rank.index), sgd.stats()["bytes_sent"]
+
+    results, sent = zip(*ranks(train), strict=True)
+    assert_identical([[each] for each in results])
+    assert_allclose(results[0], after_signs([4, 4]), atol=1e-5)
+    assert sent == (4 * 4 * (3 + 3 + 2),) * 2  # A scale and the bits of 35, 40 and 28 elements.
+
+
+@worlds(2, transports=["shm"])
+def test_the_sample_resumes_bit_for_bit(ranks, tmp_path):
+    def train(rank):
+        def begin(seed):
+            sgd = rank.optimizer(opt.SGD(0.1, 0.9), strategy=signs())
+            return resumable.fresh(rank.device, seed, rank.index), sgd
+
+        model, sgd = begin(1)
+        resumable.train(model, sgd, rank.device, 3)
+        checkpoint.save(tmp_path / "job", model, sgd)
+        results = [resumable.train(model, sgd, rank.device, 3)]
+        for forgets in False, True:
+            model, sgd = begin(2)
+            checkpoint.load(tmp_path / "job", model, sgd)
+            if forgets:
+                sgd.strategy.errors.clear()
+            results.append(resumable.train(model, sgd, rank.device, 3))
+        return results
+
+    for straight, resumed, without_errors in ranks(train):
+        assert_array_equal(resumed, straight)
+        assert not np.array_equal(without_errors, straight)
+
+
+@worlds(2, transports=["shm"])
+def test_the_sample_works_within_join(ranks):
+    def train(rank):
+        sgd, parameters = rank.optimizer(strategy=signs()), fresh(rank)
+        with sgd.join():
+            take_steps(sgd, parameters, range(2 + 2 * rank.index), rank.index)
+        return flat(values(parameters))
+
+    for found in ranks(train):
+        assert_allclose(found, after_signs([2, 4]), atol=1e-5)
+
+
+@worlds(2, transports=["shm"])
+def test_the_classic_methods_are_names_for_strategies(ranks):
+    def train(rank):
+        cases = [
+            ("dense", "backward_and_update", ()),
+            ("half", "backward_and_update_half", ()),
+            (dist.Half(0.5), "backward_and_update_half", (True, 0.5)),
+            ("partial", "backward_and_partial_update", ()),
+            ("sparse", "backward_and_sparse_update", ()),
+            (dist.Sparse(0.2, True), "backward_and_sparse_update", (0.2, True)),
+            (dist.Sparse(0.2, True, False), "backward_and_sparse_update", (0.2, True, False)),
+        ]
+        pairs = []
+        for strategy, method, arguments in cases:
+            sgd, parameters = rank.optimizer(), fresh(rank)
+            for step in range(4):
+                loss = loss_with(parameters, normal(SHAPES, rank.index, step))
+                getattr(sgd, method)(loss, THRESHOLD, *arguments)
+            found = take_steps(rank.optimizer(strategy=strategy), fresh(rank), range(4), rank.index)
+            pairs.append((found.tobytes(), flat(values(parameters)).tobytes()))
+        return pairs
+
+    for pairs in ranks(train):
+        assert all(found == expected for found, expected in pairs)
+        assert len(set(pairs)) == len(pairs)
+
+
+class Plain(dist.Strategy):
+    def send(self, bucket, step):
+        dist.all_reduce(bucket.gradient)
+
+
+@worlds(2, transports=["shm"])
+def test_ranks_with_different_strategies_raise_and_change_nothing(doomed_ranks):
+    def train(rank):
+        sgd, parameters = rank.optimizer(strategy=Plain() if rank.index else "dense"), fresh(rank)
+        with pytest.raises(DistributedError, match="a step of Plain"):
+            take_steps(sgd, parameters, [0])
+        return flat(values(parameters))
+
+    for found in doomed_ranks(train):
+        assert_array_equal(found, flat(normal(SHAPES, 99)))
+
+
+@pytest.mark.parametrize("strategy", ["Dense", "top", "", None, dist.Dense, object(), ["dense"]])
+def test_an_unknown_strategy_is_refused(strategy):
+    with pytest.raises(ArgumentError, match=r"subclass of dist\.Strategy, or one of 'dense'"):
+        opt.DistOpt(strategy=strategy)
+
+
+def test_nothing_bypasses_the_strategy():
+    sgd, parameters = opt.DistOpt(strategy=(given := Plain())), fresh()
+    autograd.training = True
+    for step in (
+        sgd.backward_and_update_half,
+        sgd.backward_and_partial_update,
+        sgd.backward_and_sparse_update,
+        lambda _: sgd.update(parameters[0], parameters[0].clone()),
+    ):
+        with pytest.raises(ArgumentError, match=r"only backward_and_update runs .* Plain"):
+            step(loss_with(parameters, normal(SHAPES, 0)))
+    with pytest.raises(ArgumentError, match="Plain cannot be used within join"), sgd.join():
+        pass
+    with pytest.raises(ArgumentError, match="within join"), opt.DistOpt().join():
+        take_steps(sgd, parameters, [0])
+    assert sgd.strategy is given
+    with pytest.warns(RuntimeWarning, match="pass it to DistOpt"):
+        sgd.strategy = "half"
+
+
+@pytest.mark.parametrize(
+    ("clip_norm", "chosen", "message"),
+    [
+        (None, lambda step: step.buckets[1:], "after backward has filled it"),
+        (None, lambda step: step.buckets[:1], "takes a bucket once"),
+        (1.0, lambda step: step.buckets[:1], "all buckets in one call"),
+    ],
+)
+def test_an_update_that_would_be_wrong_is_refused(clip_norm, chosen, message):
+    class Hasty(dist.Strategy):
+        def send(self, bucket, step):
+            step.update(chosen(step))
+
+    autograd.training = True
+    with pytest.raises(ArgumentError, match=message):
+        take_steps(opt.DistOpt(opt.SGD(clip_norm=clip_norm), strategy=Hasty()), fresh(), [0])
+
+
+class Summing(dist.Strategy):
+    """It applies the sum of all gradients so far."""
+
+    def __init__(self):
+        self.sums = state.PerParameter()
+
+    def send(self, bucket, step):
+        total = bucket.flat(self.sums)
+        total += bucket.gradient
+        bucket.gradient = total
+
+
+def test_state_follows_its_parameters_through_other_buckets_and_copies():
+    sgd, parameters = opt.DistOpt(opt.SGD(1.0), strategy=Summing()), fresh()
+    expected, total = flat(normal(SHAPES, 99)), 0
+    for step, threshold in enumerate([0, 0, 1000, 30, 0, 30, 30, 30]):
+        if step == 6:
+            sgd, parameters = copy.deepcopy((sgd, parameters))
+        with autograd.record():
+            sgd.backward_and_update(loss_with(parameters, normal(SHAPES, step)), threshold)
+        total = total + flat(normal(SHAPES, step))
+        expected -= total
+    assert_array_equal(flat(values(parameters)), expected)
