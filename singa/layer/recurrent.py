@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from singa import autograd
+from singa.autograd.lstm import LstmSequence, lstm_step
 from singa.autograd.recurrent import _RNN
 from singa.autograd.recurrent_stack import RnnSettings
 from singa.device import get_default_device
@@ -155,6 +156,11 @@ class LSTM(RNN_Base):
             raise ArgumentError("LSTM: the second argument must be the pair (h0, c0)")
         steps, outputs, (h, c) = self._steps(xs), [], h0_c0
         self._follow(steps[0], *self.params)
+        others = h, c, *self.Wx, *self.Wh, *self.Bx, *self.Bh
+        is_ours = getattr(self.step_forward, "__func__", None) is _LSTM_STEP
+        if is_ours and LstmSequence.suits(steps, others):
+            *outputs, c = LstmSequence()(*steps, *others)
+            return outputs, outputs[-1], c
         for x in steps:
             h, c = self.step_forward(x, h, c)
             outputs.append(h)
@@ -170,13 +176,10 @@ class LSTM(RNN_Base):
         Bx: Sequence[Tensor] | None = None,
         Bh: Sequence[Tensor] | None = None,
     ) -> tuple[Tensor, Tensor]:
-        gates = zip(Wx or self.Wx, Bx or self.Bx, Wh or self.Wh, Bh or self.Bh, strict=True)
-        i, f, o, g = (
-            autograd.add(_affine(x, wx, bx), _affine(h, wh, bh)) for wx, bx, wh, bh in gates
-        )
-        remembered = autograd.mul(autograd.sigmoid(f), c)
-        c = autograd.add(remembered, autograd.mul(autograd.sigmoid(i), autograd.tanh(g)))
-        return autograd.mul(autograd.sigmoid(o), autograd.tanh(c)), c
+        return lstm_step(x, h, c, Wx or self.Wx, Wh or self.Wh, Bx or self.Bx, Bh or self.Bh)
+
+
+_LSTM_STEP = LSTM.step_forward  # A program may replace it, and must then have it called.
 
 
 def _affine(x: Tensor, w: Tensor, b: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from typing import cast
 
+from singa.autograd.lstm import LstmSequence
 from singa.autograd.operator import Edge, Node, Origin
 from singa.errors import ArgumentError
 from singa.sonnx.operators import PartlyRecorded
@@ -17,6 +18,10 @@ _WRITE_ANEW = "Write `h = h * 2` for `h *= 2`, in `with autograd.record():`"
 
 def source_of(x: Tensor | Edge) -> Source:
     origin: Origin | None = x.origin
+    if origin and isinstance(sequence := origin.node.operator, LstmSequence):
+        # Step by step, so that an output depends on no later input.
+        inputs = (edge.origin or source_of(edge) for edge in origin.node.edges)
+        return sequence.unrolled(origin.node, inputs)[origin.index]
     source = origin or (x if isinstance(x, Tensor) else x.leaf)
     if source is None:
         raise ArgumentError(
