@@ -42,7 +42,7 @@ static inline float singa_widen_one(uint16_t half) {
 #include <immintrin.h>
 
 /* Every CPU with AVX2 has F16C, and not every compiler can ask for the latter. */
-#define SINGA_WIDE(call) (__builtin_cpu_supports("avx2") ? call : 0)
+#define SINGA_WITH_F16C(call) (__builtin_cpu_supports("avx2") ? call : 0)
 
 __attribute__((target("avx,f16c"))) static inline size_t singa_to_half_wide(
     const float *x, uint16_t *y, size_t n) {
@@ -59,15 +59,17 @@ __attribute__((target("avx,f16c"))) static inline size_t singa_widen_wide(
   return n - n % 8;
 }
 #else
-#define SINGA_WIDE(call) 0
+#define SINGA_WITH_F16C(call) 0
 #endif
 
 static inline void singa_to_half(const float *x, uint16_t *y, size_t n) {
-  for (size_t i = SINGA_WIDE(singa_to_half_wide(x, y, n)); i < n; i++) y[i] = singa_to_half_one(x[i]);
+  for (size_t i = SINGA_WITH_F16C(singa_to_half_wide(x, y, n)); i < n; i++)
+    y[i] = singa_to_half_one(x[i]);
 }
 
 static inline void singa_widen(const uint16_t *x, float *y, size_t n) {
-  for (size_t i = SINGA_WIDE(singa_widen_wide(x, y, n)); i < n; i++) y[i] = singa_widen_one(x[i]);
+  for (size_t i = SINGA_WITH_F16C(singa_widen_wide(x, y, n)); i < n; i++)
+    y[i] = singa_widen_one(x[i]);
 }
 
 /* Sums `count` vectors, `stride` elements apart, in their order and in float32. `total` may be

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from singa._core.tensor import Tensor as Raw
-from singa._core.tensor import empty, kFloat32
+from singa._core.tensor import empty, kFloat32, kInt
 
 if TYPE_CHECKING:
     from singa.backend.array import ArrayBackend
@@ -47,6 +47,9 @@ Update = tuple[Raw, Raw, Raw | None, Raw | None]
 class Updates:
     """Devices override the last two methods, which get float32 tensors that are not empty."""
 
+    steps_float16 = False
+    """Whether `step_floats` takes float16 too, which saves widening and rounding whole tensors."""
+
     def __init__(self, backend: ArrayBackend) -> None:
         self.backend = backend
 
@@ -72,7 +75,7 @@ class Updates:
 
         for update in updates:
             value, gradient, first, second = update
-            if value.dtype != kFloat32:
+            if value.dtype != kFloat32 and not (self.steps_float16 and _are_floats(update)):
                 update = wide(value), _as_floats(gradient), first and wide(first), second
             if value.size:
                 floats.append(update)
@@ -123,6 +126,10 @@ class Updates:
         with np.errstate(all="ignore"):
             squares = sum((each.read().astype(np.float64) ** 2).sum() for each in tensors)
             result.write()[...] = squares**0.5
+
+
+def _are_floats(update: Update) -> bool:
+    return all(each is None or each.dtype != kInt for each in update)
 
 
 def _as_floats(x: Raw) -> Raw:

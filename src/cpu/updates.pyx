@@ -1,11 +1,12 @@
 # cython: boundscheck=False, wraparound=False, cdivision=True
-"""The optimizers' updates of dense float32 tensors: one threaded pass over all of them."""
+"""The optimizers' updates of dense tensors: one threaded pass over all of them."""
 
 from cython.parallel cimport prange
 from libc.math cimport sqrt
+from libc.stdint cimport uint16_t
 
 from singa._core.memory cimport HostBlock
-from singa._core.tensor cimport Tensor
+from singa._core.tensor cimport FLOAT16, Tensor
 from singa._core.threaded cimport CHUNK, team, wide
 
 cdef extern from "<math.h>" nogil:
@@ -17,7 +18,13 @@ cdef extern from "<math.h>" nogil:
     """
     float sqrtf(float)
 
+cdef extern from "singa/half.h" nogil:
+    void singa_to_half(const float*, uint16_t*, size_t)
+    void singa_widen(const uint16_t*, float*, size_t)
+
 cdef enum:
+    GRADIENT = 1  # Its place in an update.
+    PIECE = 1024  # Of float16, whose float32 copies stay in the first-level cache.
     LANES = 32  # Partial sums, so that a sum is vectorised and is the same at any vector width.
 
 
@@ -31,6 +38,13 @@ cdef struct Span:
     const float* gradient
     float* first
     float* second
+    Py_ssize_t size
+
+
+cdef struct Chunk:
+    # The value, gradient and moments. Each is null, float32 or float16.
+    char* parts[4]
+    bint is_half[4]
     Py_ssize_t size
 
 
@@ -72,29 +86,59 @@ cdef wide adaptive_span(Rule rule, Span span) noexcept nogil:
         span.value[i] = rule.shrink * span.value[i] - rule.lr * step
 
 
+cdef void step_chunk(Rule rule, const Chunk* chunk) noexcept nogil:
+    cdef float copies[4][PIECE]
+    cdef float* parts[4]
+    cdef Py_ssize_t i, size, at = 0
+    cdef Span span
+    cdef bint has_halves = (
+        chunk.is_half[0] or chunk.is_half[1] or chunk.is_half[2] or chunk.is_half[3])
+    while at < chunk.size:
+        size = min(<Py_ssize_t>PIECE, chunk.size - at) if has_halves else chunk.size
+        for i in range(4):
+            parts[i] = <float*>chunk.parts[i] + at if chunk.parts[i] else NULL
+            if chunk.is_half[i]:
+                parts[i] = copies[i]
+                singa_widen(<uint16_t*>chunk.parts[i] + at, parts[i], size)
+        span = Span(parts[0], parts[1], parts[2], parts[3], size)
+        if span.second:
+            adaptive_span(rule, span)
+        else:
+            sgd_span(rule, span)
+        for i in range(4):
+            if chunk.is_half[i] and i != GRADIENT:
+                singa_to_half(parts[i], <uint16_t*>chunk.parts[i] + at, size)
+        at += size
+
+
 def step(list updates, settings, int threads):
     """`Updates.step_floats` without clipping."""
     cdef Rule rule = settings._asdict()
-    cdef Tensor value, gradient, first, second
-    cdef Py_ssize_t at, i = 0, spans = 0, size = 0
+    cdef Tensor value, part
+    cdef Chunk whole
+    cdef Py_ssize_t at, k, i = 0, chunks = 0, size = 0
     for value, _, _, _ in updates:
-        spans += chunks_of(value.size)
+        chunks += chunks_of(value.size)
         size += value.size
-    cdef HostBlock scratch = HostBlock(spans * sizeof(Span))
-    cdef Span* table = <Span*>scratch.pointer
-    for value, gradient, first, second in updates:
+    cdef HostBlock scratch = HostBlock(chunks * sizeof(Chunk))
+    cdef Chunk* table = <Chunk*>scratch.pointer
+    for update in updates:
+        value = update[0]
+        for k in range(4):
+            part, whole.parts[k] = update[k], NULL
+            whole.is_half[k] = part is not None and part.dtype == FLOAT16
+            if part is not None:
+                whole.parts[k] = <char*>(
+                    part.read_pointer() if k == GRADIENT else part.write_pointer())
         for at in range(0, value.size, CHUNK):
-            table[i].value = <float*>value.write_pointer() + at
-            table[i].gradient = <float*>gradient.read_pointer() + at
-            table[i].first = NULL if first is None else <float*>first.write_pointer() + at
-            table[i].second = NULL if second is None else <float*>second.write_pointer() + at
+            table[i] = whole
             table[i].size = min(<Py_ssize_t>CHUNK, value.size - at)
+            for k in range(4):
+                if whole.parts[k]:
+                    table[i].parts[k] += at * (2 if whole.is_half[k] else 4)
             i += 1
-    for i in prange(spans, nogil=True, num_threads=team(threads, size)):
-        if table[i].second:
-            adaptive_span(rule, table[i])
-        else:
-            sgd_span(rule, table[i])
+    for i in prange(chunks, nogil=True, num_threads=team(threads, size)):
+        step_chunk(rule, &table[i])
 
 
 cdef wide sum_squares(Squares* span) noexcept nogil:

@@ -24,6 +24,7 @@ from singa._runtime import environment
 from singa._runtime.cores import threads
 from singa.backend.array import ArrayBackend
 from singa.backend.cpu.convolution import convolve
+from singa.backend.cpu.float16 import Float16
 from singa.backend.cpu.products import SMALL_PRODUCT, multiply_batches, multiply_matrices
 from singa.backend.cpu.transformer import CpuTransformer
 from singa.backend.cpu.updates import CpuUpdates
@@ -106,7 +107,7 @@ def _or_number(x: Raw, other: Raw, dims: Shape) -> Raw | float:
     return x.read().item() if is_number else x
 
 
-class UnfusedCpuBackend(CpuTransformer, NumpyBackend):
+class UnfusedCpuBackend(CpuTransformer, Float16, NumpyBackend):
     @cached_property
     def updates(self) -> CpuUpdates:
         return CpuUpdates(self)

@@ -7,6 +7,8 @@ from singa.backend.updates import Rule, Update, Updates
 
 
 class CpuUpdates(Updates):
+    steps_float16 = True
+
     def step_floats(
         self, updates: list[Update], rule: Rule, norm: Raw | None, live: Raw | None
     ) -> None:

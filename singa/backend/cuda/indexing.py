@@ -39,10 +39,10 @@ def take(gpu: CupyBackend, x: Raw, indices: Raw, axis: int) -> Raw:
 
 
 def embedding_grad(
-    gpu: CupyBackend, dy: Raw, rows: Raw, table: Shape, out: Raw | None = None
+    gpu: CupyBackend, dy: Raw, indices: Raw, table: Shape, out: Raw | None = None
 ) -> Raw:
     """The gradients of bad indices go to a spare row."""
-    return take_grad(gpu, dy, rows, 0, (table[0] + 1, table[1])).window(0, table)
+    return take_grad(gpu, dy, indices, 0, (table[0] + 1, table[1])).window(0, table)
 
 
 def take_grad(gpu: CupyBackend, dy: Raw, indices: Raw, axis: int, x_dims: Shape) -> Raw:
