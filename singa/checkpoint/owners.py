@@ -71,7 +71,7 @@ class Saving:
                 )
 
 
-class _MismatchError(Exception):
+class _MismatchError(DataError):
     """What was saved is of another kind than what the program has."""
 
 
@@ -91,6 +91,8 @@ class Loading:
                 f"it has the optimizer {saved_class}, not {own_class}; with None, only the model is"
                 " loaded"
             )
+        if isinstance(owner, DecayScheduler) and saved_class not in (None, own_class):
+            raise _MismatchError(f"it has the schedule {saved_class}, not {own_class}")
         label = label if own_class.startswith("_") else own_class
         outer, self._outer = self._outer, [*self._outer, owner, *apart]
         try:
@@ -140,8 +142,8 @@ class Loading:
                 if saved is None:  # The program has since given it a function or a file.
                     return False
                 raise _MismatchError
-        if isinstance(mine, int | float) and isinstance(saved, dict):  # Format 1's schedule.
-            raise _MismatchError
+        elif isinstance(mine, int | float) and isinstance(saved, str | list | dict):
+            raise _MismatchError  # Such as format 1's schedule, where the program has a number.
         return True
 
     def _owners(self, mine: Any, saved: Any, label: str) -> Iterator[Change]:

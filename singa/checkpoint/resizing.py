@@ -27,15 +27,16 @@ class Resizing:
         own = trees[0 if self._resized else self._rank]
         match own:
             case {"dict": list()}:
-                tables = [_table(each) for each in trees]
-                keys = dict.fromkeys(_table(own))
-                for table in tables if whole else ():
-                    keys |= dict.fromkeys(table)
+                tables, keys = [*map(_table, trees)], _table(own)
+                for table in tables if whole else ():  # A rank may hold no shard of a tensor.
+                    keys |= {
+                        key: each for key, each in table.items() if _at(each, "shard") is not KEEP
+                    }
                 return {
-                    decode(json.loads(key), self._read): value
+                    decode(json.loads(key), self._read): self.value(
+                        [table.get(key, KEEP) for table in tables], whole
+                    )
                     for key in keys
-                    if (value := self.value([t.get(key, KEEP) for t in tables], whole)) is not KEEP
-                    or key in tables[0]
                 }
             case {"boxed": [str(kind), _]}:
                 return self._boxed(kind, [_at(each, "boxed", 1) for each in trees], whole)

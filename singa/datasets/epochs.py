@@ -117,15 +117,20 @@ class Epochs(ABC, Generic[Batch]):
 
         If the number of samples has changed, the epoch begins again.
         """
-        try:
-            epoch, position, seed, count = (at_least(0, k, states[k]) for k in self.get_states())
-        except (ArgumentError, LookupError, TypeError):
-            what = type(self).__name__
-            raise DataError(f"{what}: get_states did not give {states!r:.200}") from None
-        self.set_epoch(epoch)
-        self._seed, self.position = seed, position if count == self._count else 0
+        self.check_state({"place": states})
+        self.set_epoch(states["epoch"])
+        self._seed = int(states["seed"])
+        self.position = int(states["position"]) if states[self._noun] == self._count else 0
 
     place = property(get_states, set_states)
 
     def declare_state(self) -> dict[str, state.Kind]:
         return {"place": state.Shared()}
+
+    def check_state(self, values: Mapping[str, Any]) -> None:
+        try:
+            for name in self.get_states():
+                at_least(0, name, values["place"][name])
+        except (ArgumentError, LookupError, TypeError):
+            given = f"{values.get('place')!r:.200}"
+            raise DataError(f"{type(self).__name__}: get_states did not give {given}") from None

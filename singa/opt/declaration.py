@@ -1,7 +1,7 @@
 """What all optimizers share: the declaration of their state, and the check of a saved one."""
 
 import warnings
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from numbers import Real
 from typing import Any
 
@@ -21,9 +21,8 @@ class _Settings:
         self.__dict__ = config
 
     def declare_state(self) -> dict[str, state.Kind]:
-        plain = Real | np.bool_ | str | DecayScheduler | None
         return {
-            name: state.Shared() if isinstance(each, plain) else state.Undeclared()
+            name: state.Shared() if _is_plain(each) or _is_schedule(each) else state.Undeclared()
             for name, each in vars(self).items()
         }
 
@@ -57,15 +56,14 @@ class Declaration(State):
     def _saved_schedules(self) -> dict[Tensor, dict[str, Any]]:
         """Those of the groups. They are restored only where the program has registered them."""
         groups = (
-            (members[0], _of_type(DecayScheduler, own)) for members, own in _groups(self._configs)
+            (members[0], _those(_is_schedule, own)) for members, own in _groups(self._configs)
         )
         return {first: schedules for first, schedules in groups if schedules}
 
     @property
     def _saved_groups(self) -> list[tuple[dict[Tensor, None], dict[str, Any]]]:
-        plain = Real, np.bool_, str, type(None)
         return [
-            (dict.fromkeys(members), _of_type(plain, own))
+            (dict.fromkeys(members), _those(_is_plain, own))
             for members, own in _groups(self._configs)
         ]
 
@@ -73,7 +71,7 @@ class Declaration(State):
     def _saved_groups(self, groups: list[tuple[dict[Tensor, None], dict[str, Any]]]) -> None:
         for members, saved in (each for each in groups if each[0]):
             own = self._configs.get(next(iter(members)), {})
-            schedules = _of_type(DecayScheduler, own)
+            schedules = _those(_is_schedule, own)
             for name in saved.keys() & schedules.keys():
                 message = f"a group's {name} stays as the program has it; it was saved as a number"
                 warnings.warn(message, RuntimeWarning, stacklevel=1)
@@ -123,5 +121,15 @@ def _groups(configs: Mapping[Tensor, dict[str, Any]]) -> list[tuple[list[Tensor]
     return list(groups.values())
 
 
-def _of_type(kind: Any, config: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: each for name, each in config.items() if isinstance(each, kind)}
+def _is_schedule(value: object) -> bool:
+    return isinstance(value, DecayScheduler)
+
+
+def _is_plain(value: object) -> bool:
+    if type(value) is list or type(value) is tuple:
+        return all(map(_is_plain, value))
+    return isinstance(value, Real | np.bool_ | str | None)
+
+
+def _those(test: Callable[[object], bool], config: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: each for name, each in config.items() if test(each)}

@@ -13,7 +13,7 @@ from singa.device import create_cpu_device
 from singa.errors import ArgumentError
 from singa.layer.arguments import at_least
 from singa.ops import checks
-from singa.opt.attributes import Checked, is_built_in
+from singa.opt.attributes import Checked, is_built_in, known_names
 from singa.tensor import Tensor, to_numpy
 
 
@@ -32,8 +32,9 @@ class DecayScheduler(Checked):
         raise NotImplementedError(f"{type(self).__name__} has no call")
 
     def declare_state(self) -> dict[str, state.Kind]:
-        kind = state.Shared() if is_built_in(type(self)) else state.Undeclared()
-        return {name: kind for name in vars(self) if name != "_config"}  # See `_Configured`.
+        ours = known_names(type(self)) if is_built_in(type(self)) else ()
+        names = (name for name in vars(self) if name != "_config")  # See `_Configured`.
+        return {name: state.Shared() if name in ours else state.Undeclared() for name in names}
 
 
 class Constant(DecayScheduler):

@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from support.ranks import Ranks, worlds
 
-from singa import autograd, checkpoint, dist, layer, opt, state, tensor
+from singa import autograd, checkpoint, datasets, dist, layer, opt, state, tensor
 from singa.errors import ArgumentError, DataError
 
 
@@ -218,3 +218,12 @@ def test_what_shards_cannot_serve_is_refused():
         step(conv, adam)
     with pytest.raises(ArgumentError, match="use a built-in optimizer"):
         opt.Optimizer(0.1).shard(conv.b, 0, 2)
+
+
+def test_the_place_of_another_kind_of_loader_changes_nothing(tmp_path):
+    images = datasets.Loader((np.zeros((4, 1, 1, 1), np.uint8), np.arange(4)), 2)
+    checkpoint.save(tmp_path / "c", dense := layer.Linear(1, 1), None, loader=images)
+    dense.W.set_value(7)
+    with pytest.raises(DataError, match="get_states did not give"):
+        checkpoint.load(tmp_path / "c", dense, None, loader=datasets.DataLoader(range(4), 2))
+    assert dense.W.l1() == 7

@@ -246,3 +246,24 @@ def test_a_step_that_is_half_done_does_not_pass_for_a_clean_one(tmp_path):
     checkpoint.save(tmp_path / "c", [W], failing)
     with pytest.warns(RuntimeWarning, match="a step that an exception broke off"):
         checkpoint.load(tmp_path / "c", [W], failing)
+
+
+def test_a_groups_schedule_resumes_where_it_is_registered(tmp_path):
+    first, second, bare = (started(lambda W: opt.SGD(0.1)) for _ in range(3))
+    for (W, sgd), rate in (first, 0.3), (second, 0.01):
+        sgd.register([W], {"lr": opt.CosineDecay(rate, 9)})
+    train(*first, 2)
+    checkpoint.save(tmp_path / "c", [first[0]], first[1])
+    checkpoint.load(tmp_path / "c", [second[0]], second[1])
+    assert_array_equal(train(*second, 2), train(*first, 2))
+    with pytest.warns(RuntimeWarning, match="stays as the program has it"):
+        checkpoint.load(tmp_path / "c", [bare[0]], bare[1])
+
+
+def test_a_schedule_may_carry_the_programs_objects_and_be_saved_alone(tmp_path):
+    (noted := cosine()).report = print
+    checkpoint.save(tmp_path / "c", [W := parameter(0)], opt.SGD(noted), alone=exponential())
+    checkpoint.load(tmp_path / "c", [W], opt.SGD(own := opt.CosineDecay(1, 1)), alone=exponential())
+    assert own.decay_steps == 100
+    with pytest.raises(DataError, match="the schedule ExponentialDecay, not CosineDecay"):
+        checkpoint.load(tmp_path / "c", [W], None, alone=cosine())
