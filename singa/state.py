@@ -87,6 +87,14 @@ def declared(owner: Owner) -> dict[str, Kind]:
     return kinds
 
 
+def present(owner: Owner, name: str) -> Any:
+    """A declared value, or None if it is a property that refuses to be saved just now."""
+    try:
+        return getattr(owner, name)
+    except ArgumentError:
+        return None
+
+
 class PerParameter(WeakIdDict[Tensor, Any]):
     """A value for each parameter, dropped along with it. A checkpoint has it by its path."""
 

@@ -107,7 +107,7 @@ class Loading:
         live: dict[str, Any] = {}
         for name in kinds | saved:
             kind = kinds.get(name) or _kind_of_new(owner, name)
-            mine = _present(owner, name) if name in kinds else None if kind else _ABSENT
+            mine = state.present(owner, name) if name in kinds else None if kind else _ABSENT
             value = saved.get(name, _ABSENT)
             if isinstance(value, SavedShards):
                 value = value.read(own=isinstance(kind, state.Sharded))
@@ -163,13 +163,6 @@ class Loading:
                     yield from self._owners(mine.get(self._translator.live(key)), item, label)
             case _ if not (_are_empty(mine, saved) or self._translator.is_same(mine, saved)):
                 raise _MismatchError
-
-
-def _present(owner: object, name: str) -> Any:
-    try:
-        return getattr(owner, name)
-    except ArgumentError:  # A property may refuse to be saved just now, and can still be loaded.
-        return None
 
 
 def _is_read_only(owner: object, name: str) -> bool:

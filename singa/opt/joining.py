@@ -148,8 +148,8 @@ def _entries(member: DistOpt) -> dict[str, _Entry]:
         elif state.is_owner(value):
             for name, kind in state.declared(value).items():
                 if isinstance(kind, state.Shared | state.Undeclared):
-                    put = partial(object.__setattr__, value, name)
-                    visit(f"{path}/{name}", getattr(value, name), put, kind == state.Shared())
+                    own, put = state.present(value, name), partial(object.__setattr__, value, name)
+                    visit(f"{path}/{name}", own, put, kind == state.Shared())
         elif isinstance(value, Mapping | list | tuple):
             for key, each in list(
                 value.items() if isinstance(value, Mapping) else enumerate(value)

@@ -32,7 +32,8 @@ class DecayScheduler(Checked):
         raise NotImplementedError(f"{type(self).__name__} has no call")
 
     def declare_state(self) -> dict[str, state.Kind]:
-        ours = known_names(type(self)) if is_built_in(type(self)) else ()
+        kind: type = type(self)
+        ours = known_names(kind) if is_built_in(kind) else ()
         names = (name for name in vars(self) if name != "_config")  # See `_Configured`.
         return {name: state.Shared() if name in ours else state.Undeclared() for name in names}
 

@@ -125,6 +125,8 @@ class Counting(opt.SGD):
 def test_join_copies_only_what_is_shared(ranks):
     def work(rank):
         p, sgd = rank.parameter([0.0]), rank.optimizer(Counting())
+        with autograd.record(), sgd.accumulate():  # No checkpoint could be saved now.
+            sgd(autograd.mse_loss(p, tensor.ones((1,))))
         with autograd.record(), sgd.join():
             sgd.opt.busy = 1
             for _ in range(1 + 2 * rank.index):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from support.arrays import assert_equal, assert_same, normal, parameter
 
-from singa import autograd, checkpoint, device, layer, model, opt, tensor
+from singa import autograd, checkpoint, device, dist, layer, model, opt, state, tensor
 from singa.errors import ArgumentError, GraphError
 
 pytestmark = pytest.mark.gpu
@@ -327,3 +327,21 @@ def test_a_bad_label_is_reported_from_a_replay(gpu, replays):
     with pytest.raises(ArgumentError, match="label 7"):
         gpu.Sync()
     assert replays
+
+
+def test_a_strategy_that_changes_a_declared_number_is_not_replayed(gpu, replays):
+    class Counting(dist.Dense):
+        def __init__(self):
+            self.tally = {"steps": 0}
+
+        def finish(self, step):
+            super().finish(step)
+            self.tally["steps"] += 1
+
+        def declare_state(self):
+            return {"tally": state.Shared()}
+
+    strategy = Counting()
+    with pytest.warns(RuntimeWarning, match="tally"):
+        train(gpu, True, lambda: opt.DistOpt(sgd(), strategy=strategy))
+    assert (strategy.tally, len(replays)) == ({"steps": 9}, 0)
