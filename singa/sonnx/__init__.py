@@ -16,6 +16,7 @@ except ModuleNotFoundError as error:
 
 from singa.device import Device, create_cpu_device
 from singa.sonnx.backend import SingaBackend
+from singa.sonnx.dynamic import export
 from singa.sonnx.errors import UnsupportedError
 from singa.sonnx.files import load, save
 from singa.sonnx.frontend import SingaFrontend
@@ -35,6 +36,6 @@ to_onnx = SingaFrontend.singa_to_onnx_model
 __all__ = [
     "NP_TYPE_TO_SINGA_SUPPORT_TYPE", "Backend", "BackendRep", "OnnxAttributes", "OnnxNode",
     "OrderedDict", "SONNXModel", "SingaBackend", "SingaFrontend", "SingaRep", "UnsupportedError",
-    "cpu_dev", "get_op", "gpu_dev", "load", "namedtuple", "onnx_type_to_singa_type", "prepare",
-    "run_node", "save", "to_onnx",
+    "cpu_dev", "export", "get_op", "gpu_dev", "load", "namedtuple", "onnx_type_to_singa_type",
+    "prepare", "run_node", "save", "to_onnx",
 ]  # fmt: skip

@@ -1,7 +1,7 @@
 """An ONNX graph under construction."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from singa._core.tensor import NUMPY_TYPES
 from singa._core.tensor import Tensor as Raw
 from singa.backend.settings import Shape
 from singa.sonnx.names import Names
-from singa.sonnx.values import INT64, OPSET, DType
+from singa.sonnx.values import INT64, OPSET, Array, DType
 
 
 class Wire(NamedTuple):
@@ -34,24 +34,38 @@ def _oldest_with(op_type: str) -> int:
 
 
 class Builder:
-    def __init__(self, names: Names, opset: int = OPSET) -> None:
+    def __init__(self, names: Names, opset: int = OPSET, guesses_batch: bool = True) -> None:
         self.names, self.opset = names, opset
+        self.guesses_batch = guesses_batch
+        """Whether a setting that equals an input's length is taken to follow that length."""
         self.nodes: list[onnx.NodeProto] = []
-        self.initializers: list[onnx.TensorProto] = []
-        self._stored: dict[object, tuple[Raw, Wire]] = {}
-        self._zeros: set[str] = set()
+        self.values: dict[str, Array | Raw] = {}
+        """Of the initializers. Weights are copied only for the finished model."""
+        self.literals: dict[str, Array] = {}
+        """The values of the Constant nodes."""
+        self._stored: dict[int, Wire] = {}
+
+    def array(self, name: str) -> Array:
+        value = self.values[name] if name in self.values else self.literals[name]
+        if isinstance(value, Raw):
+            return np.asarray(value.to_array(), NUMPY_TYPES[value.dtype])
+        return value
+
+    def initializers(self) -> Iterator[onnx.TensorProto]:
+        return (numpy_helper.from_array(self.array(name), name) for name in self.values)
 
     def constant(self, name: str, values: ArrayLike, dtype: DTypeLike = INT64) -> Wire:
-        array = np.asarray(values, dtype)
-        self.initializers.append(numpy_helper.from_array(array, self.names.new(name)))
-        return Wire(self.initializers[-1].name, array.dtype, array.shape)
+        array, name = np.asarray(values, dtype), self.names.new(name)
+        self.values[name] = array
+        return Wire(name, array.dtype, array.shape)
 
     def stored(self, name: str, raw: Raw) -> Wire:
         """An initializer, once for each tensor."""
-        key = id(raw)
-        if key not in self._stored:
-            self._stored[key] = raw, self.constant(name, raw.to_array(), NUMPY_TYPES[raw.dtype])
-        return self._stored[key][1]
+        if id(raw) not in self._stored:
+            name = self.names.new(name)
+            self.values[name] = raw
+            self._stored[id(raw)] = Wire(name, NUMPY_TYPES[raw.dtype], raw.dims)
+        return self._stored[id(raw)]
 
     def literal(self, name: str, raw: Raw) -> Wire:
         return self.fixed(name, raw.to_array(), NUMPY_TYPES[raw.dtype])
@@ -64,13 +78,12 @@ class Builder:
         array, name = np.asarray(values, dtype), self.names.new(name)
         value, label = numpy_helper.from_array(array), self.names.new(f"Constant_{len(self.nodes)}")
         self.nodes.append(helper.make_node("Constant", [], [name], label, value=value))
-        if not array.any():
-            self._zeros.add(name)
+        self.literals[name] = array
         return Wire(name, array.dtype, array.shape)
 
     def is_zero(self, x: Wire) -> bool:
         """Whether it is a Constant node of zeros."""
-        return x.name in self._zeros
+        return x.name in self.literals and not self.literals[x.name].any()
 
     def node(
         self, op_type: str, inputs: Sequence[Wire | None], count: int, **attributes: Any

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx
 from onnx import helper
@@ -44,40 +44,14 @@ class SingaFrontend:
         for role, each in ("inputs", inputs), ("outputs", y):
             if not isinstance(each, list | tuple):
                 raise ArgumentError(f"to_onnx takes a list of {role}, not {type(each).__name__}")
-        if not y or not all(isinstance(each, Tensor) for each in y):
-            kinds = [type(each).__name__ for each in y]
-            raise ArgumentError(f"to_onnx: the outputs must be one or more Tensors, not {kinds}")
-        recording = Trace([each for each in inputs if isinstance(each, Tensor)], y)
-        _require_exporters(recording.calls)
-        for flaw in dict.fromkeys(recording.flaws):
+        require_tensors("to_onnx", y)
+        trace = Trace([each for each in inputs if isinstance(each, Tensor)], y)
+        translation = translate(trace, _input_order(trace, keep_order), y)
+        for flaw in dict.fromkeys(trace.flaws):
             warnings.warn(f"to_onnx: {flaw}", RuntimeWarning, stacklevel=2)
-        opset = max((opset_of(call.operator) for call in recording.calls), default=OPSET)
-        graph, wires = Builder(Names(), opset), dict[Source, Wire]()
-        for source in _input_order(recording, keep_order):
-            leaf = recording.inputs[source]
-            wires[source] = _wire(graph.names.new(_own_name(leaf, "input")), leaf)
-        taken = list(wires.values())
-        given = [_wire(graph.names.new(_own_name(each, "output")), each) for each in y]
-        for source, leaf in recording.constants.items():
-            store = graph.literal if _is_literal(leaf) else graph.stored
-            wires[source] = store(_own_name(leaf, "constant"), leaf.data)
-        for call in recording.calls:
-            results = _export(graph, call, [wires[source_of(edge)] for edge in call.edges])
-            for index, result in enumerate(results):
-                wires.setdefault(Origin(call, index), result)
-        _name_outputs(graph, [wires[source_of(each)] for each in y], given)
-        first, last = ([each.declaration() for each in ports] for ports in (taken, given))
-        opsets = [helper.make_opsetid("", opset)]
-        model = helper.make_model(
-            helper.make_graph(graph.nodes, model_name, first, last),
-            producer_name="sonnx",
-            ir_version=helper.find_min_ir_version_for(opsets),  # So that old runtimes open it.
-            opset_imports=opsets,
-        )
-        model.graph.initializer.extend(graph.initializers)
-        batch.free_the_batch(model, taken, given)
-        onnx.checker.check_model(batch.skeleton(model), full_check=True)
-        return model
+        model = model_of(translation, model_name)
+        batch.free_the_batch(model, translation.inputs, translation.outputs)
+        return checked(model)
 
     @classmethod
     def singa_to_onnx_graph(
@@ -107,9 +81,65 @@ class SingaFrontend:
         call = op._last_node() if op._last_node else None
         if call is None:
             raise ArgumentError(f"handle_special_ops: {op.name} has no results")
-        for each in _alone(call).initializers:
+        for each in _alone(call).initializers():
             W.append(each)
             X.append(helper.make_tensor_value_info(each.name, each.data_type, each.dims))
+
+
+class Translation(NamedTuple):
+    graph: Builder
+    inputs: list[Wire]
+    outputs: list[Wire]
+
+
+def require_tensors(function: str, outputs: Sequence[Any]) -> None:
+    if not outputs or not all(isinstance(each, Tensor) for each in outputs):
+        kinds = [type(each).__name__ for each in outputs]
+        raise ArgumentError(f"{function}: the outputs must be one or more Tensors, not {kinds}")
+
+
+def translate(
+    trace: Trace, order: Sequence[Source], y: Sequence[Tensor], guesses_batch: bool = True
+) -> Translation:
+    """Its nodes, in the oldest opset that has them all. `order` is that of its inputs."""
+    _require_exporters(trace.calls)
+    opset = max((opset_of(call.operator) for call in trace.calls), default=OPSET)
+    graph, wires = Builder(Names(), opset, guesses_batch), dict[Source, Wire]()
+    for source in order:
+        leaf = trace.inputs[source]
+        wires[source] = _wire(graph.names.new(own_name(leaf, "input")), leaf)
+    taken = list(wires.values())
+    given = [_wire(graph.names.new(own_name(each, "output")), each) for each in y]
+    for source, leaf in trace.constants.items():
+        store = graph.literal if _is_literal(leaf) else graph.stored
+        wires[source] = store(own_name(leaf, "constant"), leaf.data)
+    for call in trace.calls:
+        results = _export(graph, call, [wires[source_of(edge)] for edge in call.edges])
+        for index, result in enumerate(results):
+            wires.setdefault(Origin(call, index), result)
+    _name_outputs(graph, [wires[source_of(each)] for each in y], given)
+    return Translation(graph, taken, given)
+
+
+def model_of(translation: Translation, name: str) -> onnx.ModelProto:
+    graph, *ports = translation
+    read = {name for node in graph.nodes for name in node.input}
+    nodes = [each for each in graph.nodes if each.op_type != "Constant" or each.output[0] in read]
+    inputs, outputs = ([each.declaration() for each in wires] for wires in ports)
+    opsets = [helper.make_opsetid("", graph.opset)]
+    model = helper.make_model(
+        helper.make_graph(nodes, name, inputs, outputs),
+        producer_name="sonnx",
+        ir_version=helper.find_min_ir_version_for(opsets),  # So that old runtimes open it.
+        opset_imports=opsets,
+    )
+    model.graph.initializer.extend(graph.initializers())
+    return model
+
+
+def checked(model: onnx.ModelProto) -> onnx.ModelProto:
+    onnx.checker.check_model(batch.skeleton(model), full_check=True)
+    return model
 
 
 def _input_order(recording: Trace, keep_order: bool | None) -> list[Source]:
@@ -126,7 +156,7 @@ def _input_order(recording: Trace, keep_order: bool | None) -> list[Source]:
     return listed if keep_order else used
 
 
-def _own_name(tensor: Tensor, otherwise: str) -> str:
+def own_name(tensor: Tensor, otherwise: str) -> str:
     """The name that a program or a layer gave it."""
     is_default = tensor.origin and tensor.name == tensor.creator.output_name(tensor.origin.index)
     return otherwise if is_default or tensor.is_dummy() or not tensor.name else tensor.name
@@ -136,7 +166,7 @@ def _is_literal(leaf: Tensor) -> bool:
     """An exponent, a mask or the like: no parameter, and either one number or without a name."""
     if leaf.stores_grad or leaf.serial is not None or leaf.size() > _LARGEST_LITERAL:
         return False
-    return leaf.size() == 1 or not _own_name(leaf, "")
+    return leaf.size() == 1 or not own_name(leaf, "")
 
 
 def _wire(name: str, tensor: Tensor) -> Wire:
@@ -165,8 +195,9 @@ def _export(graph: Builder, call: Node, inputs: Sequence[Wire]) -> list[Wire]:
 
 
 def _name_outputs(graph: Builder, results: Sequence[Wire], outputs: Sequence[Wire]) -> None:
-    """A node's output is renamed. An input, a weight or a repeated output is copied."""
-    computed, renamed = {name for node in graph.nodes for name in node.output}, dict[str, str]()
+    """A node's output is renamed. An input, a constant or a repeated output is copied."""
+    computed = {name for node in graph.nodes for name in node.output} - graph.literals.keys()
+    renamed: dict[str, str] = {}
     for result, output in zip(results, outputs, strict=True):
         result = graph.cast(result, output.dtype)
         if result.name not in computed or result.name in renamed:

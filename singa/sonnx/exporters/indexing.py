@@ -28,7 +28,7 @@ def _slice(graph: Builder, op: autograd.Slice, shapes: Shapes, x: Wire) -> Wire:
     for i, axis in enumerate(op.axes):
         if steps[i] < 0 and starts[i] < -x.shape[axis]:  # Python takes nothing, and ONNX one.
             starts[i] = ends[i] = 0
-        elif (starts[i], steps[i]) == (0, 1) and ends[i] >= x.shape[axis]:
+        elif graph.guesses_batch and (starts[i], steps[i]) == (0, 1) and ends[i] >= x.shape[axis]:
             ends[i] = limit  # Programs write `x.shape[0]` for all of the batch.
     settings = {"starts": starts, "ends": ends, "axes": op.axes, "steps": steps}
     return graph.add("Slice", x, *(graph.constant(*each) for each in settings.items()))

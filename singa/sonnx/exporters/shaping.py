@@ -13,7 +13,8 @@ from singa.sonnx.values import INT64
 def _reshape(graph: Builder, op: autograd.Reshape, shapes: Shapes, x: Wire) -> Wire:
     """Programs write `x.shape[0]` for the batch, and a 0 keeps that for any batch."""
     shape = list(op.shape) or [1]
-    return graph.reshape(x, [0, *shape[1:]] if shape[0] == x.shape[0] else shape)
+    is_batch = graph.guesses_batch and shape[0] == x.shape[0]
+    return graph.reshape(x, [0, *shape[1:]] if is_batch else shape)
 
 
 @exports(autograd.Flatten)
