@@ -35,6 +35,7 @@ from singa._core.storage import Storage
 from singa._core.tensor import Tensor as Raw
 from singa.autograd.operator import Operator
 from singa.layer.base import Layer
+from singa.layer.node import LayerNode
 from singa.model.replay.probes import Probes, Source
 from singa.model.replay.values import CONSTANTS, mapped
 from singa.opt.base import Optimizer
@@ -356,7 +357,7 @@ def _is_programs(holder: Any) -> bool:
 def _is_opaque(kind: type) -> bool:
     """Of singa's own classes, only layers hold what a program changes."""
     if kind.__module__.startswith("singa."):
-        return not issubclass(kind, Layer)
+        return not issubclass(kind, LayerNode)
     return kind is object
 
 
