@@ -21,7 +21,8 @@ typedef struct {
 #define SINGA_BLOCK_DEPTH 384
 #define SINGA_BLOCK_ROWS 96
 #define SINGA_BLOCK_COLUMNS 1536
-#define SINGA_PRODUCT_SCRATCH (SINGA_BLOCK_DEPTH * (SINGA_BLOCK_ROWS + SINGA_BLOCK_COLUMNS))
+#define SINGA_PACKED_ROW (SINGA_BLOCK_DEPTH + 8) /* So that rows do not meet in the cache. */
+#define SINGA_PRODUCT_SCRATCH (SINGA_PACKED_ROW * (SINGA_BLOCK_ROWS + SINGA_BLOCK_COLUMNS))
 
 typedef struct {
   /* c = a b, or c += a b, of factors that are in the cache. b and c have adjacent columns, in whole
@@ -59,7 +60,12 @@ SINGA_INLINE void singa_copy_matrix(singa_matrix from, singa_matrix to, ssize_t 
     for (; i < rows; i++) {
       const float *restrict source = from.values + i * from.row;
       float *restrict target = to.values + i * to.row;
-      for (ssize_t j = 0; j < columns; j++) target[j] = source[j] * factor;
+      ssize_t j = 0;
+      for (; j + 16 <= columns; j += 16) { /* The CPU does not foresee the jump to another row. */
+        __builtin_prefetch(source + 4 * from.row + j);
+        for (int k = 0; k < 16; k++) target[j + k] = source[j + k] * factor;
+      }
+      for (; j < columns; j++) target[j] = source[j] * factor;
     }
   } else if (from.row == 1 && to.column == 1) {
     for (; i + 4 <= rows; i += 4) {

@@ -61,10 +61,14 @@ static TARGET void NAMED(multiply_tiles)(singa_matrix a, singa_matrix b, singa_m
 static TARGET void NAMED(pack_right)(singa_matrix b, ssize_t depth, ssize_t columns, float *to) {
   ssize_t j = 0, whole = columns / PANEL * PANEL;
   if (b.column == 1) {
-    for (ssize_t top = 0; top < depth; top += 8) /* A few long rows, which the CPU prefetches. */
+    for (ssize_t top = 0; top < depth; top += 8) /* A few long rows at a time. */
       for (j = 0; j < whole; j += PANEL)
-        for (ssize_t k = top; k < singa_min(top + 8, depth); k++)
-          memcpy(to + j * depth + k * PANEL, b.values + k * b.row + j, sizeof(float[PANEL]));
+        for (ssize_t k = top; k < singa_min(top + 8, depth); k++) {
+          __builtin_prefetch(b.values + (k + 8) * b.row + j);
+          for (int v = 0; v < PANEL; v += LANES)
+            INTRINSIC(storeu)(to + j * depth + k * PANEL + v,
+                              INTRINSIC(loadu)(b.values + k * b.row + j + v));
+        }
   }
   for (; j < columns; j += PANEL) {
     singa_matrix panel = {to + j * depth, PANEL, 1};
@@ -73,25 +77,40 @@ static TARGET void NAMED(pack_right)(singa_matrix b, ssize_t depth, ssize_t colu
   }
 }
 
-/* A block of a times the packed panels of b. Its strides are constants. */
-HELPER void NAMED(multiply_block)(singa_matrix a, float *panels, singa_matrix c, ssize_t rows,
-                                  ssize_t columns, ssize_t depth, int adds) {
-  ssize_t j = 0;
-  for (; j + PANEL <= columns; j += PANEL) {
-    singa_matrix panel = {panels + j * depth, PANEL, 1};
-    NAMED(tiles_down)(a, panel, singa_from(c, 0, j), rows, depth, adds, VECTORS);
+/* Of a factor whose rows are adjacent: each 6 of them together, column by column. */
+static TARGET void NAMED(pack_left)(singa_matrix a, ssize_t rows, ssize_t depth, float *to) {
+  for (ssize_t k = 0; k < depth; k++) {
+    const float *column = a.values + k * a.column;
+    for (ssize_t i = 0; i < rows; i += 16) __builtin_prefetch(column + 12 * a.column + i);
+    ssize_t i = 0;
+    for (; i + 6 <= rows; i += 6) memcpy(to + i * SINGA_PACKED_ROW + 6 * k, column + i, 24);
+    for (ssize_t r = i; r < rows; r++) to[i * SINGA_PACKED_ROW + 6 * k + r - i] = column[r];
   }
-  if (j == columns) return;
-  float sums[SINGA_BLOCK_ROWS * PANEL] = {0};
-  singa_matrix panel = {panels + j * depth, PANEL, 1}, edge = {sums, PANEL, 1};
-  if (adds) singa_copy_matrix(singa_from(c, 0, j), edge, rows, columns - j, 1);
-  NAMED(multiply_tiles)(a, panel, edge, rows, PANEL, depth, adds);
-  singa_copy_matrix(edge, singa_from(c, 0, j), rows, columns - j, 1);
+}
+
+/* A block of a times the packed panels of b. Each 6 rows of a start `step` after the last. */
+HELPER void NAMED(multiply_block)(singa_matrix a, ssize_t step, float *panels, singa_matrix c,
+                                  ssize_t rows, ssize_t columns, ssize_t depth, int adds) {
+  for (ssize_t j = 0; j < columns; j += PANEL) {
+    singa_matrix panel = {panels + j * depth, PANEL, 1}, left = a;
+    for (ssize_t i = 0; i < rows; i += 6, left.values += step) {
+      ssize_t down = singa_min(6, rows - i), across = singa_min(PANEL, columns - j);
+      if (down == 6 && across == PANEL) {
+        NAMED(tile)(left, panel, singa_from(c, i, j), depth, adds, 6, VECTORS);
+        continue;
+      }
+      float sums[6 * PANEL] = {0};
+      singa_matrix edge = {sums, PANEL, 1};
+      if (adds) singa_copy_matrix(singa_from(c, i, j), edge, down, across, 1);
+      NAMED(multiply_tiles)(left, panel, edge, down, PANEL, depth, adds);
+      singa_copy_matrix(edge, singa_from(c, i, j), down, across, 1);
+    }
+  }
 }
 
 static TARGET void NAMED(multiply)(singa_matrix a, singa_matrix b, singa_matrix c, ssize_t rows,
                                    ssize_t columns, ssize_t depth, float *scratch) {
-  float *panels = scratch + SINGA_BLOCK_DEPTH * SINGA_BLOCK_ROWS;
+  float *panels = scratch + SINGA_PACKED_ROW * SINGA_BLOCK_ROWS;
   for (ssize_t j = 0; j < columns; j += SINGA_BLOCK_COLUMNS)
     for (ssize_t k = 0; k < depth; k += SINGA_BLOCK_DEPTH) {
       ssize_t across = singa_min(SINGA_BLOCK_COLUMNS, columns - j);
@@ -99,9 +118,20 @@ static TARGET void NAMED(multiply)(singa_matrix a, singa_matrix b, singa_matrix 
       NAMED(pack_right)(singa_from(b, k, j), deep, across, panels);
       for (ssize_t i = 0; i < rows; i += SINGA_BLOCK_ROWS) {
         ssize_t down = singa_min(SINGA_BLOCK_ROWS, rows - i);
-        singa_matrix block = {scratch, SINGA_BLOCK_DEPTH, 1};
-        singa_copy_matrix(singa_from(a, i, k), block, down, deep, 1);
-        NAMED(multiply_block)(block, panels, singa_from(c, i, j), down, across, deep, k > 0);
+        singa_matrix left = singa_from(a, i, k), to = singa_from(c, i, j);
+        if (a.row == 1) {
+          NAMED(pack_left)(left, down, deep, scratch);
+          left = (singa_matrix){scratch, 1, 6};
+          NAMED(multiply_block)(left, 6 * SINGA_PACKED_ROW, panels, to, down, across, deep, k > 0);
+          continue;
+        }
+        if (a.column != 1 || a.row % 1024 == 0) { /* Such rows share their sets of the cache. */
+          singa_matrix packed = {scratch, SINGA_PACKED_ROW, 1};
+          singa_copy_matrix(left, packed, down, deep, 1);
+          left = packed;
+        }
+        left.column = 1;
+        NAMED(multiply_block)(left, 6 * left.row, panels, to, down, across, deep, k > 0);
       }
     }
 }
