@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from support.arrays import assert_close, assert_equal, gradients, normal, parameter
+from support.arrays import assert_close, assert_equal, computed, gradients, normal, parameter
 from support.devices import require_module
 from support.operators import OPS, given
 
@@ -55,7 +55,7 @@ def run(op, inputs):
 def differentiate(op, inputs):
     y = run(op, inputs)
     dy = normal(*y.shape)
-    return tensor.to_numpy(y), dy, gradients(y, dy, *inputs)
+    return computed(y), dy, gradients(y, dy, *inputs)
 
 
 def test_the_tables_have_every_operator():
@@ -147,7 +147,7 @@ def test_backward_by_hand_gives_every_gradient_and_writes_to_nothing(dev, op):
     inputs = [tensor.from_numpy(each, dev) for each in op.inputs()]
     ys = several(op.ours(*inputs))
     dys = [tensor.from_numpy(normal(*y.shape), dev) for y in ys]
-    before = [tensor.to_numpy(each) for each in (*ys, *dys, *inputs)]
+    before = [computed(each) for each in (*ys, *dys, *inputs)]
     operator = ys[0].creator
     dxs = operator.backward(*(dy.data for dy in dys))
     if isinstance(operator, autograd.Embedding):

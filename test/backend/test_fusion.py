@@ -5,7 +5,7 @@ import itertools
 
 import numpy as np
 import pytest
-from support.arrays import assert_close, assert_equal, gradients, normal, parameter
+from support.arrays import assert_close, assert_equal, computed, gradients, normal, parameter
 from support.devices import require_module
 
 from singa import autograd, layer, tensor
@@ -49,6 +49,7 @@ def both_ways(dev, program, **tolerances):
     for index, (actual, expected) in enumerate(zip(*results, strict=True)):
         assert_equal(np.isnan(actual), np.isnan(expected), f"NaN in result {index}")
         assert_close(np.nan_to_num(actual), np.nan_to_num(expected), str(index), **tolerances)
+    computed(results[0][0])
     return results[0]
 
 
@@ -98,7 +99,7 @@ def test_a_block_against_pytorch(fused, dims, shift):
     inputs = x, r, a.scale, a.bias, b.scale, b.bias
     ours = with_gradients(GRAPHS["two blocks"](a, b, x, r), *inputs)
 
-    twins = [torch.tensor(tensor.to_numpy(t), dtype=float, requires_grad=True) for t in inputs]
+    twins = [torch.tensor(computed(t), dtype=float, requires_grad=True) for t in inputs]
     y = (torch.nn.functional.batch_norm(twins[0], None, None, *twins[2:4], True) + twins[1]).relu()
     y = (torch.nn.functional.batch_norm(y, None, None, *twins[4:], True) + y).relu()
     y.backward(torch.tensor(normal(*dims, seed=9), dtype=float))
@@ -181,7 +182,7 @@ def test_nothing_is_deferred_on_exported_memory(fused):
     outside = x.data.export()
     after = norm(fused)(x)
     outside[...] = 0
-    expected = tensor.to_numpy(norm(fused)(image(fused)))
+    expected = computed(norm(fused)(image(fused)))
     assert_equal(before, expected)
     assert_equal(after, expected)
 

@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from support.arrays import computed
 from support.exchange import flat, loss_with, normal, values
 from support.ranks import worlds
 
@@ -41,6 +42,7 @@ def train(rank, mode, parts):
     parameters = list(network.get_params().values())
     for each, start in zip(parameters, normal([p.shape for p in parameters], 0), strict=True):
         each.copy_from_numpy(start / 3)
+    before = flat(values(parameters))
     for step in range(STEPS):
         (images,) = normal([(PARTS * BATCH, 2, 4, 4)], step, rank.index)
         labels = np.random.default_rng([step, rank.index]).integers(5, size=len(images))
@@ -49,7 +51,7 @@ def train(rank, mode, parts):
         ):
             with sgd.accumulate(part < parts):
                 network(*map(rank.tensor, batch))
-    return flat(values(parameters)), (sgd.stats()["exchanges"], sgd.opt.iter)
+    return computed(flat(values(parameters)) - before), (sgd.stats()["exchanges"], sgd.opt.iter)
 
 
 @worlds(1, 2, transports=["shm", "nccl"])

@@ -43,6 +43,13 @@ def assert_equal(actual, expected, name=""):
     assert_close(actual, expected, name, rtol=0, atol=0)
 
 
+def computed(values):
+    """As an array, for a test that compares a device with itself: zeros agree with zeros."""
+    array = tensor.to_numpy(values) if isinstance(values, tensor.Tensor) else values
+    assert np.any(array), "every value is zero, as from a device that does nothing"
+    return array
+
+
 def assert_same(ours, expected):
     for each, theirs in zip(ours, expected, strict=True):
         assert_equal(each, theirs)

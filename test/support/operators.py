@@ -375,7 +375,10 @@ OPS = {
         given(autograd.reduce_sum, [1, -1]), lambda F, x: x.sum((1, 3), True), [SMALL]
     ),
     "reduce_sum of all": Op(
-        given(autograd.reduce_sum, keepdims=0), lambda F, x: x.sum().reshape(1), [SMALL]
+        given(autograd.reduce_sum, keepdims=0),
+        lambda F, x: x.sum().reshape(1),
+        [SMALL],
+        lambda x: [x + 1],
     ),
     "reduce_mean": Op(given(autograd.reduce_mean, [1], 0), lambda F, x: x.mean(1), [SMALL]),
     "reduce_mean of all": Op(
