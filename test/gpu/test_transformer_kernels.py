@@ -84,6 +84,19 @@ def test_activations_far_from_zero(gpu, name):
     assert np.isnan([y[4], slopes[4]]).all()
 
 
+@pytest.mark.parametrize("width", [12, 6])
+def test_an_activation_takes_in_the_bias_before_it(gpu, monkeypatch, width):
+    def compute(dev):
+        x = dev.backend.add_bias(raw(normal(6, width), dev), raw(normal(width), dev, "misaligned"))
+        x, dy = x.reshaped((2, 3, width)), raw(normal(2, 3, width), dev)
+        results = dev.backend.pointwise("gelu", x), dev.backend.pointwise_grad("gelu", dy, x)
+        assert x.storage.settled == (dev is PLAIN)
+        return results
+
+    monkeypatch.setattr(gpu.backend, "fuses", True)
+    assert_all_near(*on_both(gpu, compute))
+
+
 def layer_norm(dims, centred, layout="row-major"):
     def compute(dev):
         x, dy = raw(normal(*dims) + 30, dev, layout), raw(normal(*dims, seed=1), dev, layout)

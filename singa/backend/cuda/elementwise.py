@@ -1,6 +1,7 @@
 """A GPU's element-wise kernels."""
 
 from singa._core.operands import is_aligned, is_only_bf16, operand, published
+from singa._core.recipes import biased_rows
 from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import empty, kBFloat16, kFloat16, kFloat32, tunable
 from singa.backend.array import ArrayBackend
@@ -60,7 +61,7 @@ def binary(
 def pointwise(gpu: CupyBackend, name: str, x: Raw, settings: tuple[float, ...] = ()) -> Raw:
     if name not in _SELF_GATES or not tunable(x):
         return ArrayBackend.pointwise(gpu, name, x, settings)
-    return _self_gated(gpu, "self_gate", name, x)
+    return _self_gated(gpu, name, x)
 
 
 def pointwise_grad(
@@ -68,16 +69,26 @@ def pointwise_grad(
 ) -> Raw:
     if name not in _SELF_GATES or not tunable(dy, at):
         return ArrayBackend.pointwise_grad(gpu, name, dy, at, settings)
-    return _self_gated(gpu, "self_gate_grad", name, dy.with_strides(at.strides), at)
+    return _self_gated(gpu, name, at, dy)
 
 
-def _self_gated(gpu: CupyBackend, kernel: str, name: str, *inputs: Raw) -> Raw:
-    """In mixed precision the result is rounded, since a product usually reads it next."""
-    x = inputs[-1]
-    variant = Variant.dividing(x.size, gpu.mixed)
+def _self_gated(gpu: CupyBackend, name: str, x: Raw, dy: Raw | None = None) -> Raw:
+    """In mixed precision the result is rounded, since a product usually reads it next.
+
+    If x is a deferred sum with a bias, both passes add that themselves, and x stays deferred.
+    """
+    recipe = biased_rows(x)
+    source, bias = (recipe.x, recipe.bias) if recipe and recipe.residual is None else (x, None)
+    variant = Variant.dividing((bias or x).size, gpu.mixed)
     y = empty(gpu, x.dims, kBFloat16 if variant.bf16 else kFloat32, x.strides)
-    count, launch = x.size // variant.width, getattr(gpu.kernels_for[variant], kernel)
-    launch(count, _SELF_GATES[name], *[operand(each, False) for each in inputs], y, count)
+    kernels, count = gpu.kernels_for[variant], x.size // variant.width
+    packs = bias.size // variant.width if bias else 0
+    arguments = operand(source, False), bias and operand(bias, False), packs, y, count
+    if dy is None:
+        kernels.self_gate(count, _SELF_GATES[name], *arguments)
+    else:
+        dy = operand(dy.with_strides(x.strides), False)
+        kernels.self_gate_grad(count, _SELF_GATES[name], dy, *arguments)
     return published(y)
 
 
