@@ -8,9 +8,11 @@ import argparse
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 from host_cost import MnistCnn
+from workloads import WORKLOADS, ours_gpt
 
 from singa import autograd, layer, opt, tensor, zoo
 from singa._runtime import cores
@@ -112,6 +114,23 @@ def classifier_step(make: Callable[[], layer.Layer], shape: tuple[int, ...], dty
     return step
 
 
+def gpt_step(dtype: int) -> Step:
+    work = WORKLOADS["gpt"]
+    assert work.gpt
+    network, adam = ours_gpt.Gpt(work.gpt), ours_gpt.build_adamw()
+    for each in network.get_params().values():
+        each.to_type(dtype)
+    ids, targets = map(tensor.from_numpy, work.data())
+
+    def step() -> float:
+        with autograd.record():
+            loss = autograd.softmax_cross_entropy(network(ids), targets)
+        adam(loss)
+        return float(tensor.to_numpy(loss)[0])
+
+    return step
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -127,10 +146,9 @@ def main() -> None:
             name = "{} steps, batch {}, {} inputs, width {}".format(*sizes)
             race(name, *lstm_steps(*sizes), args.rounds, tolerance=1e-4, compared=3)
     else:
-        for name, network in NETWORKS.items():
-            half, full = (
-                classifier_step(*network, each) for each in (tensor.float16, tensor.float32)
-            )
+        makers = {name: partial(classifier_step, *each) for name, each in NETWORKS.items()}
+        for name, make in (*makers.items(), ("The GPT of step.py", gpt_step)):
+            half, full = make(tensor.float16), make(tensor.float32)
             # Later losses drift apart, since float16 weights lose small updates.
             race(name, half, full, args.rounds, tolerance=0.01, compared=1)
 
