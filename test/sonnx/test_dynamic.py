@@ -5,7 +5,7 @@ import pytest
 from support.arrays import assert_close, assert_equal, normal
 from support.onnx_models import in_onnxruntime
 
-from singa import autograd, layer, model, sonnx, tensor
+from singa import autograd, layer, model, sonnx, tensor, zoo
 from singa.errors import ArgumentError
 
 FREE = {0: "batch", 1: "length"}
@@ -185,3 +185,34 @@ def test_an_export_moves_no_running_statistics():
 def test_bad_arguments(inputs, axes, reason):
     with pytest.raises(ArgumentError, match=reason):
         sonnx.export(lambda x: x @ tensor.ones((3, 2)), inputs, axes)
+
+
+SMALL = {"vocab_size": 11, "hidden_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
+SMALL |= {"intermediate_size": 8, "max_position_embeddings": 12, "initializer_range": 0.5}
+TEXT_MODELS = {
+    "GPT2LMHeadModel": {"n_embd": 8, "n_head": 2, "n_layer": 1, "n_positions": 12},
+    "GPT2ForSequenceClassification": {"n_embd": 8, "n_head": 2, "n_layer": 1, "n_positions": 12},
+    "BertForSequenceClassification": {},
+    "LlamaForCausalLM": {"num_key_value_heads": 1},
+}
+
+
+@pytest.mark.parametrize("architecture", TEXT_MODELS)
+def test_a_text_model_of_the_zoo(architecture):
+    family = architecture.split("For")[0].removesuffix("LMHeadModel").lower()
+    kind = {"model_type": family, "architectures": [architecture]}
+    network = zoo.from_config(SMALL | TEXT_MODELS[architecture] | kind)
+
+    def inputs(batch, length):
+        mask = np.arange(length) < length - np.arange(batch)[:, None]
+        return tokens(batch, length), mask.astype(np.int32)
+
+    exported = sonnx.export(network, inputs(1, 12), FREE)
+    for shape in (1, 3), (3, 9):
+        check(exported, network.forward, *inputs(*shape))
+
+
+def test_a_vision_transformer():
+    kind = {"model_type": "vit", "architectures": ["ViTForImageClassification"]}
+    network = zoo.from_config(SMALL | kind | {"image_size": 4, "patch_size": 2})
+    check(sonnx.export(network, [normal(1, 3, 4, 4)]), network.forward, normal(5, 3, 4, 4))

@@ -127,7 +127,7 @@ def test_a_model_goes_in_and_out_with_a_free_length():
     """Not the stock encoder, whose export has its length written into a Reshape."""
 
     def run(lstm, x):
-        h = (lstm(x)[0] + torch.arange(x.shape[1])[:, None] / 8)[:, None]
+        h = (lstm(x)[0] * torch.arange(x.shape[1])[:, None])[:, None]
         return F.scaled_dot_product_attention(h, h, h, is_causal=True)
 
     theirs, array = Applied(run, nn.LSTM(4, 6, batch_first=True)), normal(*SEQUENCES)
