@@ -28,15 +28,21 @@ static unsigned singa_barrier_arrive(singa_barrier *barrier, unsigned parties) {
   return ticket;
 }
 
-/* Whether all have arrived. It spins for some microseconds, then sleeps for up to 50 ms, because
- * the rank that it waits for may need this core. */
-static int singa_barrier_wait(singa_barrier *barrier, unsigned ticket) {
+/* Whether all arrive within some microseconds. */
+static int singa_barrier_spin(singa_barrier *barrier, unsigned ticket) {
   for (int spin = 0; spin < 1000; spin++) {
     if (atomic_load(&barrier->generation) != ticket) return 1;
 #ifdef __x86_64__
     __builtin_ia32_pause();
 #endif
   }
+  return 0;
+}
+
+/* Whether all have arrived. After spinning it sleeps for up to 50 ms, because the rank that it
+ * waits for may need this core. */
+static int singa_barrier_wait(singa_barrier *barrier, unsigned ticket) {
+  if (singa_barrier_spin(barrier, ticket)) return 1;
 #ifdef __linux__
   struct timespec limit = {0, 50 * 1000 * 1000};
   atomic_fetch_add(&barrier->sleepers, 1);

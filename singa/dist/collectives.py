@@ -7,7 +7,7 @@ import hashlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from itertools import accumulate
 from typing import Any, ClassVar
 
@@ -19,7 +19,7 @@ from singa._core.tensor import NUMPY_TYPES, combine, empty, from_array, kFloat32
 from singa._core.tensor import Tensor as Raw
 from singa.device import create_cpu_device
 from singa.dist import uneven
-from singa.dist.control.group import Round
+from singa.dist.control.group import Group, Round
 from singa.dist.control.history import naming
 from singa.dist.job import Job, join_launched
 from singa.dist.transport import exchanges, tracing
@@ -43,6 +43,20 @@ def lay_out(tensors: Sequence[Raw], dtype: int, alignment: int) -> tuple[Raw, li
     if alignment > 1:
         vector.SetFloatValue(0)
     return vector, starts
+
+
+class _Checking(tuple[Group, str]):
+    """A generator would take longer than a small sum does."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, ArgumentError):
+            group, what = self
+            if group.size > 1 and not group.failure:
+                group.refuse(f"{what} with a bad argument ({error})")
+            raise ArgumentError(f"{what}: {error}") from None
 
 
 class Collectives:
@@ -72,15 +86,9 @@ class Collectives:
         """How many ranks added to the latest sums: all, except within `join()`."""
         return self._active if self.job.uneven else self.group.size
 
-    @contextmanager
-    def checking(self, what: str) -> Iterator[None]:
+    def checking(self, what: str) -> "_Checking":
         """Around checks of arguments, so that ranks whose own are good do not wait for this one."""
-        try:
-            yield
-        except ArgumentError as error:
-            if self.group.size > 1 and not self.group.failure:
-                self.group.propose(f"{what} with a bad argument ({error})")
-            raise ArgumentError(f"{what}: {error}") from None
+        return _Checking((self.group, what))
 
     @contextmanager
     def all_or_nothing(
@@ -89,11 +97,7 @@ class Collectives:
         """Propose some exchanges. A rank that starts only part of them is out of step for good."""
         for device in dict.fromkeys(each.device() for each in tensors):
             self.job.transport(device)  # Opening one takes rounds of its own.
-        outer = Collectives.open
-        within = outer[1] if outer and outer[0].job is self.job else None
-        if within:
-            for transport in self.job.transports.values():
-                transport.meet(within, self.stats)
+        outer, within = Collectives.open, self._enclosing_round()
         agreement = self.group.propose(topic, value, optional=True)
         agreement.within = within
         if self.job.uneven:
@@ -109,7 +113,14 @@ class Collectives:
         finally:
             Collectives.open = outer
         if not tensors:
-            agreement.values()
+            agreement.confirm()
+
+    def _enclosing_round(self) -> Round | None:
+        if Collectives.open is None or Collectives.open[0].job is not self.job:
+            return None
+        for transport in self.job.transports.values():
+            transport.meet(Collectives.open[1], self.stats)
+        return Collectives.open[1]
 
     def require_active(self, agreement: Round, ranks: Sequence[int]) -> None:
         if self.job.uneven and (idle := set(ranks) - set(agreement.active())):
@@ -152,6 +163,8 @@ class Collectives:
         Integers stay exact, even with `half`. If a sum of theirs does not fit, all ranks raise, and
         no tensor changes.
         """
+        if len(tensors) == 1 and not half and self._sum_at_once(tensors[0], what):
+            return []
         counts = [each for each in tensors if each.dtype == kInt and self.group.size > 1]
         others = [each for each in tensors if each.dtype != kInt] if counts else tensors
         with self.all_or_nothing(f"{what} of {_describe(tensors)}", tensors) as agreement:
@@ -169,6 +182,22 @@ class Collectives:
                 " Count in larger units, or in float32"
             )
         return works
+
+    def _sum_at_once(self, tensor: Raw, what: str) -> bool:
+        """On this thread, if the tensor is small and the other ranks of the host are ready."""
+        job = self.job
+        if job.shortcut is None or job.uneven or timing.active:
+            return False
+        host, transport, board = job.shortcut
+        if tensor.backend is not host.backend or job.transports[host] is not transport:
+            return False
+        self._enclosing_round()
+        tensor.storage.settle()
+        if not self.group.offer(_sum_topic(what, tensor.dims, tensor.dtype), board.offer, tensor):
+            return False
+        self.stats.exchanges += 1
+        self.stats.bytes_sent += 4 * tensor.size
+        return True
 
     def _start_sums(
         self, tensors: Sequence[Raw], agreement: Round, half: bool = False, clip: float = math.inf
@@ -350,11 +379,20 @@ def _then(work: Work, finish: Callable[[], object], tensors: Sequence[Raw]) -> W
     return finishing
 
 
+@lru_cache(256)
+def _sum_topic(what: str, dims: tuple[int, ...], dtype: int) -> str:
+    return f"{what} of {_describe_one(dims, dtype, False)}"
+
+
+@lru_cache(256)
+def _describe_one(dims: tuple[int, ...], dtype: int, on_gpu: bool) -> str:
+    return f"{NUMPY_TYPES[dtype].name} {dims} on {'a GPU' if on_gpu else 'the CPU'}"
+
+
 def _describe(tensors: Sequence[Raw]) -> str:
-    shapes = [(t.dims, NUMPY_TYPES[t.dtype].name, t.device().id() >= 0) for t in tensors]
+    shapes = [(t.dims, t.dtype, t.device().id() >= 0) for t in tensors]
     if len(tensors) == 1:
-        dims, dtype, on_gpu = shapes[0]
-        return f"{dtype} {dims} on {'a GPU' if on_gpu else 'the CPU'}"
+        return _describe_one(*shapes[0])
     size = sum(each.size for each in tensors)
     return f"{len(tensors)} tensors, {size} elements, shapes #{fingerprint(shapes)}"
 

@@ -11,10 +11,11 @@ from functools import partial
 from pathlib import Path
 
 from singa._core.process import cancel_alarms, set_alarm
+from singa._core.shm import Board
 from singa._runtime import cores, environment
 from singa.backend.cuda.backend import CudaBackend
 from singa.device import Device
-from singa.dist.control.group import Alone, Channel, Group
+from singa.dist.control.group import Alone, Channel, Comparer, Group
 from singa.dist.control.watchdog import GRACE_SECONDS, Watchdog
 from singa.dist.launch import exits, launcher
 from singa.dist.launch.mpi import MpiChannel
@@ -26,9 +27,10 @@ from singa.dist.transport.codec import HostCodec
 from singa.dist.transport.gloo_wire import Gloo
 from singa.dist.transport.gpu_codec import GpuCodec
 from singa.dist.transport.host import HostTransport, Wire
-from singa.dist.transport.mpi_wire import Hosts, Mpi
+from singa.dist.transport.mpi_wire import Mpi
 from singa.dist.transport.nccl import NcclTransport
-from singa.dist.transport.shared_memory import SharedMemory
+from singa.dist.transport.network import Hosts, Network
+from singa.dist.transport.shared_memory import SharedMemory, open_board
 from singa.errors import ArgumentError, DistributedError
 
 
@@ -38,7 +40,12 @@ class Job:
         self.uneven = False
         """Whether the program is within `join()`."""
         self.transports: dict[Device, Transport] = {}
-        self._watchdog = Watchdog(self.group, self.transports.values) if channel.size > 1 else None
+        self._board: Board | None = None
+        self.shortcut: tuple[Device, Transport, Board] | None = None
+        """While the host has this transport, a small sum may ride with its signature."""
+        self._watchdog = None
+        if channel.size > 1:
+            self._watchdog = Watchdog(self.group, self.transports.values, tracing.flush)
         self._pid: int | None = os.getpid()
         exits.forget_earlier_exception()
         self._exit_status = exits.exit_status_reader()
@@ -56,6 +63,14 @@ class Job:
             Device.rank = channel.rank
             cores.share_with(limits, [theirs for host, theirs, _ in places if host == here])
             tracing.begin(self.group, self.hosts, places[0][2])
+            self.group.comparer = self._comparer()
+
+    def _comparer(self) -> Comparer:
+        """Signatures have a wire of their own, so they need not queue behind data."""
+        if len(set(self.hosts)) > 1 or environment.host_transport() == "mpi":
+            return self._wire()
+        self._board = open_board(self.group)
+        return self._board
 
     def transport(self, device: Device) -> Transport:
         """All ranks open a transport together."""
@@ -72,7 +87,11 @@ class Job:
                     partial(GpuCodec, backend, context, kernels, context.synchronize)
                 )
             return NcclTransport(group, backend, self.hosts)
-        return NoTransport(HostCodec) if group.size == 1 else HostTransport(group, self._wire())
+        if group.size == 1:
+            return NoTransport(HostCodec)
+        transport = HostTransport(group, self._wire())
+        self.shortcut = self._board and (device, transport, self._board)
+        return transport
 
     def _wire(self) -> Wire:
         group, wanted = self.group, environment.host_transport()
@@ -81,7 +100,7 @@ class Job:
             return SharedMemory(group, range(group.size))
         if wanted == "shm":
             raise DistributedError(f"SINGA_TRANSPORT=shm, but the job runs on {hosts} hosts")
-        network: Callable[[bool], Mpi | Gloo]
+        network: Callable[[bool], Network]
         if isinstance(group.channel, MpiChannel):
             network = partial(Mpi, group, group.channel)
         elif isinstance(group.channel, GlooChannel) and wanted != "mpi":
@@ -109,6 +128,8 @@ class Job:
         tracing.flush()  # Closing may hang.
         for transport in self.transports.values():
             transport.close()
+        if self.group.comparer:
+            self.group.comparer.close()
         tracing.close()
         if orderly:
             cancel_alarms()

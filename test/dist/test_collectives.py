@@ -1,4 +1,4 @@
-"""The contract of the low-level collectives, on every transport."""
+"""What SINGA's own collectives add to those of test_contract.py."""
 
 import os
 import queue
@@ -9,15 +9,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support.exchange import assert_identical, flat, normal, selected, values
 from support.ranks import worlds
 
-from singa import autograd, singa_wrap, tensor
-from singa.dist.transport import mpi_wire
+from singa import singa_wrap, tensor
 from singa.errors import ArgumentError, DistributedError
 
 SHAPES = [(3, 5), (1,), (2, 3, 4, 5), (0,), (1000,)]
-
-
-def total(ranks, shapes, *seed):
-    return sum(flat(normal(shapes, *seed, index)).astype("d") for index in range(ranks.size))
 
 
 @worlds()
@@ -36,20 +31,16 @@ def test_places_and_transport(ranks):
     assert ranks(describe) == [(i, i // hosts, ranks.size, name) for i in range(ranks.size)]
 
 
-@worlds()
-@pytest.mark.parametrize("dtype", ["float32", "float16", "int32"])
-@pytest.mark.parametrize("size", [1, 2, 1001, 700_001])
-def test_sum_counts_each_rank_once(ranks, dtype, size):
+@worlds(2, transports=["shm", "nccl"])
+def test_sum_counts_each_rank_once(ranks):
     def twice(rank):
-        sgd, t = rank.optimizer(), rank.tensor((np.arange(size) % 5 + 4**rank.index).astype(dtype))
+        sgd, t = rank.optimizer(), rank.tensor(np.arange(9.0) + 4**rank.index)
         sgd.all_reduce(t.data)
         singa_wrap.synch(t, sgd.communicator)
         sgd.wait()
-        return tensor.to_numpy(t)
+        return tensor.to_numpy(t).tolist()
 
-    once = sum(np.arange(size) % 5 + 4**index for index in range(ranks.size))
-    for result in ranks(twice):
-        assert_array_equal(result, (once * ranks.size).astype(dtype), strict=True)
+    assert ranks(twice) == [list(range(10, 46, 4))] * 2
 
 
 @worlds(3)
@@ -81,38 +72,7 @@ def test_a_sum_of_integers_is_exact_or_raises_on_all_ranks(ranks):
     assert ranks(count) == [[sum(terms) for terms in fitting]] * 3
 
 
-@worlds()
-def test_use_before_wait_is_ordered_after_the_sum(ranks):
-    def hurry(rank):
-        sgd = rank.optimizer()
-        read, written, dropped = (rank.tensor(np.full(50_000, rank.index + 1.0)) for _ in range(3))
-        for each in read, written, dropped:
-            sgd.all_reduce(each.data)
-        del each, dropped
-        heir = rank.tensor(np.full(50_000, -1.0))  # It would get the dropped tensor's memory.
-        written /= rank.size
-        return values([read, written, heir])
-
-    expected = ranks.size * (ranks.size + 1) / 2
-    for read, written, heir in ranks(hurry):
-        assert (set(read), set(written), set(heir)) == ({expected}, {expected / ranks.size}, {-1})
-
-
-@worlds()
-def test_elements_pair_up_whatever_each_ranks_layout(ranks):
-    def mixed(rank):
-        (array,) = normal([(4, 3, 2, 2)], rank.index)
-        weights = autograd.Conv2d(3, 4, 2).W if rank.index % 2 else rank.tensor(array)
-        weights.to_device(rank.device)
-        weights.copy_from_numpy(array)
-        rank.optimizer().all_reduce(weights)
-        return tensor.to_numpy(weights)
-
-    for result in ranks(mixed):
-        assert_allclose(result.ravel(), total(ranks, [(4, 3, 2, 2)]), atol=1e-6)
-
-
-@worlds()
+@worlds(1, 3, transports=["shm", "nccl"])
 @pytest.mark.parametrize("half", [False, True])
 @pytest.mark.parametrize("staging", ["none", "one by one", "whole list"])
 def test_fused_equals_unfused_beyond_the_buffer(ranks, half, staging):
@@ -142,7 +102,7 @@ def test_fused_equals_unfused_beyond_the_buffer(ranks, half, staging):
             assert_array_equal(second, expected, strict=True)
 
 
-@worlds()
+@worlds(1, 3, transports=["shm", "nccl"])
 def test_half_rounds_to_float16_and_sends_half(ranks):
     def exchange(rank):
         sgd, (t,) = rank.optimizer(), map(rank.tensor, normal([(10_001,)], rank.index))
@@ -158,7 +118,7 @@ def test_half_rounds_to_float16_and_sends_half(ranks):
     assert max(sent) <= 0.51 * 4 * 10_001
 
 
-@worlds()
+@worlds(1, 3, transports=["shm", "nccl"])
 @pytest.mark.parametrize(("spars", "top"), [(0.07, True), (1, True), (1.5, False), (0.1, False)])
 @pytest.mark.parametrize("fused", [False, True])
 def test_sparsification_keeps_the_rest(ranks, spars, top, fused):
@@ -216,24 +176,6 @@ def test_sparse_never_costs_much_more_than_dense(ranks, counts):
         assert sent <= 4 + min(8 * max(counts), 4 * 10_000)
 
 
-@worlds(3, transports=["mpi", "hosts"])
-def test_mpi_splits_long_messages(ranks):
-    def in_pieces(rank):
-        sgd, tensors = rank.optimizer(), [rank.tensor(normal([500], rank.index)[0]) for _ in "abc"]
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(mpi_wire, "LONGEST_MESSAGE", 37)
-            sgd.all_reduce(tensors[0])
-            sgd.all_reduce_half(tensors[1])
-            sgd.sparsification(tensors[2], None, 0.1, True)
-            return values(tensors)
-
-    top = sum(selected(normal([500], index)[0], 0.1, True) for index in range(3))
-    for dense, half, sparse in ranks(in_pieces):
-        assert_allclose(dense, total(ranks, [500]), atol=1e-6)
-        assert_allclose(half, total(ranks, [500]), atol=1e-2)
-        assert_allclose(sparse, top, atol=1e-6)
-
-
 @pytest.mark.skipif(os.environ.get("SINGA_TEST_HUGE") != "1", reason="needs SINGA_TEST_HUGE=1")
 @worlds(2, transports=["shm", "mpi"])
 def test_more_elements_than_an_int_counts(doomed_ranks):
@@ -279,7 +221,7 @@ def test_bad_arguments_change_nothing_and_the_job_goes_on(ranks, call, message):
 @worlds(2, transports=["shm"])
 def test_waiting_within_an_exchange_is_an_error_and_no_hang(doomed_ranks):
     def interrupted(rank):
-        sgd, first, second = rank.optimizer(), rank.tensor([1.0]), rank.tensor([1.0])
+        sgd, first, second = rank.optimizer(), *map(rank.tensor, np.ones((2, 50_000)))
         transport = sgd.communicator.job.transport(rank.device)
 
         class Interrupted:

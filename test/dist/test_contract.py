@@ -9,6 +9,8 @@ from support.exchange import assert_identical, loss_with, normal, selected, valu
 from support.ranks import worlds
 
 from singa import autograd, dist, tensor
+from singa.dist.control.group import Deadline
+from singa.dist.transport import network
 from singa.errors import ArgumentError, DistributedError
 
 TYPES = "float32", "float16", "int32"
@@ -69,6 +71,25 @@ def test_all_reduce(ranks, dtype):
                 check(t, expected * rank.size if op == "sum" else expected)
 
     ranks(reduce)
+
+
+@worlds(3, 4, transports=["mpi", "hosts"])
+def test_a_network_carries_long_vectors_in_pieces(ranks):
+    def in_pieces(rank):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(network, "MESSAGE", 37)
+            patch.setattr(network, "SHORT", 20)
+            for size, dtype in (456, "float32"), (480, "float16"), (228, "int32"):
+                t, everyones = rank.tensor(term(rank.index, size, dtype)), terms(rank, size, dtype)
+                total = everyones.sum(0).astype(dtype)
+                check(dist.all_gather(t), everyones)
+                check(dist.reduce_scatter(t), np.split(total, rank.size)[rank.index])
+                dist.broadcast(copy := t.clone(), rank.size - 1)
+                check(copy, everyones[-1])
+                dist.all_reduce(t)
+                check(t, total)
+
+    ranks(in_pieces)
 
 
 @worlds(3)
@@ -326,3 +347,84 @@ def test_bad_arguments_change_nothing_and_the_job_goes_on(ranks):
         check(t, np.float32([1, 2]) * rank.size)
 
     ranks(refused)
+
+
+def mismatch(usual, odd, message):
+    """The last rank makes the odd call. All must raise, with their tensors as they were."""
+
+    def differ(rank):
+        dist.all_reduce(rank.tensor([0.0]))
+        dist.barrier()
+        view = (t := rank.tensor(own := term(rank.index, (2, 3)))).data.read()
+        with pytest.raises((DistributedError, ArgumentError), match=message):
+            (odd if rank.index == rank.size - 1 else usual)(t)
+            dist.barrier()
+        assert rank.device.id() >= 0 or (view == own).all()
+
+    return differ
+
+
+@worlds(3)
+def test_other_shapes_of_one_size_are_an_error_on_every_rank(doomed_ranks):
+    message = r"ranks 0, 1 began all_reduce of float32 \(2, 3\).* rank 2 began .* \(3, 2\)"
+    doomed_ranks(mismatch(dist.all_reduce, lambda t: dist.all_reduce(t.reshape((3, 2))), message))
+
+
+@worlds(2, transports=["shm"])
+@pytest.mark.parametrize(
+    ("usual", "odd", "message"),
+    [
+        (dist.all_reduce, lambda t: dist.all_reduce(t, "mean"), r"began all_reduce \(mean\)"),
+        (dist.all_reduce, lambda t: dist.all_gather_object(1), "1 began all_gather_object"),
+        (dist.all_reduce, lambda t: dist.all_reduce(t, "avg"), "op must be one of"),
+        (dist.broadcast, lambda t: dist.broadcast(t, 1), "1 began broadcast from rank 1"),
+    ],
+    ids=["op", "kind", "bad argument", "root"],
+)
+def test_other_calls_are_an_error_on_every_rank(doomed_ranks, usual, odd, message):
+    doomed_ranks(mismatch(usual, odd, message))
+
+
+@worlds(2, 3, transports=["shm", "mpi"])
+def test_ranks_may_wait_at_different_points_and_timing_changes_no_bit(ranks):
+    def jitter(rank):
+        chance, results = np.random.default_rng(), []
+        for turn in range(60):
+            size = (5, 1000, 40_000)[turn % 3]
+            dist.all_reduce(t := rank.tensor(normal([size], turn, rank.index)[0]))
+            results.append(t)
+            time.sleep(chance.choice([0, 0, 0, 1e-3]))
+            if chance.random() < 0.5:
+                tensor.to_numpy(t)
+            if turn % 4 == 0:
+                dist.barrier()
+        return values(results)
+
+    results = ranks(jitter)
+    assert_identical([*results, *ranks(jitter)])
+    for turn, result in enumerate(results[0]):
+        each = [normal([result.size], turn, index)[0] for index in range(ranks.size)]
+        assert_allclose(result, sum(each), atol=2e-6)
+
+
+@worlds(3)
+def test_ranks_that_agree_send_no_control_message(ranks):
+    def count(rank):
+        sgd, p, sent = rank.optimizer(), rank.parameter([0.0]), []
+
+        def step():
+            sgd.backward_and_update(loss_with([p], [np.float32([rank.index])]))
+            dist.all_gather(p), dist.barrier()
+
+        step()
+        with pytest.MonkeyPatch.context() as patch:
+            channel = sgd.communicator.job.group.channel
+            patch.setattr(channel, "send", lambda *a, run=channel.send: (sent.append(a), run(*a)))
+            patch.setattr(Deadline, "is_long", False)  # The machine may be busy.
+            dist.barrier()
+            step(), step()
+            steady = sum(b"round" in message for _, message in sent)
+            dist.all_gather_object(rank.index)
+        return steady, sum(b"round" in message for _, message in sent)
+
+    assert ranks(count) == [(0, 2)] * 3

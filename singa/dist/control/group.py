@@ -1,27 +1,32 @@
 """The control group: small messages by which ranks meet, agree and learn of each other's end.
 
-Every rank takes part in the same rounds in the same order. In a round each sends a topic, which
-says what it is about to do, and perhaps a value, to all the others.
+Every rank takes part in the same rounds in the same order. In a round each has a topic, which says
+what it is about to do, and perhaps a value. The ranks first compare 64-bit signatures of these. If
+all are equal, each rank knows what the others said, and no message is sent. Otherwise, or if the
+wait for a signature is long, each spells its round out to all the others.
 """
 
 from __future__ import annotations
 
+import hashlib
 import json
 import signal
 import threading
 import time
 import warnings
 from abc import ABC, abstractmethod
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, ClassVar, NoReturn
+from functools import cached_property, lru_cache, partial
+from typing import Any, ClassVar, NoReturn, Protocol
 
+from singa._core.shm import DIFFERENT, SUMMED
 from singa._runtime import environment
 from singa.dist.control.history import History, naming
+from singa.dist.control.waiting import POLL_SECONDS
 from singa.errors import DistributedError
 
-POLL_SECONDS = 0.02
 _LONGEST_GAP_SECONDS = 1
 
 IDLE = "waiting in join()"
@@ -79,6 +84,13 @@ class Alone(Channel):
         """There is nobody to part from."""
 
 
+class Comparer(Protocol):
+    def compare(self, signature: int, check: Callable[[], None]) -> int:
+        """Wait for all ranks, and return `DIFFERENT`, `SAME` or `SUMMED`, as all of them do."""
+
+    def close(self) -> None: ...
+
+
 class Deadline:
     """Warns after a tenth of SINGA_TIMEOUT, and raises after all of it.
 
@@ -88,12 +100,20 @@ class Deadline:
     def __init__(self, rank: int, topic: str) -> None:
         self._rank, self._topic = rank, topic
         self._checked, self._waited = time.monotonic(), 0.0
-        self._limit = environment.timeout()
         self._warned = self._named = False
+
+    @cached_property
+    def _limit(self) -> float:
+        return environment.timeout()
 
     @property
     def expired(self) -> bool:
         return self._waited >= self._limit
+
+    @property
+    def is_long(self) -> bool:
+        """Well before the warning, so that the ranks can first say where they are."""
+        return self._waited >= min(self._limit / 40, 1)
 
     def check(self, awaited: Iterable[int] = ()) -> None:
         # Checks are frequent, so in a long gap this process was suspended, and not waiting.
@@ -133,9 +153,16 @@ class Group:
         """On rank 0, gets what `send_events` sends."""
         self.on_abort: Callable[[], None] = lambda: None
         """Called when a GPU's exchanges are cut short. What is queued behind them runs anyway."""
-        self._rounds = 0
+        self.comparer: Comparer | None = None
+        """Until the ranks have opened one, they spell out every round."""
+        self._rounds = self._compared = 0
+        self._uncompared: deque[Round] = deque()
+        self._comparing: int | None = None
+        """The thread that is comparing the first of those."""
+        self._turns = threading.Condition()
         self._arrived: dict[int, dict[int, tuple[str, Any]]] = defaultdict(dict)
-        self._departed: set[int] = set()
+        self._departed: dict[int, int] = {}
+        """With the last round in which each compared its signature."""
         self._gone: set[int] = set()
         """Those of the departed whose processes are known to have ended."""
         self._heard: set[int] = set()
@@ -144,20 +171,101 @@ class Group:
     # Rounds.
 
     def propose(self, topic: str, value: Any = None, optional: bool = False) -> Round:
-        """Start the next round, without waiting for the others."""
+        """Start the next round, without waiting for the others. The value must suit JSON."""
         if self.failure:
             self.fail(self.failure)
+        round_ = Round(self, self._rounds + 1, topic, value, optional)
         self._rounds += 1
-        self._file(self.rank, self._rounds, self.step, topic, value)
-        self._tell(self.peers, "round", self._rounds, self.step, topic, value)
-        return Round(self, self._rounds, topic, optional)
+        self.history.of_rank[self.rank].append((round_.number, round_.step, topic))
+        if self.comparer:
+            self._uncompared.append(round_)
+        else:
+            self._spell_out(round_)
+        return round_
 
     def gather(self, topic: str, value: Any = None) -> list[Any]:
-        """Every rank's value, which must suit JSON."""
+        """Every rank's value."""
         return self.propose(topic, value).values()
 
-    def collect(self, number: int, topic: str, optional: bool) -> list[tuple[str, Any]]:
-        arrived, deadline = self._arrived[number], None
+    def refuse(self, topic: str) -> None:
+        """Take part in a round and do not wait for it. Ranks that do wait for it fail."""
+        round_ = self.propose(topic)
+        round_.is_refusal = True
+        self._spell_out(round_)
+
+    def offer(self, topic: str, send: Callable[[int, Any], bool], data: Any) -> bool:
+        """Try for a whole round now: `send` has this data ride with the signature.
+
+        Unless this returns True, the caller must go on to propose the topic.
+        """
+        if self._uncompared or self.failure or not send(_signature_of(topic), data):
+            return False
+        self._compared = self._rounds = self._rounds + 1
+        self.history.of_all.append((self._rounds, self.step, topic))
+        return True
+
+    def compare_up_to(self, last: Round) -> None:
+        """Whichever thread needs a round compares it, and first those before it."""
+        while round_ := self._take_turn(last):
+            try:
+                self._compare(round_)
+            except BaseException as error:  # A comparison cannot be resumed.
+                kind = type(error).__name__
+                self.abandon(f"rank {self.rank} raised {kind} in {round_.topic}: {error}")
+                raise
+            finally:
+                with self._turns:
+                    self._comparing = None
+                    self._turns.notify_all()
+
+    def _take_turn(self, last: Round) -> Round | None:
+        with self._turns:
+            while last.number > self._compared and self._uncompared:
+                if self._comparing is None:
+                    self._comparing = threading.get_ident()
+                    return self._uncompared[0]
+                if self._comparing == threading.get_ident():
+                    self.fail(f"a signal handler of rank {self.rank} waits within an exchange")
+                self._turns.wait()
+        return None
+
+    def _compare(self, round_: Round) -> None:
+        assert self.comparer
+        if self.failure:
+            self.fail(self.failure)
+        check = partial(self._await_signatures, round_, Deadline(self.rank, round_.topic))
+        round_.verdict = self.comparer.compare(_signature(round_.topic, round_.text), check)
+        if round_.verdict == DIFFERENT:
+            self._spell_out(round_)
+        else:
+            self.history.of_all.append((round_.number, round_.step, round_.topic))
+        self._compared = round_.number
+        if round_.verdict != DIFFERENT or round_.is_refusal:
+            self._arrived.pop(round_.number, None)
+        self._uncompared.popleft()
+
+    def _await_signatures(self, round_: Round, deadline: Deadline) -> None:
+        self.require_no_failure()
+        arrived = self._arrived[round_.number]
+        if arrived or deadline.is_long:
+            self._spell_out(*self._uncompared.copy())
+        if len(arrived) == self.size and not round_.is_refusal:
+            self._require_one_topic(round_, arrived)
+        self._require_present(
+            round_, {peer for peer, last in self._departed.copy().items() if last < round_.number}
+        )
+        self.hold_to(deadline, {peer for peer in self.peers if peer not in arrived} or self.silent)
+
+    def _spell_out(self, *rounds: Round) -> None:
+        with self._turns:
+            for each in [each for each in rounds if not each.is_spelled_out]:
+                each.is_spelled_out = True
+                self._file(self.rank, each.number, each.step, each.topic, each.value)
+                self._tell(self.peers, "round", each.number, each.step, each.topic, each.text)
+
+    def collect(self, round_: Round) -> list[tuple[str, Any]]:
+        """What each rank says in a round that is spelled out."""
+        arrived, deadline = self._arrived[round_.number], None
         while len(arrived) < self.size or (self.channel.backlog() and not self.failure):
             self._listen(POLL_SECONDS)
             # In this order, since a rank's farewell follows its last message.
@@ -165,23 +273,26 @@ class Group:
             missing = {peer for peer in self.peers if peer not in arrived}
             if missing and failure:
                 self.fail(failure)
-            if missing & departed:
-                self._fail_with_report(
-                    f"{naming(missing & departed)} exited while rank {self.rank} was waiting in"
-                    f" {topic}. {_UNEVEN}"
-                )
+            self._require_present(round_, missing & departed)
             if awaited := missing or self.channel.backlog():
-                deadline = deadline or Deadline(self.rank, topic)
+                deadline = deadline or Deadline(self.rank, round_.topic)
                 self.hold_to(deadline, awaited)
-        del self._arrived[number]
-        self._require_one_topic({rank: said for rank, (said, _) in arrived.items()}, optional)
+        del self._arrived[round_.number]
+        self._require_one_topic(round_, arrived)
         return [arrived[rank] for rank in range(self.size)]
 
-    def _require_one_topic(self, topics: dict[int, str], optional: bool) -> None:
+    def _require_present(self, round_: Round, absent: set[int]) -> None:
+        if absent:
+            self._fail_with_report(
+                f"{naming(absent)} exited while rank {self.rank} was waiting in {round_.topic}."
+                f" {_UNEVEN}"
+            )
+
+    def _require_one_topic(self, round_: Round, said: dict[int, tuple[str, Any]]) -> None:
         parties = defaultdict(list)
-        for rank, topic in sorted(topics.items()):
-            parties[topic].append(rank)
-        if len(parties) - (optional and IDLE in parties) <= 1:
+        for rank in range(self.size):
+            parties[said[rank][0]].append(rank)
+        if len(parties) - (round_.optional and IDLE in parties) <= 1:
             return
         doings = "; ".join(f"{naming(ranks)} began {topic}" for topic, ranks in parties.items())
         hint = _STANDING_IN if IDLE in parties else _UNEVEN
@@ -192,6 +303,8 @@ class Group:
     def check(self, deadline: Deadline) -> None:
         """For a transport to call while it waits: raises if the wait is in vain."""
         self.require_no_failure()
+        if deadline.is_long:
+            self._spell_out(*self._uncompared.copy())
         self.hold_to(deadline, self.silent)
 
     def require_no_failure(self) -> None:
@@ -240,7 +353,7 @@ class Group:
 
     def say_farewell(self) -> None:
         """Say that this rank has done its part in every round that it proposed."""
-        self._tell(self.peers, "farewell")
+        self._tell(self.peers, "farewell", self._compared)
 
     def await_farewells(self) -> bool:
         """Whether all the others leave in good order too. They may have long work of their own."""
@@ -267,7 +380,7 @@ class Group:
 
     def beat(self, peers: set[int]) -> None:
         """A rank that lingers after its farewell answers nothing, but listens."""
-        self._tell(peers | self._departed - self._gone, "beat")
+        self._tell(peers | self._departed.keys() - self._gone, "beat")
 
     # Messages.
 
@@ -284,8 +397,10 @@ class Group:
             self.has_left |= message[0] == "farewell"
 
     def _file(self, rank: int, number: int, step: int, topic: str, value: Any) -> None:
-        self.history.note(rank, step, topic)
-        self._arrived[number][rank] = topic, value
+        if rank != self.rank:
+            self.history.of_rank[rank].append((number, step, topic))
+        if number > self._compared or number in self._arrived:  # Or the signatures were equal.
+            self._arrived[number][rank] = topic, value
 
     def _listen(self, timeout: float) -> None:
         # If another thread is listening, it files what arrives for this one too.
@@ -295,14 +410,14 @@ class Group:
             for peer, message in self.channel.receive(timeout):
                 self._heard.add(peer)
                 match None if message is None else json.loads(message):
-                    case ["round", *content]:
-                        self._file(peer, *content)
+                    case ["round", number, step, topic, text]:
+                        self._file(peer, number, step, topic, json.loads(text))
                     case ["failure", reason]:
                         self.failure = self.failure or reason
                     case ["events", events]:
                         self.take_events(events)
-                    case ["farewell"]:
-                        self._departed.add(peer)
+                    case ["farewell", compared]:
+                        self._departed[peer] = compared
                     case None:
                         self._note_end(peer)
         finally:
@@ -311,33 +426,60 @@ class Group:
     def _note_end(self, peer: int) -> None:
         if peer not in self._departed and not self.failure:
             self.failure = f"rank {peer} was killed or has crashed\n{self.history.report()}"
-        self._departed.add(peer)
+        self._departed.setdefault(peer, 0)
         self._gone.add(peer)
 
 
 class Round:
-    def __init__(self, group: Group, number: int, topic: str, optional: bool) -> None:
-        self._group, self._number, self.topic, self._optional = group, number, topic, optional
+    def __init__(self, group: Group, number: int, topic: str, value: Any, optional: bool) -> None:
+        self._group, self.number, self.step = group, number, group.step
+        self.topic, self.value, self.optional = topic, value, optional
+        self.text = "null" if value is None else json.dumps(value)
         self.within: Round | None = None
         """The round of the training step that this one belongs to."""
+        self.verdict = DIFFERENT
+        self.is_spelled_out = self.is_refusal = self._confirmed = self._attempted = False
         self._said: list[tuple[str, Any]] | None = None
-        self._attempted = False
         self._lock = threading.Lock()
 
-    def values(self) -> list[Any]:
+    @property
+    def summed(self) -> bool:
+        """Whether every rank's data rode with its signature, so that the sum is complete."""
+        return bool(self.verdict == SUMMED)
+
+    def confirm(self) -> None:
         """Wait for all ranks, and raise unless they all have this topic, or may be idle and are."""
-        return [value for _, value in self._collect()]
+        if self._confirmed:
+            return
+        if self.within:
+            self.within.confirm()
+        group = self._group
+        group.compare_up_to(self)
+        with self._lock:
+            if self.verdict == DIFFERENT and self._said is None:
+                if group.failure and self._attempted:  # A round that failed is gone.
+                    group.fail(group.failure)
+                self._attempted = True
+                self._said = group.collect(self)
+                self.topic = next((topic for topic, _ in self._said if topic != IDLE), IDLE)
+        self._confirmed = True
+
+    def values(self) -> list[Any]:
+        self.confirm()
+        return [value for _, value in self._said] if self._said else [self.value] * self._group.size
 
     def active(self) -> list[int]:
         """The ranks that are not idle."""
-        return [rank for rank, (topic, _) in enumerate(self._collect()) if topic != IDLE]
+        self.confirm()
+        said = self._said or [(self.topic, None)] * self._group.size
+        return [rank for rank, (topic, _) in enumerate(said) if topic != IDLE]
 
-    def _collect(self) -> list[tuple[str, Any]]:
-        with self._lock:
-            if self._said is None:
-                if self._group.failure and self._attempted:  # A round that failed is gone.
-                    self._group.fail(self._group.failure)
-                self._attempted = True
-                self._said = self._group.collect(self._number, self.topic, self._optional)
-                self.topic = next((topic for topic, _ in self._said if topic != IDLE), IDLE)
-            return self._said
+
+def _signature(topic: str, text: str) -> int:
+    digest = hashlib.blake2b(f"{text}\n{topic}".encode(errors="backslashreplace"), digest_size=8)
+    return int.from_bytes(digest.digest(), "little")
+
+
+@lru_cache(256)
+def _signature_of(topic: str) -> int:
+    return _signature(topic, "null")

@@ -6,13 +6,11 @@ import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
-from typing import NoReturn
+from typing import NoReturn, Protocol
 
 from singa._runtime import environment
 from singa.dist.control.group import Group
 from singa.dist.control.history import naming
-from singa.dist.transport import tracing
-from singa.dist.transport.base import Transport
 from singa.errors import DistributedError
 
 TICK_SECONDS = 0.25
@@ -23,11 +21,21 @@ _LONGEST_BEAT_SECONDS = 5
 _BEATS_UNTIL_SILENT = 4
 
 
+class Watched(Protocol):
+    """A transport."""
+
+    stuck: bool
+
+    def inspect(self) -> None: ...
+
+
 class Watchdog:
     """It counts ticks, not seconds, so that a job that was suspended as a whole can go on."""
 
-    def __init__(self, group: Group, transports: Callable[[], Iterable[Transport]]) -> None:
-        self._group, self._transports = group, transports
+    def __init__(
+        self, group: Group, transports: Callable[[], Iterable[Watched]], chore: Callable[[], None]
+    ) -> None:
+        self._group, self._transports, self._chore = group, transports, chore
         self._patience = environment.timeout() / TICK_SECONDS
         self._period = max(1, int(min(self._patience / 20, _LONGEST_BEAT_SECONDS / TICK_SECONDS)))
         self._silence = dict.fromkeys(group.peers, 0)
@@ -49,7 +57,7 @@ class Watchdog:
                 self._end("the process that started the job has ended")
             lost = self._listen()
             group.channel.suspect(group.silent)
-            tracing.flush()
+            self._chore()
             if ticks % self._period == 0:
                 group.beat(self._answered)
                 self._answered.clear()

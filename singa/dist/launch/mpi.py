@@ -12,10 +12,10 @@ from typing import Any
 
 from singa._core.process import cancel_alarms, override_exit_status, set_alarm
 from singa._runtime import environment
-from singa.dist.control.group import POLL_SECONDS, Channel
+from singa.dist.control.group import Channel
+from singa.dist.control.waiting import POLL_SECONDS, poll
 from singa.dist.launch.base import RANK_PID, Launcher, number
 from singa.dist.launch.exits import fatal_exception
-from singa.dist.transport.base import poll
 from singa.errors import DistributedError
 
 _hooked_pid: int | None = None

@@ -14,7 +14,8 @@ from importlib import import_module
 from typing import Any
 
 from singa._runtime import environment
-from singa.dist.control.group import POLL_SECONDS, Channel, Deadline
+from singa.dist.control.group import Channel, Deadline
+from singa.dist.control.waiting import POLL_SECONDS
 from singa.dist.launch.base import RANK_PID, Launcher, number
 from singa.errors import DistributedError
 

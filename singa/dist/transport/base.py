@@ -1,23 +1,17 @@
 """What a transport is: it runs exchanges beside the computation, in the order of their start."""
 
-import os
-import queue
-import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import ClassVar, Protocol
+from typing import Protocol
 
 from singa._core.tensor import Tensor as Raw
-from singa.dist.control.group import POLL_SECONDS, Round
+from singa.dist.control.group import Round
+from singa.dist.control.waiting import program_waiting
 from singa.dist.transport.codec import Codec, Vector
 from singa.profiling import timing
-
-EXCHANGE_THREAD = "singa-exchange"
-_TRIES_BETWEEN_NAPS = 8  # MPI moves only some tens of kilobytes at a try.
-_program_began_waiting: queue.SimpleQueue[None] = queue.SimpleQueue()  # Safe in signal handlers.
 
 
 @dataclass
@@ -25,18 +19,14 @@ class Stats:
     bytes_sent: int = 0
     exchanges: int = 0
     wait_seconds: float = 0.0
-    program_waits: ClassVar[bool] = False
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        start, Stats.program_waits = time.perf_counter(), True
-        if _program_began_waiting.empty():
-            _program_began_waiting.put(None)
+        start = time.perf_counter()
         try:
-            with timing.waiting():
+            with program_waiting(), timing.waiting():
                 yield
         finally:
-            Stats.program_waits = False
             self.wait_seconds += time.perf_counter() - start
 
 
@@ -128,7 +118,7 @@ class NoTransport(Transport):
     def start(
         self, exchange: Exchange, tensors: Sequence[Raw], agreement: Round, stats: Stats
     ) -> Work:
-        agreement.values()
+        agreement.confirm()
         codec = self._make_codec()
         if tensors[0].size:
             exchange(Link(1, codec), *map(codec.vector, tensors))
@@ -136,32 +126,3 @@ class NoTransport(Transport):
 
     def close(self) -> None:
         """Nothing was opened."""
-
-
-def poll(
-    finished: Callable[[], bool],
-    while_waiting: Callable[[], None] = lambda: None,
-    longest_nap: float = 1e-3,
-) -> None:
-    """Wait without holding on to a core, and without adding more than an eighth to the wait.
-
-    While the program computes, the exchange thread only naps, and for longer: each waking takes
-    the program's core, and a thread that has yielded it gets it back only after a time slice.
-    Such a nap ends when the program begins to wait.
-    """
-    start = checked = time.monotonic()
-    beside_program = threading.current_thread().name == EXCHANGE_THREAD
-    while not finished():
-        now = time.monotonic()
-        if now - checked > POLL_SECONDS:
-            checked = now
-            while_waiting()
-        if beside_program and not Stats.program_waits:
-            if any(finished() for _ in range(_TRIES_BETWEEN_NAPS)):
-                return
-            with suppress(queue.Empty):
-                _program_began_waiting.get(timeout=min(max((now - start) / 16, 3e-4), 1e-3))
-        elif now - start < 5e-4:
-            os.sched_yield()
-        else:
-            time.sleep(min((now - start) / 8, longest_nap))

@@ -12,10 +12,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from singa._core.shm import DIFFERENT, SAME
 from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import kInt
 from singa.dist.control.group import Deadline, Group, Round
-from singa.dist.transport.base import EXCHANGE_THREAD, Exchange, Link, Stats, Transport, Work
+from singa.dist.control.waiting import EXCHANGE_THREAD
+from singa.dist.transport.base import Exchange, Link, Stats, Transport, Work
 from singa.dist.transport.codec import HostCodec
 
 Array = NDArray[Any]
@@ -56,6 +58,12 @@ class Wire(ABC):
         total = rows.copy()
         self.sum(total.reshape(-1), check)
         own[...] = total[rank]
+
+    def compare(self, signature: int, check: Check) -> int:
+        """As `Comparer.compare`. The sums of 16 bits cannot wrap on up to 32,768 ranks."""
+        own = np.array([1, *np.array([signature], np.uint64).view(np.uint16)], np.int32)
+        self.sum(total := own.copy(), check)
+        return SAME if (total == total[0] * own).all() else DIFFERENT
 
     def close(self) -> None:  # noqa: B027
         """Called when the process exits."""
@@ -126,11 +134,13 @@ class _Task:
     def run(self) -> None:
         group, agreement = self._transport.group, self._agreement
         try:
-            agreement.values()
+            agreement.confirm()
             check = partial(group.check, Deadline(group.rank, agreement.topic))
             if group.failure:  # An earlier exchange may have stopped half way.
                 check()
-            if self._vectors[0].size:
+            if agreement.summed:
+                self._stats.bytes_sent += self._vectors[0].nbytes
+            elif self._vectors[0].size:
                 link = _HostLink(group, self._transport.wire, check, self._stats)
                 self._exchange(link, *self._vectors)
         except BaseException as error:

@@ -18,7 +18,8 @@ from singa.backend.cuda.kernels import Kernels
 from singa.backend.cuda.libraries import library_path
 from singa.dist.control.group import Deadline, Group, Round
 from singa.dist.control.history import naming
-from singa.dist.transport.base import Exchange, Link, Stats, Transport, Work, poll
+from singa.dist.control.waiting import poll
+from singa.dist.transport.base import Exchange, Link, Stats, Transport, Work
 from singa.dist.transport.gpu_codec import GpuCodec
 from singa.errors import DeviceError, DistributedError
 
@@ -114,7 +115,7 @@ class NcclTransport(Transport):
         outermost = agreement.within or agreement
         self.meet(outermost, stats)
         with stats.waiting():
-            agreement.values()
+            agreement.confirm()
         compute, own = self._backend.context, self._context
         codec = GpuCodec(self._backend, own, self._kernels, partial(self._wait_to_read, stats))
         vectors = [codec.vector(each) for each in tensors]

@@ -20,46 +20,53 @@ class SharedMemory(Wire):
 
     def __init__(self, group: Group, members: Sequence[int]) -> None:
         self.rank, size = members.index(group.rank), len(members)
-        try:
-            memory = _map(group, members[0], shm.segment_size(size))
-        except OSError as error:
-            group.fail(f"rank {group.rank} cannot set up shared memory: {error}")
+        memory = _map(group, members[0], shm.segment_size(size))
         self._segment = shm.Segment(memory, self.rank, size) if size > 1 else None
 
     def sum(self, values: Array, check: Check) -> None:
-        if self._segment is None:
-            return
-        if values.dtype == np.float16:
-            self._segment.sum_halves(values.view(np.uint16), check)
-        elif values.dtype == np.float32:
-            self._segment.sum_floats(values, check)
-        else:
-            self._segment.sum_ints(values, check)
+        if self._segment:
+            self._segment.sum(as_numbers(values), check)
+
+    def scatter_sum(self, rows: Array, own: Array, rank: int, check: Check) -> None:
+        assert self._segment
+        self._segment.scatter_sum(as_numbers(rows), as_numbers(own), check)
 
     def share(self, rows: Array, rank: int, check: Check) -> None:
-        for root, row in enumerate(rows):
-            self.broadcast(row, root, rank, check)
+        if self._segment:
+            self._segment.share(rows.view(np.uint8), check)
 
     def broadcast(self, values: Array, root: int, rank: int, check: Check) -> None:
-        if self._segment is not None:
+        if self._segment:
             self._segment.broadcast(values.reshape(-1).view(np.uint8), root, check)
+
+
+def as_numbers(values: Array) -> Array:
+    """Neither Cython nor MPI knows float16."""
+    return values.view(np.uint16) if values.dtype == np.float16 else values
+
+
+def open_board(group: Group) -> shm.Board:
+    return shm.Board(_map(group, 0, shm.board_size(group.size)), group.rank, group.size)
 
 
 def _map(group: Group, creator: int, size: int) -> mmap.mmap:
     """The file exists only between the moments when all have come and all have mapped it."""
     group.gather("opening the shared-memory transport")
-    with ExitStack() as cleanup:
-        path = None
-        if group.rank == creator:
-            folder = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
-            created = cleanup.enter_context(
-                tempfile.NamedTemporaryFile(prefix="singa-", dir=folder)
-            )
-            # Written out, so that a full device is an error now and not SIGBUS later.
-            created.write(bytes(size))
-            created.flush()
-            path = created.name
-        with open(group.gather("naming the shared memory", path)[creator], "r+b") as file:
-            memory = mmap.mmap(file.fileno(), size)
-        group.gather("mapping the shared memory")
+    try:
+        with ExitStack() as cleanup:
+            path = None
+            if group.rank == creator:
+                folder = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+                created = cleanup.enter_context(
+                    tempfile.NamedTemporaryFile(prefix="singa-", dir=folder)
+                )
+                # Written out, so that a full device is an error now and not SIGBUS later.
+                created.write(bytes(size))
+                created.flush()
+                path = created.name
+            with open(group.gather("naming the shared memory", path)[creator], "r+b") as file:
+                memory = mmap.mmap(file.fileno(), size)
+            group.gather("mapping the shared memory")
+    except OSError as error:
+        group.fail(f"rank {group.rank} cannot set up shared memory: {error}")
     return memory

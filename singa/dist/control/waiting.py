@@ -1,0 +1,56 @@
+"""Waiting for other ranks, without taking the core from the program."""
+
+import os
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+POLL_SECONDS = 0.02
+EXCHANGE_THREAD = "singa-exchange"
+
+_TRIES_BETWEEN_NAPS = 8  # MPI moves only some tens of kilobytes at a try.
+_program_waits = False
+_program_began_waiting: queue.SimpleQueue[None] = queue.SimpleQueue()  # Safe in signal handlers.
+
+
+@contextmanager
+def program_waiting() -> Iterator[None]:
+    global _program_waits
+    _program_waits = True
+    if _program_began_waiting.empty():
+        _program_began_waiting.put(None)
+    try:
+        yield
+    finally:
+        _program_waits = False
+
+
+def poll(
+    finished: Callable[[], bool],
+    while_waiting: Callable[[], None] = lambda: None,
+    longest_nap: float = 1e-3,
+) -> None:
+    """Wait without holding on to a core, and without adding more than an eighth to the wait.
+
+    While the program computes, the exchange thread only naps, and for longer: each waking takes
+    the program's core, and a thread that has yielded it gets it back only after a time slice.
+    Such a nap ends when the program begins to wait.
+    """
+    start = checked = time.monotonic()
+    beside_program = threading.current_thread().name == EXCHANGE_THREAD
+    while not finished():
+        now = time.monotonic()
+        if now - checked > POLL_SECONDS:
+            checked = now
+            while_waiting()
+        if beside_program and not _program_waits:
+            if any(finished() for _ in range(_TRIES_BETWEEN_NAPS)):
+                return
+            with suppress(queue.Empty):
+                _program_began_waiting.get(timeout=min(max((now - start) / 16, 3e-4), 1e-3))
+        elif now - start < 5e-4:
+            os.sched_yield()
+        else:
+            time.sleep(min((now - start) / 8, longest_nap))
