@@ -21,7 +21,7 @@ from contextlib import contextmanager
 from functools import cached_property, lru_cache, partial
 from typing import Any, ClassVar, NoReturn, Protocol
 
-from singa._core.shm import DIFFERENT, SUMMED
+from singa._core.shm import DIFFERENT, SAME, SUMMED
 from singa._runtime import environment
 from singa.dist.control.history import History, naming
 from singa.dist.control.waiting import POLL_SECONDS
@@ -177,10 +177,7 @@ class Group:
         round_ = Round(self, self._rounds + 1, topic, value, optional)
         self._rounds += 1
         self.history.of_rank[self.rank].append((round_.number, round_.step, topic))
-        if self.comparer:
-            self._uncompared.append(round_)
-        else:
-            self._spell_out(round_)
+        self._uncompared.append(round_)
         return round_
 
     def gather(self, topic: str, value: Any = None) -> list[Any]:
@@ -198,14 +195,14 @@ class Group:
 
         Unless this returns True, the caller must go on to propose the topic.
         """
-        if self._uncompared or self.failure or not send(_signature_of(topic), data):
+        if self._compared < self._rounds or self.failure or not send(_signature_of(topic), data):
             return False
         self._compared = self._rounds = self._rounds + 1
         self.history.of_all.append((self._rounds, self.step, topic))
         return True
 
     def compare_up_to(self, last: Round) -> None:
-        """Whichever thread needs a round compares it, and first those before it."""
+        """Whichever thread needs a round compares it, and first those before it, which may fail."""
         while round_ := self._take_turn(last):
             try:
                 self._compare(round_)
@@ -219,8 +216,10 @@ class Group:
                     self._turns.notify_all()
 
     def _take_turn(self, last: Round) -> Round | None:
+        if last.number <= self._compared:
+            return None
         with self._turns:
-            while last.number > self._compared and self._uncompared:
+            while last.number > self._compared:
                 if self._comparing is None:
                     self._comparing = threading.get_ident()
                     return self._uncompared[0]
@@ -230,19 +229,23 @@ class Group:
         return None
 
     def _compare(self, round_: Round) -> None:
-        assert self.comparer
         if self.failure:
             self.fail(self.failure)
-        check = partial(self._await_signatures, round_, Deadline(self.rank, round_.topic))
-        round_.verdict = self.comparer.compare(_signature(round_.topic, round_.text), check)
-        if round_.verdict == DIFFERENT:
-            self._spell_out(round_)
+        if self.comparer:
+            check = partial(self._await_signatures, round_, Deadline(self.rank, round_.topic))
+            verdict = self.comparer.compare(_signature(round_.topic, round_.text), check)
         else:
+            verdict = DIFFERENT if self.peers else SAME
+        round_.summed = verdict == SUMMED
+        if verdict != DIFFERENT:
             self.history.of_all.append((round_.number, round_.step, round_.topic))
-        self._compared = round_.number
-        if round_.verdict != DIFFERENT or round_.is_refusal:
-            self._arrived.pop(round_.number, None)
+        elif not round_.is_refusal:
+            self._spell_out(round_)
+            round_.said = self._collect(round_)
+            round_.topic = next((topic for topic, _ in round_.said if topic != IDLE), IDLE)
         self._uncompared.popleft()
+        self._compared = round_.number
+        self._arrived.pop(round_.number, None)
 
     def _await_signatures(self, round_: Round, deadline: Deadline) -> None:
         self.require_no_failure()
@@ -263,7 +266,7 @@ class Group:
                 self._file(self.rank, each.number, each.step, each.topic, each.value)
                 self._tell(self.peers, "round", each.number, each.step, each.topic, each.text)
 
-    def collect(self, round_: Round) -> list[tuple[str, Any]]:
+    def _collect(self, round_: Round) -> list[tuple[str, Any]]:
         """What each rank says in a round that is spelled out."""
         arrived, deadline = self._arrived[round_.number], None
         while len(arrived) < self.size or (self.channel.backlog() and not self.failure):
@@ -277,7 +280,6 @@ class Group:
             if awaited := missing or self.channel.backlog():
                 deadline = deadline or Deadline(self.rank, round_.topic)
                 self.hold_to(deadline, awaited)
-        del self._arrived[round_.number]
         self._require_one_topic(round_, arrived)
         return [arrived[rank] for rank in range(self.size)]
 
@@ -399,7 +401,7 @@ class Group:
     def _file(self, rank: int, number: int, step: int, topic: str, value: Any) -> None:
         if rank != self.rank:
             self.history.of_rank[rank].append((number, step, topic))
-        if number > self._compared or number in self._arrived:  # Or the signatures were equal.
+        if number > self._compared:  # Or the signatures were equal.
             self._arrived[number][rank] = topic, value
 
     def _listen(self, timeout: float) -> None:
@@ -437,41 +439,24 @@ class Round:
         self.text = "null" if value is None else json.dumps(value)
         self.within: Round | None = None
         """The round of the training step that this one belongs to."""
-        self.verdict = DIFFERENT
-        self.is_spelled_out = self.is_refusal = self._confirmed = self._attempted = False
-        self._said: list[tuple[str, Any]] | None = None
-        self._lock = threading.Lock()
-
-    @property
-    def summed(self) -> bool:
+        self.said: list[tuple[str, Any]] | None = None
+        """Each rank's topic and value, unless all were the same."""
+        self.summed = False
         """Whether every rank's data rode with its signature, so that the sum is complete."""
-        return bool(self.verdict == SUMMED)
+        self.is_spelled_out = self.is_refusal = False
 
     def confirm(self) -> None:
         """Wait for all ranks, and raise unless they all have this topic, or may be idle and are."""
-        if self._confirmed:
-            return
-        if self.within:
-            self.within.confirm()
-        group = self._group
-        group.compare_up_to(self)
-        with self._lock:
-            if self.verdict == DIFFERENT and self._said is None:
-                if group.failure and self._attempted:  # A round that failed is gone.
-                    group.fail(group.failure)
-                self._attempted = True
-                self._said = group.collect(self)
-                self.topic = next((topic for topic, _ in self._said if topic != IDLE), IDLE)
-        self._confirmed = True
+        self._group.compare_up_to(self)
 
     def values(self) -> list[Any]:
         self.confirm()
-        return [value for _, value in self._said] if self._said else [self.value] * self._group.size
+        return [value for _, value in self.said] if self.said else [self.value] * self._group.size
 
     def active(self) -> list[int]:
         """The ranks that are not idle."""
         self.confirm()
-        said = self._said or [(self.topic, None)] * self._group.size
+        said = self.said or [(self.topic, None)] * self._group.size
         return [rank for rank, (topic, _) in enumerate(said) if topic != IDLE]
 
 
