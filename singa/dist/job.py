@@ -1,4 +1,4 @@
-"""This process's place in a job: its control group, and its transports, opened on first use."""
+"""This process's place in a job: its control group, and its transports."""
 
 import atexit
 import multiprocessing.util
@@ -14,8 +14,8 @@ from singa._core.process import cancel_alarms, set_alarm
 from singa._core.shm import Board
 from singa._runtime import cores, environment
 from singa.backend.cuda.backend import CudaBackend
-from singa.device import Device
-from singa.dist.control.group import Alone, Channel, Comparer, Group
+from singa.device import Device, create_cpu_device
+from singa.dist.control.group import Alone, Channel, Group
 from singa.dist.control.watchdog import GRACE_SECONDS, Watchdog
 from singa.dist.launch import exits, launcher
 from singa.dist.launch.mpi import MpiChannel
@@ -40,7 +40,6 @@ class Job:
         self.uneven = False
         """Whether the program is within `join()`."""
         self.transports: dict[Device, Transport] = {}
-        self._board: Board | None = None
         self.shortcut: tuple[Device, Transport, Board] | None = None
         """While the host has this transport, a small sum may ride with its signature."""
         self._watchdog = None
@@ -63,17 +62,20 @@ class Job:
             Device.rank = channel.rank
             cores.share_with(limits, [theirs for host, theirs, _ in places if host == here])
             tracing.begin(self.group, self.hosts, places[0][2])
-            self.group.comparer = self._comparer()
+            self._open_host()
 
-    def _comparer(self) -> Comparer:
-        """Signatures have a wire of their own, so they need not queue behind data."""
-        if len(set(self.hosts)) > 1 or environment.host_transport() == "mpi":
-            return self._wire()
-        self._board = open_board(self.group)
-        return self._board
+    def _open_host(self) -> None:
+        """Signatures have a wire of their own, so that they need not queue behind data."""
+        host = create_cpu_device()
+        transport = self.transports[host] = HostTransport(self.group, self._wire())
+        if isinstance(transport.wire, SharedMemory):
+            self.group.comparer = board = open_board(self.group)
+            self.shortcut = host, transport, board
+        else:
+            self.group.comparer = self._wire()
 
     def transport(self, device: Device) -> Transport:
-        """All ranks open a transport together."""
+        """All ranks open a GPU's together, on first use."""
         if device not in self.transports:
             self.transports[device] = self._open(device)
         return self.transports[device]
@@ -87,11 +89,7 @@ class Job:
                     partial(GpuCodec, backend, context, kernels, context.synchronize)
                 )
             return NcclTransport(group, backend, self.hosts)
-        if group.size == 1:
-            return NoTransport(HostCodec)
-        transport = HostTransport(group, self._wire())
-        self.shortcut = self._board and (device, transport, self._board)
-        return transport
+        return NoTransport(HostCodec)
 
     def _wire(self) -> Wire:
         group, wanted = self.group, environment.host_transport()

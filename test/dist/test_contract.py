@@ -191,7 +191,6 @@ def test_later_use_is_ordered_after_a_collective(ranks):
 @worlds(2, transports=["shm", "mpi"])
 def test_a_collective_returns_before_the_other_ranks_have_come(ranks, tmp_path):
     def one_by_one(rank):
-        dist.all_reduce(rank.tensor([0.0]))  # Opening the transport takes all ranks.
         while rank.index and not (tmp_path / "started").exists():
             time.sleep(0.01)
         tensors = [rank.tensor(term(rank.index, size)) for size in (4, 4, 50_000, 4)]
@@ -301,7 +300,7 @@ def test_idle_ranks_take_no_part_within_join(ranks):
 @pytest.mark.parametrize("call", [dist.reduce_scatter, dist.broadcast])
 def test_what_needs_an_idle_rank_is_refused(doomed_ranks, call):
     def uneven(rank):
-        dist.all_reduce(t := rank.tensor([1.0, 2.0]))
+        t = rank.tensor([1.0, 2.0])
         refusal = pytest.raises(DistributedError, match="needs the data of rank 0, which has run")
         with refusal, rank.optimizer().join():
             if rank.index:
