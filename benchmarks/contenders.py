@@ -26,10 +26,14 @@ ROWS = {
     "partial": "backward_and_partial_update",
     "topk": "backward_and_sparse_update of the largest --share",
     "threshold": "backward_and_sparse_update of magnitudes from --least",
+    "sharded": "dist.Sharded()",
+    "powersgd": "dist.PowerSGD(rank=4)",
+    "diloco": "dist.DiLoCo(every=50); time a multiple of 50 steps",
     "ddp": "PyTorch's DistributedDataParallel: channels-last, fused SGD, malloc tuned",
+    "zero": "the same with ZeroRedundancyOptimizer",
     "torch-alone": "the same with no exchange",
 }
-ALONE, TORCH = ("alone", "torch-alone"), ("ddp", "torch-alone")
+ALONE, TORCH = ("alone", "torch-alone"), ("ddp", "zero", "torch-alone")
 
 Images = NDArray[np.float32]
 Labels = NDArray[np.int32]
@@ -114,7 +118,8 @@ class Ours:
     def __init__(self, row: str, work: Workload, lr: float, args: argparse.Namespace) -> None:
         usual = build_adamw() if work.gpt else opt.SGD(lr, MOMENTUM, 0, WEIGHT_DECAY)
         inner = UnfusedSgd(lr) if row == "no-fused-sgd" else usual
-        strategy = WithoutOverlap() if row == "no-overlap" else dist.Dense()
+        named = row if row in ("sharded", "powersgd", "diloco") else "dense"
+        strategy = WithoutOverlap() if row == "no-overlap" else named
         self.row, self.sgd = row, (sgd := opt.DistOpt(inner, strategy=strategy))
         on_gpu = args.device == "cuda"
         self.dev = (
@@ -151,6 +156,6 @@ class Ours:
         return self.sgd.stats()["bytes_sent"]
 
     def weights(self) -> list[NDArray[Any]]:
-        if self.row == "partial":
+        if self.row in ("partial", "diloco"):
             self.sgd.average(self.network)
         return [tensor.to_numpy(each) for each in self.network.get_params().values()]

@@ -1,6 +1,7 @@
 """PyTorch's rows: over gloo on the CPU, and over NCCL on GPUs."""
 
 from collections.abc import Callable
+from inspect import signature
 from typing import Any
 
 import jobs
@@ -25,12 +26,20 @@ class Peer:
         self._sgd.param_groups[0]["lr"] = lr
         if work.gpt:
             self._sgd = build_adamw(self._network, fused=True, capturable=False)
-        if row == "ddp":
+        if row in ("ddp", "zero"):
             if not distributed.is_initialized():
                 jobs.start_torch("nccl" if device == "cuda" else "gloo")
             # As in singa, each rank keeps its own running statistics.
             self._forward = nn.parallel.DistributedDataParallel(
                 self._network, forward_sync_buffers=False, gradient_as_bucket_view=True
+            )
+        if row == "zero":
+            from torch.distributed.optim import ZeroRedundancyOptimizer  # It is slow to import.
+
+            kind, settings = type(self._sgd), self._sgd.param_groups[0]
+            taken = {key: settings[key] for key in signature(kind).parameters if key in settings}
+            self._sgd = ZeroRedundancyOptimizer(
+                optimizer_class=kind, parameters_as_bucket_view=bool(work.gpt), **taken
             )
 
     def steps(self, work: Workload) -> Callable[[], Any]:

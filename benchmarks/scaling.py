@@ -25,7 +25,7 @@ from singa._runtime import cores
 from singa.autograd.engine import BackwardPass
 from singa.dist.step.buckets import BucketPlan
 
-DENSE = "dense", "no-fused-sgd", "no-overlap", "no-gradient-fusion", "ddp"
+DENSE = "dense", "no-fused-sgd", "no-overlap", "no-gradient-fusion", "sharded", "ddp", "zero"
 LOSS_TOLERANCE = {"cpu": 1e-3, "cuda": 2e-2}  # Relative. GPUs convolve in TF32.
 Rounds = dict[str, list[float]]
 
@@ -101,7 +101,7 @@ def ratios(seconds: Rounds) -> dict[str, Any]:
     rounds = {row: np.array(each) for row, each in seconds.items()}
     found: dict[str, Any] = {"efficiency": {}, "over_ddp": {}}
     for row in (row for row in rounds if row in contenders.ROWS):
-        alone = "torch-alone" if row == "ddp" else "alone"
+        alone = "torch-alone" if row in contenders.TORCH else "alone"
         if alone in rounds and row not in contenders.ALONE:
             found["efficiency"][row] = np.median(rounds[alone] / rounds[row])
         if "ddp" in rounds:

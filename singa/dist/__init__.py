@@ -19,18 +19,24 @@ if TYPE_CHECKING:
         reduce_scatter,
         world_size,
     )
-    from singa.dist.step.buckets import Bucket
+    from singa.dist.step.buckets import Bucket, view
     from singa.dist.step.strategy import Step, Strategy
     from singa.dist.strategies.dense import Dense
+    from singa.dist.strategies.diloco import DiLoCo
     from singa.dist.strategies.half import Half
     from singa.dist.strategies.partial import Partial
+    from singa.dist.strategies.powersgd import PowerSGD
+    from singa.dist.strategies.sharded import Sharded
     from singa.dist.strategies.sparse import Sparse
 
 __all__ = [
     "Bucket",
     "Dense",
+    "DiLoCo",
     "Half",
     "Partial",
+    "PowerSGD",
+    "Sharded",
     "Sparse",
     "Step",
     "Strategy",
@@ -46,10 +52,16 @@ __all__ = [
     "local_rank",
     "rank",
     "reduce_scatter",
+    "view",
     "world_size",
 ]
 
-_HOMES = {"Bucket": "step.buckets", "Step": "step.strategy", "Strategy": "step.strategy"}
+_HOMES = {
+    "Bucket": "step.buckets",
+    "view": "step.buckets",
+    "Step": "step.strategy",
+    "Strategy": "step.strategy",
+}
 
 if not TYPE_CHECKING:
 

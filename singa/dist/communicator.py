@@ -85,7 +85,7 @@ class Communicator:
     def _sum_sparse(self, what: str, tensors: Iterable[AnyTensor], args: tuple[Any, ...]) -> None:
         if len(args) not in (2, 3):
             raise TypeError(f"{what} takes (t[, accumulation], spars, topK)")
-        accumulation, spars, top = args if len(args) == 3 else (None, *args)
+        accumulation, spars, top = args[0] if len(args) == 3 else None, args[-2], args[-1]
         with self.collectives.checking(what):
             distinct, sparse = _distinct(tensors), Sparse(spars, top)
             residual = None if accumulation is None else raw_of(accumulation)

@@ -37,7 +37,7 @@ from singa.opt.sgd import SGD
 from singa.profiling import timing
 from singa.tensor import Tensor, float16, float32, int32
 
-_STRATEGIES = "Dense", "Half", "Sparse", "Partial"
+_STRATEGIES = "Dense", "Half", "Sparse", "Partial", "Sharded", "PowerSGD", "DiLoCo"
 
 
 def _begin_pass(parameters: Sequence[Tensor]) -> None:
@@ -90,6 +90,8 @@ class DistOpt(Checked):
         if not isinstance(self.opt, Optimizer):
             raise ArgumentError(f"DistOpt wraps an opt.Optimizer, not {type(opt).__name__}")
         self._strategy = _strategy_of(strategy)
+        if self._strategy.shards_state:  # So that loading a checkpoint reads only this rank's.
+            self.opt._sharded = True
         rank = _either(local_rank=local_rank, gpu_num=gpu_num)
         size = _either(world_size=world_size, gpu_per_node=gpu_per_node)
         if nccl_id is not None:
@@ -240,13 +242,14 @@ class DistOpt(Checked):
             )
         opt, updated = self.opt, False
 
-        def update_all(pairs: Pairs, scale: float) -> None:
+        def update_all(pairs: Pairs, scale: float, *norm: Any) -> None:
             nonlocal updated
-            opt.update_all(pairs, scale)
+            opt.update_all(pairs, scale, *norm)
             updated = True
 
         skip = opt._note_skip if opt._skips_nonfinite else None
-        updater = Updater(update_all, bool(opt._whole_step_setting()), opt.shared_settings, skip)
+        all_at_once = bool(opt._whole_step_setting())
+        updater = Updater(update_all, opt.shard, all_at_once, opt.shared_settings, skip)
         opt.names_of(parameters)  # So that names do not depend on the buckets.
         try:
             with timing.phase("backward"):

@@ -55,7 +55,8 @@ class FusedOptimizer(Optimizer):
         return False
 
     def shard(self, parameter: Tensor, start: int, stop: int) -> Tensor:
-        if self._sees_each_parameter() or self._is_customised():
+        sees_all = type(self).update_all is not Optimizer.update_all
+        if sees_all or self._sees_each_parameter() or self._is_customised():
             return super().shard(parameter, start, stop)
         check_float(parameter)
         name, vars(self)["_sharded"] = self.name_of(parameter), True

@@ -44,7 +44,7 @@ def take_steps(sgd, parameters, steps, rank=0):
 
 def private_uses(source):
     """What it imports or reaches beyond the manual's list of names."""
-    public = public_names() | {"dist": dist.__all__}
+    public = public_names()
     for node in ast.walk(ast.parse(source)):
         match node:
             case ast.Import(names):
@@ -57,13 +57,13 @@ def private_uses(source):
             case ast.Attribute(ast.Name(owner), name) if owner in public:
                 yield from [f"{owner}.{name}"] * (name not in public[owner])
             case ast.Attribute(owner, name) if ast.unparse(owner) != "self":
-                is_raw = name in ("data", "buffer", "windows", "slots", "finishing")
+                is_raw = name in ("data", "buffer", "windows", "slots", "shard", "finishing")
                 yield from [name] * (is_raw or (name[0] == "_" and not name.endswith("__")))
 
 
 def test_the_built_in_strategies_and_the_sample_use_only_public_names():
     files = list(ROOT.glob("singa/dist/strategies/[!_]*.py"))
-    assert len(files) >= 4
+    assert len(files) >= 7
     for source in SAMPLE, *(each.read_text() for each in files):
         assert not list(private_uses(source))
     assert len(SAMPLE.splitlines()) < 40

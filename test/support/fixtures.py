@@ -16,10 +16,20 @@ def _running():
 
 
 @pytest.fixture
-def ranks(request, _running):
-    if request.param not in _running or not _running[request.param].alive:
-        _running[request.param] = Ranks(*request.param)
-    return _running[request.param]
+def world(_running):
+    """For a test with jobs of several sizes: `world(transport, size)` is like `ranks`."""
+
+    def running(*key):
+        if key not in _running or not _running[key].alive:
+            _running[key] = Ranks(*key)
+        return _running[key]
+
+    return running
+
+
+@pytest.fixture
+def ranks(request, world):
+    return world(*request.param)
 
 
 @pytest.fixture

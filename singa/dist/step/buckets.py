@@ -1,12 +1,12 @@
 """Buckets, in which gradients are computed and travel, and the plans that list them."""
 
 import weakref
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Iterable, MutableMapping, Sequence
 from itertools import accumulate
 from typing import Any
 
 from singa._core.tensor import Tensor as Raw
-from singa._core.tensor import kFloat32
+from singa._core.tensor import checked_shape, empty, kFloat32
 from singa._runtime.weak import WeakIdDict
 from singa.device import Device
 from singa.dist.collectives import fingerprint, lay_out
@@ -46,13 +46,18 @@ def default_split(sizes: Sequence[int]) -> list[list[int]]:
     return parts
 
 
+def view(t: Tensor, start: int, shape: Iterable[int]) -> Tensor:
+    """A row-major tensor on the memory of `t`, from its element `start` in the order of memory."""
+    return from_raw_tensor(t.data.window(start, checked_shape(shape)))
+
+
 class Bucket:
     """The gradients of some parameters on one device, as one float32 vector.
 
     It does not keep its parameters alive, so use it only during a step.
     """
 
-    def __init__(self, parameters: list[Tensor], index: int, alignment: int) -> None:
+    def __init__(self, parameters: list[Tensor], index: int, alignment: int, shards: int) -> None:
         values = [each.data for each in parameters]
         self._parameters = list(map(weakref.ref, parameters))
         self.index = index
@@ -60,6 +65,9 @@ class Bucket:
         self.size = sum(value.size for value in values)
         self.dtypes = {value.dtype for value in values}
         self.buffer, self._starts = lay_out(values, kFloat32, alignment)
+        if padding := -self.buffer.size % shards:
+            self.buffer = empty(self.buffer.backend, (self.buffer.size + padding,), kFloat32)
+            self.buffer.SetFloatValue(0)
         self.windows = self._windows_of(self.buffer)
         self._gradient = from_raw_tensor(self.buffer)
         self._vectors: WeakIdDict[Tensor, tuple[Tensor, list[weakref.ref[Tensor]]]] = WeakIdDict()
@@ -108,6 +116,15 @@ class Bucket:
         self._vectors[views[0]] = vector, list(map(weakref.ref, views))
         return vector
 
+    def shard(self, number: int, count: int) -> list[tuple[Tensor, int, Raw]]:
+        """Of one of `count` equal parts: each parameter, where the part enters it, and its slot."""
+        length, parts = self.buffer.size // count, []
+        for parameter, start in zip(self.parameters, self._starts, strict=True):
+            ends = (number * length - start, (number + 1) * length - start)
+            first, last = (min(max(end, 0), parameter.size()) for end in ends)
+            parts.append((parameter, first, self.buffer.window(start + first, (last - first,))))
+        return parts
+
     def _windows_of(self, vector: Raw) -> list[Raw]:
         places = zip(self.parameters, self._starts, strict=True)
         return [vector.window(start, each.data.dims, each.data.strides) for each, start in places]
@@ -120,6 +137,7 @@ class BucketPlan:
         numbers: list[int],
         threshold: float | None,
         alignment: int = 1,
+        shards: int = 1,
     ) -> None:
         sizes = [each.size() for each in parameters]
         parts = default_split(sizes) if threshold is None else split_by_size(sizes, threshold)
@@ -128,7 +146,7 @@ class BucketPlan:
             places: dict[Device, list[Tensor]] = {}
             for parameter in (parameters[position] for position in part):
                 places.setdefault(parameter.device, []).append(parameter)
-            self.buckets += [Bucket(together, index, alignment) for together in places.values()]
+            self.buckets += [Bucket(each, index, alignment, shards) for each in places.values()]
         self.filled_by = {id(bucket.parameters[-1]): bucket for bucket in self.buckets}
         windows = dict(slot for bucket in self.buckets for slot in bucket.slots)
         self.windows = [windows[each] for each in parameters]
@@ -137,7 +155,7 @@ class BucketPlan:
         layouts = [_portable_layout(each.data) for each in parameters]
         self.description = (
             f"{len(parameters)} parameters, {sum(sizes)} elements, in {len(parts)} buckets,"
-            f" plan #{fingerprint((numbers, layouts, parts, alignment))}"
+            f" plan #{fingerprint((numbers, layouts, parts, alignment, shards))}"
         )
 
 

@@ -55,7 +55,9 @@ class Scheduler:
         threshold: float | None,
     ) -> None:
         """`differentiate` fills the slots that it is given, in the order of `parameters`."""
-        plan = self._plan(parameters, threshold, strategy.alignment)
+        threshold = threshold if strategy.threshold is None else strategy.threshold
+        shards = self._collectives.group.size if strategy.shards_state else 1
+        plan = self._plan(parameters, threshold, strategy.alignment, shards)
         topic = f"{strategy.describe(plan.buckets)} of {plan.description}"
         buffers = [bucket.buffer for bucket in plan.buckets]
         stats, self.last = self._collectives.stats, None
@@ -67,7 +69,7 @@ class Scheduler:
             self.consistency.watches_parameters = False
         with self._collectives.all_or_nothing(topic, buffers, report) as agreement:
             prepare = partial(self._prepare, agreement)
-            step = Step(plan.buckets, self._collectives.contributors, updater, prepare)
+            step = Step(plan.buckets, self._collectives, updater, prepare)
             filled = differentiate(dict(zip(parameters, plan.windows, strict=True)))
             if updater.skip and not strategy.spreads_nonfinite:
                 filled = iter(list(filled))
@@ -130,15 +132,19 @@ class Scheduler:
         stats.bytes_sent += taken.bytes_sent
 
     def _plan(
-        self, parameters: Sequence[Tensor], threshold: float | None, alignment: int = 1
+        self,
+        parameters: Sequence[Tensor],
+        threshold: float | None,
+        alignment: int = 1,
+        shards: int = 1,
     ) -> BucketPlan:
         """A plan goes when one of its parameters does, so their ids are safe in its key."""
         values = [each.data for each in parameters]
-        key = threshold, alignment, *map(id, parameters), *map(_LAYOUT, values)
+        key = threshold, alignment, shards, *map(id, parameters), *map(_LAYOUT, values)
         plan = self._plans.pop(key, None)
         if plan is None:
             numbers = list(map(self._replicas.number, parameters))
-            plan = BucketPlan(parameters, numbers, threshold, alignment)
+            plan = BucketPlan(parameters, numbers, threshold, alignment, shards)
             forget = partial(_forget_plan, weakref.ref(self), key)
             plan.references = [weakref.ref(each, forget) for each in parameters]
             self.consistency.postpone()  # The ranks may not have adopted rank 0's values yet.

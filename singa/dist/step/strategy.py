@@ -1,17 +1,21 @@
 """What a strategy is, and what it can do in a step."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from singa import state
 from singa._core.tensor import Tensor as Raw
-from singa._core.tensor import kFloat16
+from singa._core.tensor import from_array, kFloat16, kFloat32
+from singa.dist.collectives import Collectives
 from singa.dist.step.buckets import Bucket
-from singa.dist.step.consistency import Settings
+from singa.dist.step.consistency import Settings, norm_of
 from singa.errors import ArgumentError
 from singa.profiling import timing
 from singa.tensor import Tensor
+
+Slots = list[tuple[Tensor, Raw]]
 
 
 class Strategy(ABC):
@@ -27,6 +31,10 @@ class Strategy(ABC):
     """Whether the ranks' settings and parameters should be checked for being equal."""
     alignment = 1
     """Each gradient starts at a multiple of this in its bucket, after a gap of zeros."""
+    threshold: float | None = None
+    """The threshold for its buckets, if it needs one other than the program's."""
+    shards_state = False
+    """Whether it updates shards. Its buckets are then padded to divide among the ranks."""
 
     @abstractmethod
     def send(self, bucket: Bucket, step: "Step") -> Any:
@@ -47,7 +55,8 @@ class Strategy(ABC):
 class Updater(NamedTuple):
     """What a step needs of an optimizer."""
 
-    update_all: Callable[[Sequence[tuple[Tensor, Raw]], float], None]
+    update_all: Callable[..., None]
+    shard: Callable[[Tensor, int, int], Tensor]
     all_at_once: bool
     settings: Settings
     skip: Callable[[], None] | None
@@ -60,25 +69,29 @@ class Step:
     def __init__(
         self,
         buckets: Sequence[Bucket],
-        ranks: int,
+        collectives: Collectives,
         updater: Updater,
         prepare: Callable[[Sequence[Tensor]], None],
     ) -> None:
         self.buckets = buckets
         """In the order in which backward fills them."""
-        self.ranks = ranks
+        self.ranks = collectives.contributors
         """How many ranks have a batch: all, except within `join()`."""
         self.all_at_once = updater.all_at_once
         """Whether `update` must get all buckets in one call, as for clipping by their norm."""
         self.sent: dict[Bucket, Any] = {}
         self.updated: set[Bucket] = set()
         self.finishing = False
-        self._updater, self._prepare = updater, prepare
+        self._group, self._updater, self._prepare = collectives.group, updater, prepare
 
-    def update(self, buckets: Sequence[Bucket], scale: float | None = None) -> None:
+    def update(
+        self, buckets: Sequence[Bucket], scale: float | None = None, sharded: Sequence[Bucket] = ()
+    ) -> None:
         """Have the optimizer apply their gradients times `scale`, which is 1 / ranks by default.
 
         Each is applied as soon as its collectives have ended, while those of later ones go on.
+        Of those that are also in `sharded`, this rank applies only the part that `reduce_scatter`
+        gives it, and the optimizer keeps state only for that.
         """
         chosen = set(buckets)
         if len(chosen) < len(buckets) or chosen & self.updated or not chosen <= self.sent.keys():
@@ -90,10 +103,22 @@ class Step:
         if not self.finishing:
             self._prepare([each for bucket in buckets for each in bucket.parameters])
         self.updated |= chosen
+        # Before anything changes, since an optimizer may refuse.
+        shards = {bucket: self._own_slots(bucket) for bucket in sharded}
         for together in [buckets] if self.all_at_once else [[each] for each in buckets]:
-            self._apply(together, 1 / self.ranks if scale is None else scale)
+            self._apply(together, 1 / self.ranks if scale is None else scale, shards)
 
-    def _apply(self, buckets: Sequence[Bucket], scale: float) -> None:
+    def _own_slots(self, bucket: Bucket) -> Slots:
+        if bucket.buffer.size % self._group.size:
+            raise ArgumentError("step.update: to update shards, set the strategy's shards_state")
+        return [
+            (self._updater.shard(parameter, start, start + gradient.size), gradient)
+            for parameter, start, gradient in bucket.shard(self._group.rank, self._group.size)
+        ]
+
+    def _apply(
+        self, buckets: Sequence[Bucket], scale: float, shards: Mapping[Bucket, Slots]
+    ) -> None:
         for bucket in buckets:  # So that the wait is not timed as part of the update.
             bucket.buffer.storage.settle()
         with timing.operation("update"):
@@ -102,4 +127,16 @@ class Step:
                 for bucket in buckets:
                     bucket.buffer *= scale
                 scale = 1
-            self._updater.update_all([slot for bucket in buckets for slot in bucket.slots], scale)
+            slots = [slot for each in buckets for slot in shards.get(each) or each.slots]
+            if shards and self.all_at_once:
+                self._updater.update_all(slots, scale, self._norm(buckets, shards))
+            else:
+                self._updater.update_all(slots, scale)
+
+    def _norm(self, buckets: Sequence[Bucket], shards: Mapping[Bucket, Slots]) -> Raw:
+        """That of the whole gradient, with the same bits on all ranks. The host waits for it."""
+        own = [gradient for slots in shards.values() for _, gradient in slots]
+        if self._group.rank == 0:
+            own += [window for each in buckets if each not in shards for window in each.windows]
+        norms = self._group.gather("the norm of the gradient's shards", norm_of(own))
+        return from_array([math.hypot(*norms)], buckets[0].buffer.device(), kFloat32)
