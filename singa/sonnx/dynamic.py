@@ -75,7 +75,7 @@ def export(
 
 def _axes_of_each(examples: Sequence[Tensor], asked: Axes | Sequence[Axes]) -> list[dict[int, str]]:
     is_shared = isinstance(asked, Mapping)
-    each_own = [asked] * len(examples) if is_shared else asked
+    each_own: Any = [asked] * len(examples) if is_shared else asked
     if (
         not isinstance(each_own, list | tuple)
         or len(each_own) != len(examples)

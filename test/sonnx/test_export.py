@@ -45,6 +45,13 @@ CALLS = OTHERS | {
     if not any(word in name for word in LOSSES)
 }
 
+NEWER = {"Einsum": 12, "LayerNormalization": 17, "Gelu": 20}
+# These are written otherwise in the opset that a Gelu brings.
+CHANGED_SINCE = {
+    "BatchNormalization", "Dropout", "ReduceMax", "ReduceMean", "ReduceSum", "Resize", "Softmax",
+    "Split", "Squeeze", "Unsqueeze",
+}  # fmt: skip
+
 
 def check(exported, inputs, expected):
     onnx.checker.check_model(exported, full_check=True)
@@ -66,7 +73,13 @@ def test_an_operator(name):
     inputs = [tensor.from_numpy(each) for each in arrays]
     y = function(*inputs)
     outputs = y if isinstance(y, tuple) else [y]
-    check(sonnx.to_onnx(inputs, outputs), arrays, outputs)
+    exported = sonnx.to_onnx(inputs, outputs)
+    check(exported, arrays, outputs)
+    kinds = {each.op_type for each in exported.graph.node}
+    assert exported.opset_import[0].version == max(NEWER.get(each, 11) for each in kinds)
+    if kinds & CHANGED_SINCE:
+        outputs = [*outputs, autograd.gelu(autograd.cast(inputs[0], tensor.float32))]
+        check(sonnx.to_onnx(inputs, outputs), arrays, outputs)
 
 
 class Residual(model.Model):

@@ -46,7 +46,7 @@ def _weights(graph: Builder, settings: RnnSettings, flat: Wire) -> list[list[Wir
     count, width, layers = settings.directions, settings.hidden_size, settings.num_layers
     order = (np.argsort(GATES[settings.mode])[:, None] * width + np.arange(width)).ravel()
     inputs = [settings.feature_size] + [count * width] * (layers - 1)
-    shapes = [(count, order.size * (each + width)) for each in inputs]
+    shapes: Shapes = [(count, order.size * (each + width)) for each in inputs]
     shapes += [(count, 2, order.size)] * layers
     parts = graph.split(graph.vector(flat), 0, [math.prod(each) for each in shapes])
     parts = [graph.reshape(*each) for each in zip(parts, shapes, strict=True)]
