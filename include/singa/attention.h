@@ -212,8 +212,9 @@ static SINGA_WIDE void singa_attend_grad(const singa_attending *how, const singa
       }
       if (how->drops) singa_drop(how, seeds, key + j, weight, lanes);
     }
-    how->products->multiply_tiles(weights, dy, singa_from(keys->dv, key, 0), rows, dy.row, count, 1);
-    how->products->multiply_tiles(dscores, q, singa_from(keys->dk, key, 0), rows, q.row, count, 1);
+    singa_matrix dk = singa_from(keys->dk, key, 0), dv = singa_from(keys->dv, key, 0);
+    how->products->multiply_tiles(weights, dy, dv, rows, dy.row, count, 1);
+    how->products->multiply_tiles(dscores, q, dk, rows, q.row, count, 1);
     how->products->multiply_tiles(singa_transposed(k), dscores, dq, width, lanes, rows, 1);
   }
   singa_copy_matrix(singa_transposed(dq), singa_from(head->dq, query, 0), count, width, how->scale);

@@ -8,18 +8,18 @@
 #define SINGA_PARTS 16
 
 /* Declares `total`: the sum of `term` for i from 0 to size - 1. Long sums go on in double. */
-#define SINGA_SUM(total, size, term)                                   \
-  double total = 0;                                                    \
-  for (ssize_t start = 0; start < (size); start += 1024) {             \
-    float parts[SINGA_PARTS] = {0};                                    \
-    ssize_t at = start, stop = (size) < start + 1024 ? (size) : start + 1024; \
-    for (; at + SINGA_PARTS <= stop; at += SINGA_PARTS)                \
+#define SINGA_SUM(total, size, term)                                              \
+  double total = 0;                                                               \
+  for (ssize_t start = 0; start < (size); start += 1024) {                        \
+    float parts[SINGA_PARTS] = {0};                                               \
+    ssize_t at = start, stop = (size) < start + 1024 ? (size) : start + 1024;     \
+    for (; at + SINGA_PARTS <= stop; at += SINGA_PARTS)                           \
       _Pragma("GCC unroll 1") for (ssize_t part = 0; part < SINGA_PARTS; part++) { \
-        ssize_t i = at + part;                                         \
-        parts[part] += (term);                                         \
-      }                                                                \
-    for (ssize_t i = at; i < stop; i++) parts[i - at] += (term);       \
-    total += singa_sum_parts(parts);                                   \
+        ssize_t i = at + part;                                                    \
+        parts[part] += (term);                                                    \
+      }                                                                           \
+    for (ssize_t i = at; i < stop; i++) parts[i - at] += (term);                  \
+    total += singa_sum_parts(parts);                                              \
   }
 
 SINGA_INLINE float singa_sum_parts(float *parts) {

@@ -35,7 +35,10 @@ LARGEST_LOSS = -float(np.log(np.finfo(np.float32).tiny))
 
 
 class ArrayBackend(ABC):
-    """Operations take raw tensors of any layout and return new ones; images come channels-last.
+    """Operations take raw tensors of any layout and return new ones.
+
+    Layout belongs to the operation. Those on images give channels-last, those on each element keep
+    their input's, products are row-major, and attention keeps a position's heads together.
 
     An `out` argument is a suggestion: use the result, which is `out` where its layout suits.
     """
@@ -100,6 +103,11 @@ class ArrayBackend(ABC):
 
     def _store(self, array: Any, dtype: int, out: Raw | None = None) -> Raw:
         result = self.result(array.shape, dtype, out)
+        result.write()[...] = array
+        return result
+
+    def _like(self, model: Raw, array: Any) -> Raw:
+        result = model.empty_like()
         result.write()[...] = array
         return result
 
@@ -223,7 +231,8 @@ class ArrayBackend(ABC):
             return x
         aligned = (1,) * (len(x.dims) - len(dims)) + dims
         axes = tuple(axis for axis, length in enumerate(aligned) if length == 1)
-        return self._store(self._floats(x).sum(axis=axes).reshape(dims), x.dtype)
+        total = self._floats(x).sum(axis=axes).reshape(dims)
+        return self._store(total, x.dtype) if x.is_channels_last() else self._adopt(total, x.dtype)
 
     def pointwise(self, name: str, x: Raw, settings: tuple[float, ...] = ()) -> Raw:
         """The function of that name in `FORMULAS`, in x's layout."""
@@ -238,10 +247,10 @@ class ArrayBackend(ABC):
         return self.evaluate(lambda xp, dy, at: slope(xp, at, *settings) * dy, dy, at)
 
     def relu(self, x: Raw) -> Raw:
-        return self._store(self.xp.maximum(x.read(), 0), x.dtype)
+        return self._like(x, self.xp.maximum(x.read(), 0))
 
     def relu_grad(self, dy: Raw, y: Raw) -> Raw:
-        return self._store(self.xp.where(y.read() > 0, dy.read(), 0), dy.dtype)
+        return self._like(dy, self.xp.where(y.read() > 0, dy.read(), 0))
 
     # Dense layers. The channels are axis 1.
 

@@ -151,6 +151,32 @@ def test_layer_norm(width, centred, biased, order):
     agree(program)
 
 
+@settings(max_examples=25)
+@given(
+    st.sampled_from([(3, 6), (2, 18, 5), (3, 36, 20, 17)]),
+    st.sampled_from([1, 3, 6]),
+    st.booleans(),
+    orders,
+)
+def test_group_norm(dims, groups, biased, order):
+    def program(dev):
+        x, dy = (raw(normal(*dims, seed=seed) + 2, dev, order) for seed in (0, 1))
+        scale, bias = (raw(normal(dims[1], seed=seed), dev) for seed in (2, 3))
+        y, *moments = dev.backend.group_norm(x, groups, scale, bias if biased else None, 0.1)
+        return y, *moments, *dev.backend.group_norm_grad(dy, x, groups, *moments, scale)
+
+    agree(program)
+
+
+def test_four_axes_are_not_taken_for_an_image(dev):
+    x = parameter(normal(2, 3, 4, 5), dev)
+    with autograd.record():
+        scores = x @ x.transpose((0, 1, 3, 2)) * 2
+        results = scores, autograd.relu(scores), autograd.softmax(scores, 3), autograd.gelu(x)
+    total = dev.backend.sum_to(x.data, (1, 3, 4, 5))
+    assert all(each.is_row_major() for each in (total, *(y.data for y in results)))
+
+
 def test_layer_norm_of_a_large_mean():
     x = normal(4, 300) + np.float32(1e4)
     y = autograd.layer_norm(tensor.from_numpy(x), tensor.ones((300,)))

@@ -6,9 +6,9 @@ import itertools
 
 import numpy as np
 
-from singa._core import attention, pointwise, products, recipes, rows
+from singa._core import attention, groupnorm, pointwise, products, recipes, rows
 from singa._core.tensor import Tensor as Raw
-from singa._core.tensor import empty, kFloat32, kInt, tunable
+from singa._core.tensor import empty, kFloat32, kInt, row_major, tunable
 from singa._runtime.cores import threads
 from singa.backend.array import ArrayBackend, heads_inside
 from singa.backend.settings import Attending, OutPair, Shape, Weighing
@@ -68,6 +68,27 @@ class CpuTransformer(ArrayBackend):
         dscale, dbias = (self.result(scale.dims, out=each) for each in out)
         dy, x = dy.as_row_major(), x.as_row_major()
         rows.layer_norm_grad(dy, x, mean, inverse_std, scale, dx, dscale, dbias, threads())
+        return dx, dscale, dbias
+
+    def group_norm(
+        self, x: Raw, groups: int, scale: Raw, bias: Raw | None, epsilon: float
+    ) -> tuple[Raw, Raw | None, Raw]:
+        if not tunable(x, scale, bias):
+            return super().group_norm(x, groups, scale, bias, epsilon)
+        x, mean = _channels_adjacent(x), self.result((x.dims[0] * groups,))
+        y, inverse_std = x.empty_like(), mean.empty_like()
+        groupnorm.forward(x, groups, scale, bias, epsilon, y, mean, inverse_std, threads())
+        return y, mean, inverse_std
+
+    def group_norm_grad(
+        self, dy: Raw, x: Raw, groups: int, mean: Raw, inverse_std: Raw, scale: Raw,
+        out: OutPair = (None, None),
+    ) -> tuple[Raw, Raw, Raw]:  # fmt: skip
+        if not tunable(dy, x, scale):
+            return super().group_norm_grad(dy, x, groups, mean, inverse_std, scale, out)
+        dy, x = _channels_adjacent(dy), _channels_adjacent(x)
+        dx, (dscale, dbias) = x.empty_like(), (self.result(scale.dims, out=each) for each in out)
+        groupnorm.backward(dy, x, groups, mean, inverse_std, scale, dx, dscale, dbias, threads())
         return dx, dscale, dbias
 
     def attention(
@@ -143,6 +164,11 @@ class CpuTransformer(ArrayBackend):
         mean = rows.softmax_cross_entropy(x, labels, how.weights, how.smoothing, dx, threads())
         self.fill(loss, mean)
         return loss, dx
+
+
+def _channels_adjacent(x: Raw) -> Raw:
+    batch, *pixels, channels = row_major((x.dims[0], *x.dims[2:], x.dims[1]))
+    return x.with_strides((batch, channels, *pixels))
 
 
 def _less_bias(x: Raw) -> tuple[Raw, Raw | None]:
