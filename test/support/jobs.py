@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from support.devices import missing
+from support.devices import missing, require_module
 
 TESTS = Path(__file__).resolve().parents[1]
 DEADLINE = int(os.environ.get("SINGA_TEST_DEADLINE", "120"))
@@ -85,3 +85,16 @@ def run(command, **variables):
 def require_namespaces():
     if os.geteuid() or not shutil.which("ip") or run(["unshare", "--net", "true"])[0]:
         pytest.skip("making network namespaces takes root and iproute2")
+
+
+def torchrun(*options, fork=True):
+    """Forking its ranks saves each of them the seconds of importing PyTorch."""
+    require_module("torch")
+    forking = ["--run-path", "--start-method=fork"] * fork
+    return [sys.executable, "-m", "torch.distributed.run", *forking, *options]
+
+
+def offline():
+    """Words that give a command a network of its own. torchrun listens on every interface."""
+    require_namespaces()
+    return ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
