@@ -4,7 +4,6 @@ import multiprocessing
 import os
 import socket
 import sys
-import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -17,7 +16,7 @@ from singa._runtime import environment
 from singa.dist.communicator import Communicator
 from singa.dist.control.history import naming
 from singa.dist.launch.rendezvous import NcclIdHolder
-from singa.doctor import host, probes
+from singa.doctor import host, link, probes
 from singa.doctor.findings import OK, Finding, ok, problem, warning
 from singa.errors import SingaError
 
@@ -82,13 +81,18 @@ def crowding(name: str, ranks: Sequence[Any]) -> Iterator[Finding]:
 
 
 def all_reduce(talk: Communicator, use_gpus: bool, launched: bool) -> Iterator[Finding]:
-    yield _add_up(talk, device.create_cpu_device())
+    def examine(dev: device.Device) -> Iterator[Finding]:
+        yield _add_up(talk, dev)
+        if launched:
+            yield link.measure(talk, dev)
+
+    yield from examine(device.create_cpu_device())
     count = device.get_num_gpus() if use_gpus else 0
     enough = talk.local_rank < count or (count > 0 and environment.share_gpu())
     everyone = talk.job.group.gather("counting GPUs", [count, enough])
     short = [rank for rank, (_, has_one) in enumerate(everyone) if not has_one]
     if not short:
-        yield _add_up(talk, device.create_cuda_gpu_on(talk.local_rank))
+        yield from examine(device.create_cuda_gpu_on(talk.local_rank))
     elif launched and any(count for count, _ in everyone):
         yield warning(
             "All-reduce",
@@ -107,17 +111,16 @@ def _add_up(talk: Communicator, dev: device.Device) -> Finding:
 
     expected, transport = sum(map(data, range(talk.world_size))), talk.transport_name(dev)
     right = True
-    for _ in range(2):  # The first also makes the connections.
-        values, start = tensor.from_numpy(data(talk.global_rank), dev), time.perf_counter()
+    for _ in range(2):  # The second would show what the first has left behind.
+        values = tensor.from_numpy(data(talk.global_rank), dev)
         talk.synch(values)
-        total, seconds = tensor.to_numpy(values), time.perf_counter() - start
-        right &= np.array_equal(total, expected)
+        right &= np.array_equal(tensor.to_numpy(values), expected)
     verdicts = talk.job.group.gather("checking the sum", right)
     what = f"{talk.world_size} ranks, {'CPU' if dev.id() < 0 else 'GPU'} tensors, by {transport}"
     if wrong := [rank for rank, verdict in enumerate(verdicts) if not verdict]:
         fix = "do not train on it. Try another SINGA_TRANSPORT, MPI or NCCL, and test the memory"
         return problem("All-reduce", f"{what}: the sum is wrong on {naming(wrong)}", fix)
-    return ok("All-reduce", f"{what}: right, 400 kB in {1000 * seconds:.1f} ms")
+    return ok("All-reduce", f"{what}: right")
 
 
 def on_two_local_ranks(use_gpus: bool) -> Iterator[Finding]:
