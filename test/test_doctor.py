@@ -80,6 +80,7 @@ def test_under_mpiexec_one_report_covers_all_ranks(tmp_path):
     assert len(set(re.findall(r"rank \d: source #(\w+)", problems["singa"]))) == 2
     assert problems["Variables"].startswith("rank 1: SINGA_FUSE='maybe'")
     assert "2 ranks, CPU tensors, by shared memory: right" in lines(output, OK)["All-reduce"]
+    assert re.match(r"shared memory sums 4 KB in .* MB/s$", lines(output, OK)["Link"])
     assert output.count("Found 2 problems") == output.count("ok       Python") == 1
 
 

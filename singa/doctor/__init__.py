@@ -14,6 +14,7 @@ from singa._core.process import cancel_alarms, set_alarm
 from singa._runtime import environment
 from singa.dist.communicator import Communicator
 from singa.dist.launch import launcher
+from singa.dist.launch.mpi import MpiLauncher
 from singa.doctor import gpus, host, mpi, probes, ranks, variables
 from singa.doctor.findings import OK, PROBLEM, Finding, Report, ok, problem
 from singa.errors import SingaError
@@ -79,11 +80,12 @@ def _examine_job(report: Report, rank: int, settings: str, use_gpus: bool, secon
         "start every rank with the full path of one Python that has singa, and see that the hosts"
         " can resolve and reach each other"
     )
-    _end_after(patience, "MPI", f"rank {rank} has waited {patience:g} s for the others", absent)
+    topic = "MPI" if isinstance(launcher.find(), MpiLauncher) else "Start-up"
+    _end_after(patience, topic, f"rank {rank} has waited {patience:g} s for the others", absent)
     try:
         talk = Communicator()
     except SingaError as error:
-        _fail(report, problem("MPI", f"rank {rank}: {error}", mpi.cure_for_start(str(error))))
+        _fail(report, problem(topic, f"rank {rank}: {error}", mpi.cure_for_start(str(error))))
         return
     os.environ["SINGA_TIMEOUT"] = str(seconds)
     warnings.simplefilter("ignore")  # Of waiting for a tenth of that, which is ordinary.

@@ -32,7 +32,9 @@ def library() -> Iterator[Finding]:
         mpi4py.rc.initialize = False
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
-        text = f"{str(error).splitlines()[0]}, so jobs can start only by multiprocessing or torchrun"
+        text = (
+            f"{str(error).splitlines()[0]}, so jobs can start only by multiprocessing or torchrun"
+        )
         yield warning("MPI library", text, GET_MPI)
         return
     version = MPI.Get_library_version().strip("\0").splitlines()[0].partition(",")[0]

@@ -15,6 +15,7 @@ from singa.datasets.mnist import SAMPLE_FOLDER
 
 HERE = Path(__file__).parent
 KILLS = int(os.environ.get("SINGA_TEST_KILLS", "2"))
+LONG = "SINGA_TEST_KILLS" in os.environ
 QUIET = {"OMP_NUM_THREADS": "1", "SINGA_DEVICE": "cpu", "GLOO_SOCKET_IFNAME": "lo"}
 ONE_HOST = "--standalone", "--local-addr=127.0.0.1"
 
@@ -84,7 +85,7 @@ def test_a_job_goes_from_four_ranks_to_three_to_four(tmp_path):
         words = jobs.torchrun(*options, *meeting, f"--local-addr={address}", *job, fork=fork)
         return shlex.join(map(str, words))
 
-    epochs = 12
+    epochs = 12 if LONG else 4
     stays, leaves = agent(3, "127.0.0.1", 1), agent(1, "127.0.0.2", 0, fork=False)
     comes = agent(1, "127.0.0.2", 0)
     wait = 'until [ -e "$0/second" ]; do kill -0 $! || exit; sleep 0.1; done'
@@ -94,6 +95,7 @@ def test_a_job_goes_from_four_ranks_to_three_to_four(tmp_path):
     assert "ending rank 3: the process that started the job has ended" in output
     result = np.load(tmp_path / "3.npz")
     assert result["seen"].tolist() == np.ones((epochs, 1000)).tolist()
-    expected = left_alone(tmp_path / "alone", 4, epochs)["accuracy"]
-    assert result["accuracy"] == pytest.approx(expected, abs=0.01)
-    assert expected > 0.9
+    assert result["accuracy"] > 0.8
+    if LONG:
+        expected = left_alone(tmp_path / "alone", 4, epochs)["accuracy"]
+        assert result["accuracy"] == pytest.approx(expected, abs=0.01)
