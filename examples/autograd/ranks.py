@@ -107,5 +107,6 @@ class Rank:
             stats = self.dist.stats()
             self.print(
                 f"Rank 0 sent {stats['bytes_sent']} bytes in {stats['exchanges']} exchanges"
-                f" ({self.args.exchange}) and waited {stats['wait_seconds']:f}s"
+                f" ({self.args.exchange}) and waited {stats['wait_seconds']:f}s,"
+                f" {stats['wait_share']:.0%} of the time; {stats.advice}"
             )

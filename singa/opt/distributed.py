@@ -1,6 +1,7 @@
 """Data-parallel training, as a wrapper around any optimizer."""
 
 import math
+import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from singa import dist, state
 from singa._core.storage import recording
 from singa.autograd import engine
 from singa.dist import uneven
+from singa.dist.advice import Statistics, advise
 from singa.dist.collectives import fingerprint
 from singa.dist.communicator import AnyTensor, Communicator
 from singa.dist.control.group import Group
@@ -52,7 +54,7 @@ engine.gradient_listeners.append(sums.note_gradient)
 class DistOpt(Checked):
     """Every rank applies the mean of all ranks' gradients, or what `strategy` makes of them.
 
-    The ranks are those of the MPI launcher, or with `nccl_id` the `world_size` processes that
+    The ranks are those of the launcher, or with `nccl_id` the `world_size` processes that
     were given it. `gpu_num` and `gpu_per_node` are the classic names of `local_rank` and
     `world_size`. With `sync_params`, all adopt rank 0's value of a parameter at its first update.
 
@@ -119,6 +121,7 @@ class DistOpt(Checked):
         self._agreed_pass: int | None = None
         self._updated: set[int] = set()
         self._updating_ranks = self.world_size
+        self._made_at, self._latest_mode = time.perf_counter(), type(self._strategy).__name__
 
     def _is_forwarded(self, name: str) -> bool:
         """Not the optimizer's methods, which would update without an exchange."""
@@ -222,6 +225,7 @@ class DistOpt(Checked):
             if other:
                 self._require_dense()
             strategy = other() if other else self._strategy
+            self._latest_mode = type(strategy).__name__
             if threshold is not None and not (isinstance(threshold, Real) and threshold >= 0):
                 raise ArgumentError(f"threshold must be a number of elements, not {threshold!r}")
             if self.communicator.job.uneven:
@@ -416,10 +420,13 @@ class DistOpt(Checked):
     def set_states(self, states: Mapping[str, Any]) -> None:
         self.opt.set_states(states)
 
-    def stats(self) -> dict[str, float]:
-        """This rank's `bytes_sent`, `exchanges` and `wait_seconds`, since this object was made."""
+    def stats(self) -> Statistics:
+        """This rank's traffic and waiting since this object was made, and `.advice` on them."""
         self.wait()
-        return asdict(self._collectives.stats)
+        stats = Statistics(asdict(self._collectives.stats))
+        share = stats["wait_share"] = stats["wait_seconds"] / (time.perf_counter() - self._made_at)
+        stats.advice = advise(share, len(set(self.communicator.job.hosts)), self._latest_mode)
+        return stats
 
     # Collectives. They sum in place, and may return before they have finished.
 

@@ -39,7 +39,8 @@ def epoch(number):
 
 
 def traffic(exchange):
-    return rf"Rank 0 sent (\d+) bytes in \d+ exchanges \({exchange}\) and waited [\d.]+s"
+    waited = r"waited [\d.]+s, \d+% of the time; (?:no other mode|on one host) .*"
+    return rf"Rank 0 sent (\d+) bytes in \d+ exchanges \({exchange}\) and {waited}"
 
 
 def timing(*phases):
