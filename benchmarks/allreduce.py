@@ -1,7 +1,8 @@
 """Time an in-place sum of float32 between the processes of one host, from 4 KB to 100 MB.
 
 transport  singa's shared memory alone, which like MPI and gloo trusts the ranks to agree
-singa      DistOpt.all_reduce and wait, which first compare the ranks' calls, shapes and types
+singa      singa.dist.all_reduce and the wait for it, with its check that the ranks agree
+DistOpt    DistOpt.all_reduce and wait, with the same check
 MPI        the installed library's MPI_Allreduce
 gloo       torch.distributed.all_reduce
 copy       each rank copies the vector within its own memory
@@ -22,7 +23,7 @@ import jobs
 import numpy as np
 from numpy.typing import NDArray
 
-from singa import opt, tensor
+from singa import dist, opt, tensor
 from singa.dist.transport.host import HostTransport
 
 SIZES = 4_096, 65_536, 1_724_320, 16_000_000, 100_000_000  # The third is the MNIST network's.
@@ -37,13 +38,18 @@ def contenders(
     array, transport = vector.data.write(), sgd.communicator.job.transport(vector.device)
     assert isinstance(transport, HostTransport)
 
-    def checked() -> None:
+    def public() -> None:
+        dist.all_reduce(vector)
+        vector.data.storage.settle()  # As any use of it does.
+
+    def classic() -> None:
         sgd.all_reduce(vector)
         sgd.wait()
 
     sums: dict[str, Callable[[], object]] = {
         "transport": partial(transport.wire.sum, array, lambda: None),
-        "singa": checked,
+        "singa": public,
+        "DistOpt": classic,
         "MPI": partial(jobs.world().Allreduce, MPI.IN_PLACE, array),
     }
     if gloo:
@@ -72,7 +78,7 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
         vector = tensor.zeros((-(-size // 4),))  # Zeros never overflow.
         array, sums = vector.data.write(), contenders(sgd, vector, gloo)
         copy = partial(np.copyto, np.empty_like(array), array)
-        repeats = max(1, min(100, 50_000_000 // size))
+        repeats = max(1, min(500, 50_000_000 // size))
         seconds[size] = jobs.take_turns(
             sums | {"copy": copy}, args.rounds, repeats, 1 + repeats // 10
         )

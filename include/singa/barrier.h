@@ -39,10 +39,12 @@ static int singa_barrier_spin(singa_barrier *barrier, unsigned ticket) {
   return 0;
 }
 
-/* Whether all have arrived. After spinning it sleeps for up to 50 ms, because the rank that it
- * waits for may need this core. */
-static int singa_barrier_wait(singa_barrier *barrier, unsigned ticket) {
-  if (singa_barrier_spin(barrier, ticket)) return 1;
+/* Whether all have arrived. Waking is slow, so it spins for some milliseconds while `*idle` says
+ * that nothing else needs this core. Then it sleeps for up to 50 ms. */
+static int singa_barrier_wait(singa_barrier *barrier, unsigned ticket,
+                              const volatile unsigned char *idle) {
+  for (int spins = 0; spins == 0 || (*idle && spins < 200); spins++)
+    if (singa_barrier_spin(barrier, ticket)) return 1;
 #ifdef __linux__
   struct timespec limit = {0, 50 * 1000 * 1000};
   atomic_fetch_add(&barrier->sleepers, 1);

@@ -9,6 +9,8 @@ from typing import Any
 
 local_ranks = 1
 """How many ranks of this job run on this host."""
+crowded = False
+"""Whether they have less than a core each."""
 
 _threads = 0
 _SELF = Path("/proc/self")
@@ -30,26 +32,31 @@ def threads() -> int:
     global _threads
     if not _threads:
         own = limits()
-        _threads = _share(own, [own])
+        _threads = _threads_for(_share(own, [own]))
     return _threads
 
 
 def share_with(own: dict[str, Any], ranks: Sequence[dict[str, Any]]) -> None:
     """Divide the host among its ranks, given the `limits` of each, this one's included."""
-    global local_ranks, _threads
-    local_ranks, _threads = len(ranks), _share(own, ranks)
+    global local_ranks, crowded, _threads
+    share = _share(own, ranks)
+    local_ranks, crowded, _threads = len(ranks), share < 1, _threads_for(share)
     if _threads < len(own["cores"]) and not _threads_asked_for():
         import threadpoolctl
 
         threadpoolctl.threadpool_limits(_threads, user_api="blas")
 
 
-def _share(own: dict[str, Any], ranks: Sequence[dict[str, Any]]) -> int:
+def _share(own: dict[str, Any], ranks: Sequence[dict[str, Any]]) -> float:
     mine = set(own["cores"])
     shares = [len(mine) / sum(not mine.isdisjoint(rank["cores"]) for rank in ranks)]
     for group, quota in own["quotas"].items():
         shares.append(quota / sum(group in rank["quotas"] for rank in ranks))
-    return _threads_asked_for() or max(1, int(min(shares)))
+    return min(shares)
+
+
+def _threads_for(share: float) -> int:
+    return _threads_asked_for() or max(1, int(share))
 
 
 def _threads_asked_for() -> int:

@@ -40,7 +40,8 @@ def contributors() -> int:
 
 def barrier() -> None:
     """Wait until every rank has called this. It does not wait for a GPU."""
-    with Collectives.current().all_or_nothing("barrier", []):
+    collectives = Collectives.current()
+    with collectives.stats.waiting(), collectives.all_or_nothing("barrier", []):
         pass
 
 

@@ -227,6 +227,9 @@ class Collectives:
 
     def mean(self, tensor: Raw, what: str) -> None:
         """In float32, since float16 may hold a mean and not the sum."""
+        if self._sum_at_once(tensor, what):
+            tensor /= self.group.size
+            return
         with self.all_or_nothing(f"{what} of {_describe([tensor])}", [tensor]) as agreement:
             packed, ranks = _Packed([tensor], kFloat32, 1), self.contributors
 

@@ -15,7 +15,7 @@ cdef extern from "singa/barrier.h" nogil:
         pass
     unsigned singa_barrier_arrive(singa_barrier*, unsigned)
     bint singa_barrier_spin(singa_barrier*, unsigned)
-    bint singa_barrier_wait(singa_barrier*, unsigned)
+    bint singa_barrier_wait(singa_barrier*, unsigned, const unsigned char*)
 
 cdef extern from "singa/half.h" nogil:
     void singa_sum_halves(const uint16_t*, size_t, size_t, uint16_t*, size_t)
@@ -48,16 +48,17 @@ cdef class Segment:
     """`memory` is `segment_size(size)` bytes of zeros, mapped by all `size` ranks.
 
     The collectives work in place. They call `while_waiting()`, which may raise, every 50 ms of
-    a wait.
+    a wait. While the byte in `idle` is set, a wait may keep its core.
     """
 
-    cdef unsigned char[::1] memory
+    cdef unsigned char[::1] memory, idle
     cdef Py_ssize_t rank, size, part
 
-    def __init__(self, unsigned char[::1] memory, Py_ssize_t rank, Py_ssize_t size):
+    def __init__(self, unsigned char[::1] memory, Py_ssize_t rank, Py_ssize_t size, idle):
         if not (1 < size and 0 <= rank < size and memory.shape[0] >= segment_size(size)):
             raise ValueError(f"rank {rank} of {size} cannot use {memory.shape[0]} bytes")
         self.memory, self.rank, self.size, self.part = memory, rank, size, part_bytes(size)
+        self.idle = idle
 
     def sum(self, element[::1] data, while_waiting):
         with nogil:
@@ -113,7 +114,7 @@ cdef class Segment:
     cdef int meet(self, while_waiting) except -1 nogil:
         cdef singa_barrier* barrier = <singa_barrier*>&self.memory[0]
         cdef unsigned ticket = singa_barrier_arrive(barrier, self.size)
-        while not singa_barrier_wait(barrier, ticket):
+        while not singa_barrier_wait(barrier, ticket, &self.idle[0]):
             with gil:
                 while_waiting()
         return 0
@@ -206,17 +207,17 @@ cdef class Board:
     equal signatures. Rounds use two sets of notes in turn, so none is overwritten while it is read.
     """
 
-    cdef unsigned char[::1] memory
+    cdef unsigned char[::1] memory, idle
     cdef Py_ssize_t rank, size
     cdef unsigned ticket, turn
     cdef bint posted
     cdef Tensor riding
     cdef float* total
 
-    def __init__(self, unsigned char[::1] memory, Py_ssize_t rank, Py_ssize_t size):
+    def __init__(self, unsigned char[::1] memory, Py_ssize_t rank, Py_ssize_t size, idle):
         if not (1 < size and 0 <= rank < size and memory.shape[0] >= board_size(size)):
             raise ValueError(f"rank {rank} of {size} cannot use {memory.shape[0]} bytes")
-        self.memory, self.rank, self.size = memory, rank, size
+        self.memory, self.rank, self.size, self.idle = memory, rank, size, idle
 
     def offer(self, uint64_t signature, Tensor values not None):
         """Sum a host tensor in place, if it is small and all ranks do so within microseconds.
@@ -243,7 +244,7 @@ cdef class Board:
         elif self.note(self.rank).signature != signature:
             raise RuntimeError("an earlier sum was interrupted")
         with nogil:
-            while not singa_barrier_wait(self.barrier(), self.ticket):
+            while not singa_barrier_wait(self.barrier(), self.ticket, &self.idle[0]):
                 with gil:
                     while_waiting()
         verdict = self.verdict()

@@ -9,22 +9,22 @@ from contextlib import contextmanager, suppress
 
 POLL_SECONDS = 0.02
 EXCHANGE_THREAD = "singa-exchange"
+program_waits = bytearray(1)
+"""A flag that compiled code can read without the GIL."""
 
 _TRIES_BETWEEN_NAPS = 8  # MPI moves only some tens of kilobytes at a try.
-_program_waits = False
 _program_began_waiting: queue.SimpleQueue[None] = queue.SimpleQueue()  # Safe in signal handlers.
 
 
 @contextmanager
 def program_waiting() -> Iterator[None]:
-    global _program_waits
-    _program_waits = True
+    program_waits[0] = True
     if _program_began_waiting.empty():
         _program_began_waiting.put(None)
     try:
         yield
     finally:
-        _program_waits = False
+        program_waits[0] = False
 
 
 def poll(
@@ -45,7 +45,7 @@ def poll(
         if now - checked > POLL_SECONDS:
             checked = now
             while_waiting()
-        if beside_program and not _program_waits:
+        if beside_program and not program_waits[0]:
             if any(finished() for _ in range(_TRIES_BETWEEN_NAPS)):
                 return
             with suppress(queue.Empty):

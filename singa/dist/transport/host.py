@@ -6,6 +6,7 @@ import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -34,6 +35,8 @@ class Wire(ABC):
     """
 
     name: str
+    head_start = 0.0
+    """For so many seconds, an exchange of a training step is left to the program's own wait."""
 
     @abstractmethod
     def sum(self, values: Array, check: Check) -> None:
@@ -111,9 +114,10 @@ class _Task:
         self._transport, self._exchange, self._vectors = transport, exchange, vectors
         self._agreement, self._stats = agreement, stats
         self._done = False
+        self.due = time.monotonic() + transport.wire.head_start if agreement.within else 0
         self._error: BaseException | None = None
-        self._unfinished = threading.Lock()
-        self._unfinished.acquire()
+        self.unfinished = threading.Lock()
+        self.unfinished.acquire()
 
     def done(self) -> bool:
         return self._done
@@ -121,9 +125,7 @@ class _Task:
     def wait(self) -> None:
         if not self._done:
             with self._stats.waiting():
-                self._transport.run_up_to(self)
-                with self._unfinished:
-                    pass
+                self._transport.finish(self)
         if self._error:
             self._transport.group.noticed = True
             raise self._error
@@ -149,7 +151,7 @@ class _Task:
         finally:
             self._transport.tasks.popleft()
             self._done, self._vectors = True, []
-            self._unfinished.release()
+            self.unfinished.release()
 
 
 class HostTransport(Transport):
@@ -160,6 +162,7 @@ class HostTransport(Transport):
         self._helper: int | None = None
         self._running = threading.Lock()
         self._helped = self._closing = False
+        self._needed = threading.Event()
         self._calls: queue.SimpleQueue[None] = queue.SimpleQueue()
         # Python would wait for an executor's thread before our exit hook could stop it.
         self._thread = threading.Thread(target=self._serve, name=EXCHANGE_THREAD, daemon=True)
@@ -174,7 +177,7 @@ class HostTransport(Transport):
             self._calls.put(None)
         return task
 
-    def run_up_to(self, task: _Task) -> None:
+    def finish(self, task: _Task) -> None:
         """If the thread has not begun, its waiter does the work, and saves two hand-overs."""
         if self._helper == threading.get_ident():
             self.group.fail(f"a signal handler of rank {self.group.rank} waits within an exchange")
@@ -186,6 +189,10 @@ class HostTransport(Transport):
             finally:
                 self._helper = None
                 self._running.release()
+        else:
+            self._needed.set()
+            with task.unfinished:
+                self._needed.clear()
 
     def disown(self, error: Exception) -> None:
         for task in self.tasks:
@@ -193,19 +200,33 @@ class HostTransport(Transport):
 
     def close(self) -> None:
         self._closing = True
+        self._needed.set()
         self._calls.put(None)
         self._thread.join()
         self.wire.close()
 
     def _serve(self) -> None:
         while not self._closing or self.tasks:
-            if self._helped:
-                # The program may wait for each sum at once. Waking for every one only slows it.
-                self._helped = False
-                time.sleep(_ASIDE_SECONDS)
-            elif self.tasks:
-                with self._running:
+            if pause := self._pause():
+                self._needed.wait(pause)
+            elif not self.tasks:
+                self._calls.get()
+            elif self._running.acquire(blocking=False):
+                try:
                     if self.tasks:
                         self.tasks[0].run()
+                finally:
+                    self._running.release()
             else:
-                self._calls.get()
+                time.sleep(_ASIDE_SECONDS)
+
+    def _pause(self) -> float:
+        """For how long the thread leaves the next exchange to the program."""
+        if self._needed.is_set():
+            return 0
+        if self._helped:  # It may wait for each sum at once. Waking for every one only slows it.
+            self._helped = False
+            return _ASIDE_SECONDS
+        with suppress(IndexError):
+            return max(0, self.tasks[0].due - time.monotonic())
+        return 0

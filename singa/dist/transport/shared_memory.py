@@ -9,7 +9,9 @@ from contextlib import ExitStack
 import numpy as np
 
 from singa._core import shm
+from singa._runtime import cores
 from singa.dist.control.group import Group
+from singa.dist.control.waiting import program_waits
 from singa.dist.transport.host import Array, Check, Wire
 
 
@@ -17,11 +19,12 @@ class SharedMemory(Wire):
     """Among `members`, the ranks of this host. All ranks of the group open theirs together."""
 
     name = "shared memory"
+    head_start = 0.02  # A core does this work, so a thread beside the program only interrupts it.
 
     def __init__(self, group: Group, members: Sequence[int]) -> None:
         self.rank, size = members.index(group.rank), len(members)
         memory = _map(group, members[0], shm.segment_size(size))
-        self._segment = shm.Segment(memory, self.rank, size) if size > 1 else None
+        self._segment = shm.Segment(memory, self.rank, size, _idle()) if size > 1 else None
 
     def sum(self, values: Array, check: Check) -> None:
         if self._segment:
@@ -46,7 +49,12 @@ def as_numbers(values: Array) -> Array:
 
 
 def open_board(group: Group) -> shm.Board:
-    return shm.Board(_map(group, 0, shm.board_size(group.size)), group.rank, group.size)
+    return shm.Board(_map(group, 0, shm.board_size(group.size)), group.rank, group.size, _idle())
+
+
+def _idle() -> bytearray:
+    """A waiting program has no use for its core, unless it shares that with another rank."""
+    return bytearray(1) if cores.crowded else program_waits
 
 
 def _map(group: Group, creator: int, size: int) -> mmap.mmap:
