@@ -18,6 +18,7 @@ from singa.tensor import Tensor
 
 ROWS = {
     "alone": "singa with no exchange: as many independent processes",
+    "lockstep": "alone, with a barrier after each step: what waiting for the slowest rank costs",
     "dense": "backward_and_update",
     "no-fused-sgd": "dense, with SGD written in tensor operations",
     "no-overlap": "dense, with every exchange after backward",
@@ -33,7 +34,7 @@ ROWS = {
     "zero": "the same with ZeroRedundancyOptimizer",
     "torch-alone": "the same with no exchange",
 }
-ALONE, TORCH = ("alone", "torch-alone"), ("ddp", "zero", "torch-alone")
+ALONE, TORCH = ("alone", "lockstep", "torch-alone"), ("ddp", "zero", "torch-alone")
 
 Images = NDArray[np.float32]
 Labels = NDArray[np.int32]
@@ -114,6 +115,12 @@ class WithoutOverlap(dist.Dense):
         super().finish(step)
 
 
+def _then_meet(optimizer: opt.Optimizer, loss: Tensor) -> None:
+    optimizer.backward_and_update(loss)
+    loss.device.Sync()
+    jobs.world().Barrier()
+
+
 class Ours:
     def __init__(self, row: str, work: Workload, lr: float, args: argparse.Namespace) -> None:
         usual = build_adamw() if work.gpt else opt.SGD(lr, MOMENTUM, 0, WEIGHT_DECAY)
@@ -129,6 +136,7 @@ class Ours:
         sparse = partial(sgd.backward_and_sparse_update, threshold=None)
         updates: dict[str, Callable[[Tensor], None]] = {
             "alone": inner.backward_and_update,
+            "lockstep": partial(_then_meet, inner),
             "no-gradient-fusion": partial(sgd.backward_and_update, threshold=0),
             "half": sgd.backward_and_update_half,
             "partial": partial(sgd.backward_and_partial_update, threshold=None),

@@ -102,7 +102,7 @@ def ratios(seconds: Rounds) -> dict[str, Any]:
     found: dict[str, Any] = {"efficiency": {}, "over_ddp": {}}
     for row in (row for row in rounds if row in contenders.ROWS):
         alone = "torch-alone" if row in contenders.TORCH else "alone"
-        if alone in rounds and row not in contenders.ALONE:
+        if alone in rounds and row not in ("alone", "torch-alone"):
             found["efficiency"][row] = np.median(rounds[alone] / rounds[row])
         if "ddp" in rounds:
             found["over_ddp"][row] = np.median(rounds[row] / rounds["ddp"])
