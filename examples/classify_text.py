@@ -4,7 +4,7 @@ import argparse
 import math
 import sys
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -81,6 +81,8 @@ def train(args: argparse.Namespace) -> None:
     rank, out = Rank(adamw, args), args.out.expanduser()
     classes, training, validation = read_data(args)
     rank.announce(f"{len(classes)} classes, {len(training)} train, {len(validation)} val texts")
+    counts = Counter(each.label for each in training).most_common(20)
+    rank.print("Largest classes:", ", ".join(f"{label!a} {count}" for label, count in counts))
     network = zoo.from_pretrained(args.model, labels=classes, head="classifier")
     if network.config["model_type"] != "bert":
         fail(f"{args.model} is a {network.config['model_type']}, and --model must be a BERT")

@@ -42,16 +42,14 @@ def read_examples(content: str, file: str, text_column: str, label_column: str) 
     width = max(index for index, name in enumerate(header, 1) if name)
     examples = []
     for line, cells in rows:
-        if any(cells[len(header) :]) or (
-            any(cells[width:]) and header.index(wanted[0]) == width - 1
-        ):
+        if any(cells[width:]):
             raise DataError(
                 f"{file}, line {line}: there are more fields than the header names."
                 f" A text that has {delimiter!r} in it needs double quotes around it"
             )
         cells += [""] * (len(header) - len(cells))
         text, label = (cells[header.index(name)] for name in wanted)
-        if not any(cells) or (len(text) < 1000 and (_folded(text), _folded(label)) == wanted):
+        if not any(cells) or (_folded(label) == wanted[1] and _folded(text) == wanted[0]):
             continue
         if not (text and label):
             raise DataError(

@@ -1,6 +1,7 @@
 """Train a GPT on a text file and sample from it, alone or across the ranks of mpiexec."""
 
 import argparse
+import math
 import sys
 import time
 from pathlib import Path
@@ -11,6 +12,7 @@ import shared_code  # noqa: F401
 from cli import Parser, brief_errors, fail
 from finetune_flags import from_zero
 from finetune_results import History, write_metrics
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from ranks import Rank
 from text_common import (
@@ -81,15 +83,15 @@ def pieces(text: str, size: int = 1 << 16) -> list[str]:
 
 
 def windows(text: str, tokenizer: Any, length: int, part: str, least: int) -> Windows:
+    """One starts at every token, so that each token is seen at every position."""
     ids = (tokenizer.encode(each, add_special_tokens=False).ids for each in pieces(text))
     tokens = np.concatenate([np.zeros(0, np.int32), *(np.array(each, np.int32) for each in ids)])
-    if (count := (len(tokens) - 1) // length) < least:
+    if len(tokens) < length + least:
         fail(
-            f"the {part} text has {len(tokens)} tokens, and needs {least * length + 1}."
+            f"the {part} text has {len(tokens)} tokens, and needs {length + least}."
             " Give a longer text, or change --length, --batch-size or --val-share"
         )
-    used = count * length
-    return tokens[:used].reshape(count, length), tokens[1 : used + 1].reshape(count, length)
+    return sliding_window_view(tokens[:-1], length), sliding_window_view(tokens[1:], length)
 
 
 def model_and_tokenizer(args: argparse.Namespace, text: str) -> tuple[Any, Any]:
@@ -128,12 +130,13 @@ def train(args: argparse.Namespace) -> None:
         fail("--prompt needs at least one token")
     training = windows(text[:cut], tokenizer, args.length, "training", args.batch_size * rank.count)
     inputs, targets = windows(text[cut:], tokenizer, args.length, "validation", 1)
-    spread = slice(None, None, -(-len(inputs) // args.eval_windows))
+    spread = slice(None, None, max(args.length, math.ceil(len(inputs) / args.eval_windows)))
     loader = datasets.DataLoader(
         training, args.batch_size, rank.device, train=True, seed=args.seed, drop_last=True
     )
     held_out = datasets.DataLoader((inputs[spread], targets[spread]), args.batch_size, rank.device)
-    rank.announce(f"{training[0].size} training and {inputs.size} validation tokens")
+    sizes = [len(each) + args.length for each in (training[0], inputs)]
+    rank.announce(f"{sizes[0]} training and {sizes[1]} validation tokens")
     rank.print(f"Parameters: {sum(each.size() for each in network.get_params().values())}")
 
     @rank.graphed
@@ -188,7 +191,8 @@ def train(args: argparse.Namespace) -> None:
             prompt, args.sample_tokens, temperature=args.temperature, top_k=args.top_k,
             seed=args.seed,
         )  # fmt: skip
-        print(tokenizer.decode(prompt + sample))
+        text, encoding = tokenizer.decode(prompt + sample), sys.stdout.encoding
+        print(text.encode(encoding, "replace").decode(encoding))  # The terminal may lack letters.
 
 
 if __name__ == "__main__":

@@ -136,7 +136,7 @@ class Pretrained(layer.Layer):
         for name, place in Places(self).first.items():
             path, _, last = name.rpartition(".")
             theirs = paths.get(name) or f"{paths[path]}.{last}"
-            (head if name.startswith("head.") else trunk)[theirs] = place
+            (head if name.startswith("head.") else trunk)[theirs] = place._replace(optional=False)
         return trunk, head
 
     def ties(self) -> dict[str, str]:

@@ -114,6 +114,18 @@ def test_a_config_that_would_give_other_numbers_is_refused(kind, config, message
         zoo.from_pretrained(tmp_path)
 
 
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_a_file_that_lacks_any_one_tensor_is_refused(kind, tmp_path):
+    saved(tmp_path, kind, "classifier", 2)
+    files, path = require_module("safetensors.numpy"), tmp_path / "model.safetensors"
+    whole = files.load_file(path)
+    for lost in whole:
+        if not lost.endswith("num_batches_tracked") and ".stages." not in lost:
+            files.save_file({name: whole[name] for name in whole if name != lost}, path)
+            with pytest.raises(DataError, match="1 missing"):
+                zoo.from_pretrained(tmp_path)
+
+
 def test_bad_files_are_named(tmp_path):
     for extra, message in [
         ({"lm_head.weight": np.ones((11, 8), "f")}, "differ, but tie_word_embeddings is true"),
