@@ -23,6 +23,11 @@ class NotPortableError(Exception):
     """The value has a part that no file can stand for, such as a function."""
 
 
+def stands_alone(value: object) -> bool:
+    """Whether it declares all of its state. A layer's parameters are saved only with the model."""
+    return state.is_owner(value) and not isinstance(value, Layer)
+
+
 class Translator:
     """The model's tensors and their ids go by path, so that they come back as the live ones."""
 
@@ -40,7 +45,7 @@ class Translator:
         inner = partial(self.portable, of_owner=of_owner, depth=depth + 1)
         if depth > _DEEPEST:
             raise NotPortableError("is nested too deeply")
-        if of_owner and state.is_owner(value):
+        if of_owner and stands_alone(value):
             return of_owner(value)
         if isinstance(value, Tensor):
             return Boxed("state", self.paths[id(value)]) if id(value) in self.paths else value

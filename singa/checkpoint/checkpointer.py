@@ -7,13 +7,16 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from singa import state
+from singa.checkpoint.attributes import stands_alone
 from singa.checkpoint.ranks import Ranks, Stages
+from singa.checkpoint.tree import Snapshot
 from singa.errors import ArgumentError
 from singa.layer.arguments import at_least
+from singa.layer.base import Layer
 from singa.ops import checks
 
 _SIGNALS = signal.SIGTERM, signal.SIGUSR1
@@ -58,6 +61,7 @@ class Checkpointer:
         self._votes: Callable[[], list[Any]] = list
         self._signals: set[int] = set()
         self._handlers: dict[int, Any] = {}
+        self._process = os.getpid()
         if self._path is not None:
             self._resume(self._path)
             if threading.current_thread() is threading.main_thread():  # No other may handle them.
@@ -65,23 +69,30 @@ class Checkpointer:
         self._saves, self._steps_since, self._saved_at = 0, 0, time.monotonic()
 
     def _resume(self, path: Path) -> None:
+        owners = {name: each for name, each in self._extra.items() if stands_alone(each)}
+        values = {k: v for k, v in self._extra.items() if k not in owners and not _is_function(v)}
+
         def look() -> bool:
-            if self._ranks.rank == 0:  # Better to fail now than at the first save.
+            Snapshot().take({"extra": values})  # Better to fail now than at the first save.
+            if self._ranks.rank == 0:
                 path.parent.mkdir(parents=True, exist_ok=True)
             return path.exists()
 
         if any(self._ranks.together("Checkpointer", look)):
-            owners = {name: each for name, each in self._extra.items() if state.is_owner(each)}
             self.resumed = self._ranks.load(path, self._model, owners)
 
     def _note(self, number: int, _: object) -> None:
-        self._signals.add(number)
+        if os.getpid() == self._process:
+            self._signals.add(number)
+        else:  # A forked worker takes no steps, so nothing could ever terminate it.
+            self._give_back_signals()
+            signal.raise_signal(number)
 
     def step(self) -> None:
         """Saves if one is due. After SIGTERM it then raises `Stopped`, on all ranks."""
         if self._path is None:
             return
-        if self._ranks.collectives and self._ranks.collectives.job.uneven:
+        if any(each.communicator.job.uneven for each in self._ranks.distributed):
             raise ArgumentError("Checkpointer: ranks cannot save within join(); step after it")
         self._steps_since += 1
         # The votes are those of the step before, so that no rank waits for another here.
@@ -121,15 +132,14 @@ class Checkpointer:
         if self._path is None:
             return
         self.wait()
-        extra = {
-            name: each() if callable(each) and not state.is_owner(each) else each
-            for name, each in self._extra.items()
-        }
+        extra = {name: each() if _is_function(each) else each for name, each in self._extra.items()}
         stages = self._ranks.saving(self._path, self._model, extra, self._keep, streams=wait)
         self._saves, self._steps_since, self._saved_at = self._saves + 1, 0, time.monotonic()
         (self._ranks.finish if wait else self._start)(stages, next(stages))
 
     def _start(self, stages: Stages, work: Callable[[], Any] | None) -> None:
+        if not self._ranks.collectives and work:  # No stage has to wait for the next `step`.
+            work = partial(self._ranks.finish, stages, work)
         self._running = None if work is None else (stages, self._pool.submit(work))
 
     def wait(self) -> None:
@@ -151,6 +161,9 @@ class Checkpointer:
 
     def _release(self) -> None:
         self._pool.shutdown()
+        self._give_back_signals()
+
+    def _give_back_signals(self) -> None:
         while self._handlers:
             number, handler = self._handlers.popitem()
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
@@ -161,3 +174,7 @@ class Checkpointer:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         """After an error the other ranks may be anywhere, so nothing waits for them."""
         self.close() if kind is None else self._release()
+
+
+def _is_function(value: object) -> bool:
+    return callable(value) and not (stands_alone(value) or isinstance(value, Layer))

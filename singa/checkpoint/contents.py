@@ -9,7 +9,7 @@ import numpy as np
 
 from singa import state
 from singa.checkpoint import version1
-from singa.checkpoint.attributes import Translator
+from singa.checkpoint.attributes import Translator, stands_alone
 from singa.checkpoint.owners import Change, Loading, Saving, marked
 from singa.checkpoint.tree import KEEP, Boxed, random_state_from
 from singa.device import Device, create_cpu_device
@@ -61,7 +61,7 @@ class Source(_Job):
         if not self._states:
             raise ArgumentError("checkpoint.save: the model holds no parameters; compile it first")
         saving, kinds = Saving(self._translator), declared_tensors(self._found.layers)
-        owners = {name: each for name, each in extra.items() if state.is_owner(each)}
+        owners = {name: each for name, each in extra.items() if stands_alone(each)}
         python_version, python_words, python_spare = random.getstate()
         captured = {
             "model": {path: marked(t, kinds.get(t)) for path, t in self._states.items()},

@@ -41,8 +41,8 @@ class Ranks:
             raise ArgumentError(
                 "checkpoint: the DistOpts belong to different jobs; save each by itself"
             )
-        self.collectives: Collectives | None = next(iter(joined), None)
         self.rank, self.size = (joined[0].group.rank, joined[0].group.size) if joined else (0, 1)
+        self.collectives: Collectives | None = joined[0] if self.size > 1 else None
 
     def together(self, topic: str, work: Callable[[], T]) -> list[T]:
         """Every rank's result."""

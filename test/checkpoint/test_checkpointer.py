@@ -1,5 +1,6 @@
 """The helper that resumes, saves in the background, and saves on signals."""
 
+import multiprocessing
 import os
 import signal
 import threading
@@ -10,7 +11,7 @@ import pytest
 from support.ranks import Ranks, worlds
 from support.resumable import contents, fresh, train
 
-from singa import checkpoint, datasets, layer, opt
+from singa import checkpoint, datasets, layer, opt, state
 from singa.checkpoint import file
 from singa.errors import ArgumentError, DataError
 
@@ -46,6 +47,60 @@ def test_training_goes_on_while_the_disk_is_busy(tmp_path, monkeypatch):
             saver.step()
         checkpoint.load(tmp_path / "c", dense, None)
     assert dense.W.l1() == 1
+
+
+@pytest.mark.parametrize("make", [opt.SGD, opt.DistOpt])
+def test_one_ranks_save_in_the_background_needs_no_further_call(tmp_path, make):
+    dense = layer.Linear(2, 2)
+    saver = checkpoint.Checkpointer(tmp_path / "c", dense, make(), steps=1, epoch=4)
+    with pytest.raises(KeyboardInterrupt), saver:
+        saver.step()
+        raise KeyboardInterrupt
+    assert checkpoint.load(tmp_path / "c", dense, None) == {"epoch": 4}
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_worker_can_be_terminated(tmp_path):
+    forking = multiprocessing.get_context("fork")
+    started = forking.Event()
+
+    def work():
+        started.set()
+        for _ in range(300):
+            time.sleep(0.1)
+
+    with checkpoint.Checkpointer(tmp_path / "c", layer.Linear(2, 2), None):
+        worker = forking.Process(target=work)
+        worker.start()
+        started.wait(60)
+        worker.terminate()
+        worker.join()
+    assert worker.exitcode == -signal.SIGTERM
+
+
+class Counting(layer.Linear):
+    calls = 0
+
+    def declare_state(self):
+        return {"calls": state.Shared()}
+
+
+def test_an_extra_that_cannot_be_saved_is_refused_at_the_start(tmp_path):
+    for value in tmp_path, layer.Linear(2, 2), Counting(2, 2):
+        with pytest.raises(ArgumentError, match=rf"'other'\] is a {type(value).__name__}"):
+            checkpoint.Checkpointer(tmp_path / "c", layer.Linear(2, 2), None, other=value)
+
+
+def test_a_layer_beside_the_model_is_not_saved_without_its_parameters(tmp_path):
+    class Average:
+        network = Counting(2, 2)
+
+        def declare_state(self):
+            return {"network": state.Shared()}
+
+    for value in Average.network, Average():
+        with pytest.raises(ArgumentError, match="Counting, which cannot be saved"):
+            checkpoint.save(tmp_path / "c", layer.Linear(2, 2), None, other=value)
 
 
 def test_a_failed_save_in_the_background_is_raised(tmp_path):
