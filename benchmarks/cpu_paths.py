@@ -147,7 +147,8 @@ def main() -> None:
             race(name, *lstm_steps(*sizes), args.rounds, tolerance=1e-4, compared=3)
     else:
         makers = {name: partial(classifier_step, *each) for name, each in NETWORKS.items()}
-        for name, make in (*makers.items(), ("The GPT of step.py", gpt_step)):
+        makers["The GPT of step.py"] = partial(gpt_step)
+        for name, make in makers.items():
             half, full = make(tensor.float16), make(tensor.float32)
             # Later losses drift apart, since float16 weights lose small updates.
             race(name, half, full, args.rounds, tolerance=0.01, compared=1)

@@ -115,6 +115,8 @@ class Float16(ArrayBackend):
     batch_norm_grad = _widened(ArrayBackend.batch_norm_grad, 1, 4, 4, out=6)
     layer_norm = _widened(ArrayBackend.layer_norm, 0, None, None)
     layer_norm_grad = _widened(ArrayBackend.layer_norm_grad, 1, 4, 4, out=5)
+    group_norm = _widened(ArrayBackend.group_norm, 0, None, None)
+    group_norm_grad = _widened(ArrayBackend.group_norm_grad, 1, 5, 5, out=6)
 
     attention = _widened(ArrayBackend.attention, 0, None)
     attention_grad = _widened(ArrayBackend.attention_grad, 1, 1, 1, None)

@@ -20,7 +20,8 @@ from cupy._compiler import RawModule as RawModule
 _FUNCTIONS = """abs add arccos arccosh arcsin arcsinh arctan arctanh ceil cos cosh divide equal exp
     expm1 floor greater greater_equal isfinite isnan less less_equal log logaddexp logical_and
     logical_or logical_xor maximum minimum multiply power rint sign sin sinh sqrt square subtract
-    tan tanh trunc arange clip concatenate einsum empty eye full ones where zeros"""
+    tan tanh trunc arange clip concatenate einsum empty eye full ones where zeros
+    cumsum fmod log1p zeros_like"""
 _METHODS = "all any argmin astype copy max mean min sum take var __neg__ __invert__ __abs__"
 _VIEWS = "reshape swapaxes transpose view"
 _COMPARISONS = "eq ne lt le gt ge"
