@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from support.exchange import assert_identical, loss_with, normal, selected, values
-from support.ranks import worlds
+from support.ranks import TRANSPORTS, worlds
 
 from singa import autograd, dist, tensor
 from singa.dist.control.group import Deadline
@@ -17,6 +17,7 @@ TYPES = "float32", "float16", "int32"
 # Around what rides with a signature, and beyond a chunk of shared memory and of the pipeline.
 SIZES = 0, 1, 1001, 9001, 700_001
 REDUCTIONS = {"sum": np.sum, "mean": np.mean, "max": np.max, "min": np.min}
+everywhere = worlds(transports=TRANSPORTS)
 
 
 def term(index, shape, dtype="float32"):
@@ -37,16 +38,16 @@ def window(whole, start, size):
     return tensor.from_raw_tensor(whole.data.window(start, (size,)))
 
 
-@worlds()
+@everywhere
 def test_places(ranks):
     def places(rank):
         return dist.rank(), dist.local_rank(), dist.world_size(), dist.contributors()
 
-    hosts, size = 2 if ranks.transport == "hosts" else 1, ranks.size
+    hosts, size = 2 if ranks.transport in ("hosts", "gloo") else 1, ranks.size
     assert ranks(places) == [(i, i // hosts, size, size) for i in range(size)]
 
 
-@worlds()
+@everywhere
 def test_no_rank_leaves_a_barrier_before_the_last_has_come(ranks):
     def meet(rank):
         time.sleep(0.05 * (rank.index == rank.size - 1))
@@ -58,7 +59,7 @@ def test_no_rank_leaves_a_barrier_before_the_last_has_come(ranks):
     assert max(came) <= min(left)
 
 
-@worlds()
+@everywhere
 @pytest.mark.parametrize("dtype", TYPES)
 def test_all_reduce(ranks, dtype):
     def reduce(rank):
@@ -73,7 +74,7 @@ def test_all_reduce(ranks, dtype):
     ranks(reduce)
 
 
-@worlds(3, 4, transports=["mpi", "hosts"])
+@worlds(3, transports=["mpi", "hosts", "gloo"])
 def test_a_network_carries_long_vectors_in_pieces(ranks):
     def in_pieces(rank):
         with pytest.MonkeyPatch.context() as patch:
@@ -92,7 +93,7 @@ def test_a_network_carries_long_vectors_in_pieces(ranks):
     ranks(in_pieces)
 
 
-@worlds(3)
+@worlds(3, transports=TRANSPORTS)
 def test_a_nan_survives_every_reduction_and_a_mean_does_not_overflow(ranks):
     def reduce(rank):
         for op in REDUCTIONS:
@@ -107,7 +108,7 @@ def test_a_nan_survives_every_reduction_and_a_mean_does_not_overflow(ranks):
     ranks(reduce)
 
 
-@worlds()
+@everywhere
 @pytest.mark.parametrize("dtype", TYPES)
 def test_broadcast_and_all_gather(ranks, dtype):
     def copy(rank):
@@ -121,7 +122,7 @@ def test_broadcast_and_all_gather(ranks, dtype):
     ranks(copy)
 
 
-@worlds()
+@everywhere
 @pytest.mark.parametrize("dtype", TYPES)
 def test_reduce_scatter(ranks, dtype):
     def scatter(rank):
@@ -135,7 +136,7 @@ def test_reduce_scatter(ranks, dtype):
     ranks(scatter)
 
 
-@worlds()
+@everywhere
 @pytest.mark.parametrize("shift", [0, 1], ids=["own part", "another's part"])
 def test_a_part_of_the_whole_serves_as_out_and_as_source(ranks, shift):
     def in_place(rank):
@@ -148,7 +149,7 @@ def test_a_part_of_the_whole_serves_as_out_and_as_source(ranks, shift):
     ranks(in_place)
 
 
-@worlds()
+@everywhere
 def test_elements_pair_up_whatever_each_ranks_layout(ranks):
     def mixed(rank):
         def new():
@@ -167,7 +168,7 @@ def test_elements_pair_up_whatever_each_ranks_layout(ranks):
     ranks(mixed)
 
 
-@worlds()
+@everywhere
 def test_later_use_is_ordered_after_a_collective(ranks):
     def hurry(rank):
         size = 12_000 * rank.size
@@ -226,7 +227,7 @@ def test_backward_can_use_a_tensor_that_was_only_sent(ranks):
     ranks(forward)
 
 
-@worlds()
+@everywhere
 def test_half_rounds_to_float16_and_clips(ranks):
     def exchange(rank):
         (t,) = map(rank.tensor, normal([(10_001,)], rank.index))
@@ -240,7 +241,7 @@ def test_half_rounds_to_float16_and_clips(ranks):
     assert not (sums[0].view(np.int32) & 0x1FFF).any()
 
 
-@worlds()
+@everywhere
 @pytest.mark.parametrize("choice", [{"top": 32}, {"top": 999}, {"threshold": 1.5}], ids=str)
 def test_sparse_keeps_the_rest(ranks, choice):
     def steps(rank):
@@ -259,7 +260,7 @@ def test_sparse_keeps_the_rest(ranks, choice):
     assert_identical(ranks(steps))
 
 
-@worlds()
+@everywhere
 def test_objects(ranks):
     def value(index):
         arrays = [np.arange(6, dtype=">i2").reshape(2, 3).T * index, np.array(1j), np.ones(0, bool)]

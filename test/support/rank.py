@@ -1,6 +1,7 @@
 """A rank that runs the functions which a test sends to it. See `support.ranks`."""
 
 import multiprocessing
+import os
 import socket
 import sys
 from multiprocessing.connection import Client
@@ -38,6 +39,8 @@ def serve(address, transport, **place):
         from mpi4py import MPI
 
         socket.gethostname = lambda: f"host{MPI.COMM_WORLD.rank % 2}"
+    if transport == "gloo":
+        socket.gethostname = lambda: f"host{int(os.environ['RANK']) % 2}"
     rank = Rank(transport == "nccl", **place)
     with Client(address) as test:
         test.send(rank.index)

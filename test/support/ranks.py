@@ -15,6 +15,8 @@ from support import jobs
 from support.devices import require_gpu
 
 _SIZES = {"shm": (1, 2, 3), "mpi": (2, 3), "hosts": (3, 4), "nccl": (1, 2, 3)}
+TRANSPORTS = *_SIZES, "gloo"
+"""The last is slow to start, and shares all but four library calls with "hosts"."""
 
 
 def worlds(*sizes, transports=tuple(_SIZES)):
@@ -22,8 +24,8 @@ def worlds(*sizes, transports=tuple(_SIZES)):
     cases = [
         pytest.param((name, size), id=f"{name}-{size}", marks=[pytest.mark.gpu] * (name == "nccl"))
         for name in transports
-        for size in sizes or _SIZES[name]
-        if name != "hosts" or size > 2
+        for size in sizes or _SIZES.get(name, [3])
+        if name not in ("hosts", "gloo") or size > 2
     ]
     return pytest.mark.parametrize("ranks", cases, indirect=True)
 
@@ -42,11 +44,19 @@ class Ranks:
             listener.bind(address := f"{folder}/test")
             listener.listen(size)
             command = [sys.executable, "-m", "support.rank", address, transport]
-            launched = transport in ("mpi", "hosts")
+            if transport == "gloo":
+                options = "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={size}"
+                torchrun = jobs.torchrun(*options)
+                command = [*jobs.offline(), *torchrun, jobs.TESTS / "support/rank.py", *command[3:]]
+            elif transport in ("mpi", "hosts"):
+                command = [*jobs.mpiexec(size), *command]
+            else:
+                command.append(size)
             self._process = jobs.start(
-                [*jobs.mpiexec(size), *command] if launched else [*command, size],
+                command,
                 SINGA_TRANSPORT="mpi" if transport == "mpi" else "auto",
                 SINGA_SHARE_GPU="1",
+                GLOO_SOCKET_IFNAME="lo",
             )
             self._lines = [None] * size
             for _ in range(size):
