@@ -91,3 +91,33 @@ def dependencies():
 
 def test_no_modules_import_each_other():
     graphlib.TopologicalSorter(dependencies()).prepare()
+
+
+DIST_TIERS = [
+    ["control"],
+    ["launch"],
+    ["transport"],
+    ["job", "uneven", "collectives", "objects", "host", "advice"],
+    ["step"],
+    ["api"],
+    ["strategies"],
+    ["communicator"],
+]
+
+
+def test_imports_point_down_inside_dist():
+    tiers = {part: tier for tier, parts in enumerate(DIST_TIERS) for part in parts}
+    inside = {
+        module: [tiers[each.split(".")[2]] for each in used if each.startswith("singa.dist.")]
+        for module, used in dependencies().items()
+        if module.startswith("singa.dist.")
+    }
+    assert inside
+    for module, used in inside.items():
+        assert max(used, default=0) <= tiers[module.split(".")[2]], module
+
+
+def test_no_back_end_imports_device_even_for_types():
+    assert not [
+        path for path in PACKAGE.glob("backend/**/*.py") if "singa.device" in path.read_text()
+    ]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import singa
 
-INTERNAL = {"backend", "compat", "doctor", "ops", "proto"}
+INTERNAL = {"backend", "compat", "doctor", "ops", "profiling", "proto"}
 
 
 def public_modules():
