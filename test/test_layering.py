@@ -3,6 +3,7 @@
 import ast
 import graphlib
 import re
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -79,6 +80,7 @@ def modules():
     return found
 
 
+@cache
 def dependencies():
     """The modules that each one imports, at its top or in a function."""
     paths, found = modules(), {}
