@@ -50,6 +50,7 @@ class Gpt(model.Model):
 
 
 # A length that equals the width, the batch or the table's length must not confuse it.
+@pytest.mark.real_gpu  # Its five runs take too long on the simulator.
 @pytest.mark.parametrize("example", [(1, 8), (12, 12)])
 def test_a_gpt_takes_any_batch_and_length(example, dev):
     gpt = Gpt()
