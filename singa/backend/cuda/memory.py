@@ -177,22 +177,18 @@ class CupyBackend(ArrayBackend):
             self._wait_out_exchanges()
             self._uncaptured.download(array.reshape(-1).view(np.uint8), source)
             self._forget_finished()
-        self._raise_complaint()
+        self.report_errors()
         return array
 
     def synchronize(self) -> None:
         self._wait_out_exchanges()
         self._uncaptured.synchronize()
         self._forget_finished()
-        self._raise_complaint()
+        self.report_errors()
 
     def launch(self, graph: Any) -> None:
         """Queue a graph that CuPy has captured."""
         self.context.in_turn(graph.launch, self.stream)
-
-    def report_errors(self) -> None:
-        """Raise what the GPU has found wrong so far, without waiting for more."""
-        self._raise_complaint()
 
     def _wait_out_exchanges(self) -> None:
         if step := recording():
@@ -205,8 +201,8 @@ class CupyBackend(ArrayBackend):
             self.wait_for(event.query)
         event.synchronize()
 
-    def _raise_complaint(self) -> None:
-        """A check on the host would cost a wait, so a bad label or index is reported late."""
+    def report_errors(self) -> None:
+        """Raise for a bad label or index that the GPU has found so far."""
         if self._complaint[0]:
             self._wait_out_exchanges()
             self._uncaptured.synchronize()  # Other rows may be about to complain too.

@@ -18,7 +18,7 @@ def matmul(gpu: CupyBackend, a: Raw, b: Raw, out: Raw | None = None) -> Raw:
     if not len(a.dims) == len(b.dims) == 2:
         return _batched(gpu, a, b, gpu.mixed)
     out = result_for(gpu, (a.dims[0], b.dims[1]), kFloat32, out)
-    if gpu.mixed:
+    if gpu.precision == "bf16" and gpu.mixed:  # The first test saves a call.
         a, b = a.as_bf16(), b.as_bf16()
     gpu.cublas.matmul(a, b, out)
     return out
