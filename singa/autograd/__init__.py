@@ -6,426 +6,221 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from singa._core import mode as _mode
-from singa._core.tensor import Tensor as CTensor
 from singa.autograd import twins as _twins  # noqa: F401  It registers them.
-from singa.autograd.activation import (
-    Elu,
-    Gelu,
-    HardSigmoid,
-    LeakyRelu,
-    PRelu,
-    ReLU,
-    SeLU,
-    Sigmoid,
-    SiLU,
-    SoftMax,
-    SoftPlus,
-    SoftSign,
-    elu,
-    gelu,
-    hardsigmoid,
-    leakyrelu,
-    prelu,
-    relu,
-    selu,
-    sigmoid,
-    silu,
-    softmax,
-    softplus,
-    softsign,
-)
-from singa.autograd.arithmetic import (
-    Add,
-    Div,
-    Max,
-    Mean,
-    Min,
-    Mul,
-    Pow,
-    Sub,
-    Sum,
-    add,
-    add_all,
-    div,
-    max,
-    mean,
-    min,
-    mul,
-    pow,
-    sub,
-    sum,
-)
-from singa.autograd.conversion import (
-    Cast,
-    ConstantOfShape,
-    Identity,
-    NonZero,
-    OneHot,
-    Shape,
-    cast,
-    constant_of_shape,
-    identity,
-    nonzero,
-    onehot,
-    shape,
-)
-from singa.autograd.engine import backward, gradients
-from singa.autograd.handles import (
-    _BatchNorm2d,
-    _Conv2d,
-    _Pooling2d,
-    batchnorm_2d,
-    conv2d,
-    pooling_2d,
-)
-from singa.autograd.linalg import AddBias, CosSim, Gemm, Matmul, add_bias, cossim, gemm, matmul
-from singa.autograd.logic import (
-    And,
-    Equal,
-    Greater,
-    Less,
-    Not,
-    Or,
-    Xor,
-    _and,
-    _not,
-    _or,
-    _xor,
-    equal,
-    greater,
-    less,
-)
-from singa.autograd.loss import (
-    BinaryCrossEntropy,
-    CrossEntropy,
-    MeanSquareError,
-    RankingLoss,
-    SoftMaxCrossEntropy,
-    binary_cross_entropy,
-    cross_entropy,
-    mse_loss,
-    ranking_loss,
-    softmax_cross_entropy,
-)
-from singa.autograd.normalization import (
-    GroupNorm,
-    LayerNorm,
-    RMSNorm,
-    group_norm,
-    layer_norm,
-    rms_norm,
-)
-from singa.autograd.operator import Dummy, Operator
-from singa.autograd.pointwise import (
-    Abs,
-    Acos,
-    Acosh,
-    Asin,
-    Asinh,
-    Atan,
-    Atanh,
-    Ceil,
-    Clip,
-    Cos,
-    Cosh,
-    Erf,
-    Exp,
-    Floor,
-    Log,
-    Negative,
-    Reciprocal,
-    Round,
-    Rounde,
-    Sign,
-    Sin,
-    Sinh,
-    Sqrt,
-    Tan,
-    Tanh,
-    abs,
-    acos,
-    acosh,
-    asin,
-    asinh,
-    atan,
-    atanh,
-    ceil,
-    clip,
-    cos,
-    cosh,
-    erf,
-    exp,
-    floor,
-    log,
-    negative,
-    reciprocal,
-    round,
-    rounde,
-    sign,
-    sin,
-    sinh,
-    sqrt,
-    tan,
-    tanh,
-)
-from singa.autograd.recording import no_grad, record
-from singa.autograd.recurrent import _RNN
-from singa.autograd.reduction import ReduceMean, ReduceSum, reduce_mean, reduce_sum
-from singa.autograd.regularization import Dropout, dropout
-from singa.autograd.repetition import Expand, Tile, UpSample, expand, tile, upsample
-from singa.autograd.selection import (
-    Embedding,
-    Gather,
-    ScatterElements,
-    Where,
-    embedding,
-    gather,
-    scatter_elements,
-    where,
-)
-from singa.autograd.shaping import (
-    DepthToSpace,
-    Flatten,
-    Reshape,
-    SpaceToDepth,
-    Squeeze,
-    Transpose,
-    Unsqueeze,
-    depth_to_space,
-    flatten,
-    reshape,
-    space_to_depth,
-    squeeze,
-    transpose,
-    unsqueeze,
-)
-from singa.autograd.slicing import Concat, Pad, Slice, Split, cat, pad, slice, split
-from singa.autograd.spatial import (
-    ConvTranspose,
-    GlobalAveragePool,
-    conv_transpose2d,
-    globalaveragepool,
-)
-from singa.autograd.transformer import Attention, Rotary, attention, rotary
-from singa.autograd.utilities import axis_helper, back_broadcast, ctensor2numpy, infer_dependency
+from singa.autograd.activation import Elu as Elu
+from singa.autograd.activation import Gelu as Gelu
+from singa.autograd.activation import HardSigmoid as HardSigmoid
+from singa.autograd.activation import LeakyRelu as LeakyRelu
+from singa.autograd.activation import PRelu as PRelu
+from singa.autograd.activation import ReLU as ReLU
+from singa.autograd.activation import SeLU as SeLU
+from singa.autograd.activation import Sigmoid as Sigmoid
+from singa.autograd.activation import SiLU as SiLU
+from singa.autograd.activation import SoftMax as SoftMax
+from singa.autograd.activation import SoftPlus as SoftPlus
+from singa.autograd.activation import SoftSign as SoftSign
+from singa.autograd.activation import elu as elu
+from singa.autograd.activation import gelu as gelu
+from singa.autograd.activation import hardsigmoid as hardsigmoid
+from singa.autograd.activation import leakyrelu as leakyrelu
+from singa.autograd.activation import prelu as prelu
+from singa.autograd.activation import relu as relu
+from singa.autograd.activation import selu as selu
+from singa.autograd.activation import sigmoid as sigmoid
+from singa.autograd.activation import silu as silu
+from singa.autograd.activation import softmax as softmax
+from singa.autograd.activation import softplus as softplus
+from singa.autograd.activation import softsign as softsign
+from singa.autograd.arithmetic import Add as Add
+from singa.autograd.arithmetic import Div as Div
+from singa.autograd.arithmetic import Max as Max
+from singa.autograd.arithmetic import Mean as Mean
+from singa.autograd.arithmetic import Min as Min
+from singa.autograd.arithmetic import Mul as Mul
+from singa.autograd.arithmetic import Pow as Pow
+from singa.autograd.arithmetic import Sub as Sub
+from singa.autograd.arithmetic import Sum as Sum
+from singa.autograd.arithmetic import add as add
+from singa.autograd.arithmetic import add_all as add_all
+from singa.autograd.arithmetic import div as div
+from singa.autograd.arithmetic import max as max
+from singa.autograd.arithmetic import mean as mean
+from singa.autograd.arithmetic import min as min
+from singa.autograd.arithmetic import mul as mul
+from singa.autograd.arithmetic import pow as pow
+from singa.autograd.arithmetic import sub as sub
+from singa.autograd.arithmetic import sum as sum
+from singa.autograd.conversion import Cast as Cast
+from singa.autograd.conversion import ConstantOfShape as ConstantOfShape
+from singa.autograd.conversion import Identity as Identity
+from singa.autograd.conversion import NonZero as NonZero
+from singa.autograd.conversion import OneHot as OneHot
+from singa.autograd.conversion import Shape as Shape
+from singa.autograd.conversion import cast as cast
+from singa.autograd.conversion import constant_of_shape as constant_of_shape
+from singa.autograd.conversion import identity as identity
+from singa.autograd.conversion import nonzero as nonzero
+from singa.autograd.conversion import onehot as onehot
+from singa.autograd.conversion import shape as shape
+from singa.autograd.engine import backward as backward
+from singa.autograd.engine import gradients as gradients
+from singa.autograd.handles import _BatchNorm2d as _BatchNorm2d
+from singa.autograd.handles import _Conv2d as _Conv2d
+from singa.autograd.handles import _Pooling2d as _Pooling2d
+from singa.autograd.handles import batchnorm_2d as batchnorm_2d
+from singa.autograd.handles import conv2d as conv2d
+from singa.autograd.handles import pooling_2d as pooling_2d
+from singa.autograd.linalg import AddBias as AddBias
+from singa.autograd.linalg import CosSim as CosSim
+from singa.autograd.linalg import Gemm as Gemm
+from singa.autograd.linalg import Matmul as Matmul
+from singa.autograd.linalg import add_bias as add_bias
+from singa.autograd.linalg import cossim as cossim
+from singa.autograd.linalg import gemm as gemm
+from singa.autograd.linalg import matmul as matmul
+from singa.autograd.logic import And as And
+from singa.autograd.logic import Equal as Equal
+from singa.autograd.logic import Greater as Greater
+from singa.autograd.logic import Less as Less
+from singa.autograd.logic import Not as Not
+from singa.autograd.logic import Or as Or
+from singa.autograd.logic import Xor as Xor
+from singa.autograd.logic import _and as _and
+from singa.autograd.logic import _not as _not
+from singa.autograd.logic import _or as _or
+from singa.autograd.logic import _xor as _xor
+from singa.autograd.logic import equal as equal
+from singa.autograd.logic import greater as greater
+from singa.autograd.logic import less as less
+from singa.autograd.loss import BinaryCrossEntropy as BinaryCrossEntropy
+from singa.autograd.loss import CrossEntropy as CrossEntropy
+from singa.autograd.loss import MeanSquareError as MeanSquareError
+from singa.autograd.loss import RankingLoss as RankingLoss
+from singa.autograd.loss import SoftMaxCrossEntropy as SoftMaxCrossEntropy
+from singa.autograd.loss import binary_cross_entropy as binary_cross_entropy
+from singa.autograd.loss import cross_entropy as cross_entropy
+from singa.autograd.loss import mse_loss as mse_loss
+from singa.autograd.loss import ranking_loss as ranking_loss
+from singa.autograd.loss import softmax_cross_entropy as softmax_cross_entropy
+from singa.autograd.normalization import GroupNorm as GroupNorm
+from singa.autograd.normalization import LayerNorm as LayerNorm
+from singa.autograd.normalization import RMSNorm as RMSNorm
+from singa.autograd.normalization import group_norm as group_norm
+from singa.autograd.normalization import layer_norm as layer_norm
+from singa.autograd.normalization import rms_norm as rms_norm
+from singa.autograd.operator import Dummy as Dummy
+from singa.autograd.operator import Operator as Operator
+from singa.autograd.pointwise import Abs as Abs
+from singa.autograd.pointwise import Acos as Acos
+from singa.autograd.pointwise import Acosh as Acosh
+from singa.autograd.pointwise import Asin as Asin
+from singa.autograd.pointwise import Asinh as Asinh
+from singa.autograd.pointwise import Atan as Atan
+from singa.autograd.pointwise import Atanh as Atanh
+from singa.autograd.pointwise import Ceil as Ceil
+from singa.autograd.pointwise import Clip as Clip
+from singa.autograd.pointwise import Cos as Cos
+from singa.autograd.pointwise import Cosh as Cosh
+from singa.autograd.pointwise import Erf as Erf
+from singa.autograd.pointwise import Exp as Exp
+from singa.autograd.pointwise import Floor as Floor
+from singa.autograd.pointwise import Log as Log
+from singa.autograd.pointwise import Negative as Negative
+from singa.autograd.pointwise import Reciprocal as Reciprocal
+from singa.autograd.pointwise import Round as Round
+from singa.autograd.pointwise import Rounde as Rounde
+from singa.autograd.pointwise import Sign as Sign
+from singa.autograd.pointwise import Sin as Sin
+from singa.autograd.pointwise import Sinh as Sinh
+from singa.autograd.pointwise import Sqrt as Sqrt
+from singa.autograd.pointwise import Tan as Tan
+from singa.autograd.pointwise import Tanh as Tanh
+from singa.autograd.pointwise import abs as abs
+from singa.autograd.pointwise import acos as acos
+from singa.autograd.pointwise import acosh as acosh
+from singa.autograd.pointwise import asin as asin
+from singa.autograd.pointwise import asinh as asinh
+from singa.autograd.pointwise import atan as atan
+from singa.autograd.pointwise import atanh as atanh
+from singa.autograd.pointwise import ceil as ceil
+from singa.autograd.pointwise import clip as clip
+from singa.autograd.pointwise import cos as cos
+from singa.autograd.pointwise import cosh as cosh
+from singa.autograd.pointwise import erf as erf
+from singa.autograd.pointwise import exp as exp
+from singa.autograd.pointwise import floor as floor
+from singa.autograd.pointwise import log as log
+from singa.autograd.pointwise import negative as negative
+from singa.autograd.pointwise import reciprocal as reciprocal
+from singa.autograd.pointwise import round as round
+from singa.autograd.pointwise import rounde as rounde
+from singa.autograd.pointwise import sign as sign
+from singa.autograd.pointwise import sin as sin
+from singa.autograd.pointwise import sinh as sinh
+from singa.autograd.pointwise import sqrt as sqrt
+from singa.autograd.pointwise import tan as tan
+from singa.autograd.pointwise import tanh as tanh
+from singa.autograd.recording import no_grad as no_grad
+from singa.autograd.recording import record as record
+from singa.autograd.recurrent import _RNN as _RNN
+from singa.autograd.reduction import ReduceMean as ReduceMean
+from singa.autograd.reduction import ReduceSum as ReduceSum
+from singa.autograd.reduction import reduce_mean as reduce_mean
+from singa.autograd.reduction import reduce_sum as reduce_sum
+from singa.autograd.regularization import Dropout as Dropout
+from singa.autograd.regularization import dropout as dropout
+from singa.autograd.repetition import Expand as Expand
+from singa.autograd.repetition import Tile as Tile
+from singa.autograd.repetition import UpSample as UpSample
+from singa.autograd.repetition import expand as expand
+from singa.autograd.repetition import tile as tile
+from singa.autograd.repetition import upsample as upsample
+from singa.autograd.selection import Embedding as Embedding
+from singa.autograd.selection import Gather as Gather
+from singa.autograd.selection import ScatterElements as ScatterElements
+from singa.autograd.selection import Where as Where
+from singa.autograd.selection import embedding as embedding
+from singa.autograd.selection import gather as gather
+from singa.autograd.selection import scatter_elements as scatter_elements
+from singa.autograd.selection import where as where
+from singa.autograd.shaping import DepthToSpace as DepthToSpace
+from singa.autograd.shaping import Flatten as Flatten
+from singa.autograd.shaping import Reshape as Reshape
+from singa.autograd.shaping import SpaceToDepth as SpaceToDepth
+from singa.autograd.shaping import Squeeze as Squeeze
+from singa.autograd.shaping import Transpose as Transpose
+from singa.autograd.shaping import Unsqueeze as Unsqueeze
+from singa.autograd.shaping import depth_to_space as depth_to_space
+from singa.autograd.shaping import flatten as flatten
+from singa.autograd.shaping import reshape as reshape
+from singa.autograd.shaping import space_to_depth as space_to_depth
+from singa.autograd.shaping import squeeze as squeeze
+from singa.autograd.shaping import transpose as transpose
+from singa.autograd.shaping import unsqueeze as unsqueeze
+from singa.autograd.slicing import Concat as Concat
+from singa.autograd.slicing import Pad as Pad
+from singa.autograd.slicing import Slice as Slice
+from singa.autograd.slicing import Split as Split
+from singa.autograd.slicing import cat as cat
+from singa.autograd.slicing import pad as pad
+from singa.autograd.slicing import slice as slice
+from singa.autograd.slicing import split as split
+from singa.autograd.spatial import ConvTranspose as ConvTranspose
+from singa.autograd.spatial import GlobalAveragePool as GlobalAveragePool
+from singa.autograd.spatial import conv_transpose2d as conv_transpose2d
+from singa.autograd.spatial import globalaveragepool as globalaveragepool
+from singa.autograd.transformer import Attention as Attention
+from singa.autograd.transformer import Rotary as Rotary
+from singa.autograd.transformer import attention as attention
+from singa.autograd.transformer import rotary as rotary
+from singa.autograd.utilities import axis_helper as axis_helper
+from singa.autograd.utilities import back_broadcast as back_broadcast
+from singa.autograd.utilities import ctensor2numpy as ctensor2numpy
+from singa.autograd.utilities import infer_dependency as infer_dependency
+from singa.tensor import CTensor as CTensor
 
 Operation = Operator
 training: bool
-
-__all__ = [
-    "_RNN",
-    "Abs",
-    "Acos",
-    "Acosh",
-    "Add",
-    "AddBias",
-    "And",
-    "Asin",
-    "Asinh",
-    "Atan",
-    "Atanh",
-    "Attention",
-    "BinaryCrossEntropy",
-    "CTensor",
-    "Cast",
-    "Ceil",
-    "Clip",
-    "Concat",
-    "ConstantOfShape",
-    "ConvTranspose",
-    "Cos",
-    "CosSim",
-    "Cosh",
-    "CrossEntropy",
-    "DepthToSpace",
-    "Div",
-    "Dropout",
-    "Dummy",
-    "Elu",
-    "Embedding",
-    "Equal",
-    "Erf",
-    "Exp",
-    "Expand",
-    "Flatten",
-    "Floor",
-    "Gather",
-    "Gelu",
-    "Gemm",
-    "GlobalAveragePool",
-    "Greater",
-    "GroupNorm",
-    "HardSigmoid",
-    "Identity",
-    "LayerNorm",
-    "LeakyRelu",
-    "Less",
-    "Log",
-    "Matmul",
-    "Max",
-    "Mean",
-    "MeanSquareError",
-    "Min",
-    "Mul",
-    "Negative",
-    "NonZero",
-    "Not",
-    "OneHot",
-    "Operation",
-    "Operator",
-    "Or",
-    "PRelu",
-    "Pad",
-    "Pow",
-    "RMSNorm",
-    "RankingLoss",
-    "ReLU",
-    "Reciprocal",
-    "ReduceMean",
-    "ReduceSum",
-    "Reshape",
-    "Rotary",
-    "Round",
-    "Rounde",
-    "ScatterElements",
-    "SeLU",
-    "Shape",
-    "SiLU",
-    "Sigmoid",
-    "Sign",
-    "Sin",
-    "Sinh",
-    "Slice",
-    "SoftMax",
-    "SoftMaxCrossEntropy",
-    "SoftPlus",
-    "SoftSign",
-    "SpaceToDepth",
-    "Split",
-    "Sqrt",
-    "Squeeze",
-    "Sub",
-    "Sum",
-    "Tan",
-    "Tanh",
-    "Tile",
-    "Transpose",
-    "Unsqueeze",
-    "UpSample",
-    "Where",
-    "Xor",
-    "_BatchNorm2d",
-    "_Conv2d",
-    "_Pooling2d",
-    "_and",
-    "_not",
-    "_or",
-    "_xor",
-    "abs",
-    "acos",
-    "acosh",
-    "add",
-    "add_all",
-    "add_bias",
-    "asin",
-    "asinh",
-    "atan",
-    "atanh",
-    "attention",
-    "axis_helper",
-    "back_broadcast",
-    "backward",
-    "batchnorm_2d",
-    "binary_cross_entropy",
-    "cast",
-    "cat",
-    "ceil",
-    "clip",
-    "constant_of_shape",
-    "conv2d",
-    "conv_transpose2d",
-    "cos",
-    "cosh",
-    "cossim",
-    "cross_entropy",
-    "ctensor2numpy",
-    "depth_to_space",
-    "div",
-    "dropout",
-    "elu",
-    "embedding",
-    "equal",
-    "erf",
-    "exp",
-    "expand",
-    "flatten",
-    "floor",
-    "gather",
-    "gelu",
-    "gemm",
-    "globalaveragepool",
-    "gradients",
-    "greater",
-    "group_norm",
-    "hardsigmoid",
-    "identity",
-    "infer_dependency",
-    "layer_norm",
-    "leakyrelu",
-    "less",
-    "log",
-    "matmul",
-    "max",
-    "mean",
-    "min",
-    "mse_loss",
-    "mul",
-    "negative",
-    "no_grad",
-    "nonzero",
-    "onehot",
-    "pad",
-    "pooling_2d",
-    "pow",
-    "prelu",
-    "ranking_loss",
-    "reciprocal",
-    "record",
-    "reduce_mean",
-    "reduce_sum",
-    "relu",
-    "reshape",
-    "rms_norm",
-    "rotary",
-    "round",
-    "rounde",
-    "scatter_elements",
-    "selu",
-    "shape",
-    "sigmoid",
-    "sign",
-    "silu",
-    "sin",
-    "sinh",
-    "slice",
-    "softmax",
-    "softmax_cross_entropy",
-    "softplus",
-    "softsign",
-    "space_to_depth",
-    "split",
-    "sqrt",
-    "squeeze",
-    "sub",
-    "sum",
-    "tan",
-    "tanh",
-    "tile",
-    "transpose",
-    "unsqueeze",
-    "upsample",
-    "where",
-]  # fmt: skip
 
 _LAYERS = (
     "AvgPool1d", "AvgPool2d", "BatchNorm2d", "Conv2d", "LSTM", "Linear", "MaxPool1d", "MaxPool2d",
@@ -447,6 +242,8 @@ if TYPE_CHECKING:
     from singa.layer import RNN_Base as RNN_Base
     from singa.layer import SeparableConv2d as SeparableConv2d
 else:
+    # What is imported from singa above, so that a new operator is listed once.
+    __all__ = [k for k, v in globals().items() if callable(v) and v.__module__.startswith("singa.")]
     __all__ += _LAYERS
 
     def __getattr__(name: str) -> Any:
