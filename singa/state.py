@@ -16,11 +16,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
-from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import empty
 from singa._runtime.weak import WeakIdDict
 from singa.errors import ArgumentError
 from singa.tensor import Tensor, float32, from_raw_tensor
+from singa.tensor.creation import laid_out_like
 
 __all__ = ["Kind", "Owner", "PerParameter", "PerRank", "Shard", "Sharded", "Shared", "declared"]
 
@@ -101,12 +101,11 @@ class PerParameter(WeakIdDict[Tensor, Any]):
     def zeros(self, parameter: Tensor) -> Tensor:
         """The parameter's entry: float32, on its device and in its layout, and at first zeros."""
         entry: Tensor | None = self.by_id.get(id(parameter))
+        value = parameter.data
         if entry is None or entry.shape != parameter.shape:
-            entry = self[parameter] = from_raw_tensor(_empty_like(parameter.data)).set_value(0)
-        elif not entry.data.is_like(parameter.data, float32):
-            moved = _empty_like(parameter.data)
-            moved.CopyData(entry.data)
-            entry.data = moved
+            entry = self[parameter] = from_raw_tensor(laid_out_like(value, float32)).set_value(0)
+        elif not entry.data.is_like(value, float32):
+            entry.data = laid_out_like(value, float32, entry.data)
         return entry
 
 
@@ -145,7 +144,3 @@ class Shard:
         part = empty(raw.backend, (size,), float32)
         part.SetFloatValue(0) if values is None else part.CopyData(values)
         return cls(from_raw_tensor(part), start, raw.dims, raw.strides)
-
-
-def _empty_like(value: Raw) -> Raw:
-    return empty(value.backend, value.dims, float32, value.strides)

@@ -10,18 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from singa import layer
 from singa.backend.settings import Shape
 from singa.errors import ArgumentError, DataError
-from singa.layer import (
-    BatchNorm2d,
-    Conv2d,
-    ConvTranspose2d,
-    Embedding,
-    GroupNorm,
-    LayerNorm,
-    Linear,
-    RMSNorm,
-)
 from singa.layer.discovery import Held, holdings
 from singa.layer.states import misfit_warning
 from singa.model import safetensors_file
@@ -31,14 +22,14 @@ Path = str | os.PathLike[str]
 
 _RENAMED = {"W": "weight", "scale": "weight", "b": "bias"}
 _AS_IN_PYTORCH = (
-    BatchNorm2d,
-    Conv2d,
-    ConvTranspose2d,
-    Embedding,
-    GroupNorm,
-    LayerNorm,
-    Linear,
-    RMSNorm,
+    layer.BatchNorm2d,
+    layer.Conv2d,
+    layer.ConvTranspose2d,
+    layer.Embedding,
+    layer.GroupNorm,
+    layer.LayerNorm,
+    layer.Linear,
+    layer.RMSNorm,
 )
 # What PyTorch's DistributedDataParallel and torch.compile, and our Classifier, put before a name.
 _WRAPPER = re.compile(r"(module|_orig_mod|network)\.")
@@ -94,7 +85,7 @@ class Places:
         known = isinstance(owner, _AS_IN_PYTORCH)
         if known and attribute in _RENAMED and getattr(owner, attribute, None) is tensor:
             name = name.removesuffix(attribute) + _RENAMED[attribute]
-        transposed = isinstance(owner, Linear) and tensor is vars(owner).get("W")
+        transposed = isinstance(owner, layer.Linear) and tensor is vars(owner).get("W")
         return name, Place(tensor, transposed, tensor in self._optional, tensor in self._buffers)
 
     def find(self, name: object) -> Place | None:

@@ -10,20 +10,15 @@ from singa._core.tensor import Tensor as Raw
 from singa.backend.updates import Rule
 from singa.errors import ArgumentError
 from singa.opt.base import Norms, Pairs, check_float
-from singa.opt.fused import FusedOptimizer, Moments, _like, _state
+from singa.opt.fused import FusedOptimizer, Moments, _state
 from singa.opt.schedules import Scheduled, Setting
 from singa.tensor import Tensor, float32
+from singa.tensor.creation import laid_out_like
 
 
 class _Adaptive(FusedOptimizer):
     epsilon = Scheduled(least=0)
     weight_decay = Scheduled(least=0)
-
-    def __init__(
-        self, lr: Setting, epsilon: Setting, weight_decay: Setting, **options: Any
-    ) -> None:
-        super().__init__(lr, **options)
-        self.epsilon, self.weight_decay = epsilon, weight_decay
 
     def _rule(self, parameter: Tensor) -> Rule:
         return Rule(
@@ -59,7 +54,7 @@ class _Adaptive(FusedOptimizer):
         check_float(parameter)
         name, value, rule = self.name_of(parameter), parameter.data, self._rule(parameter)
         states = [_state(getattr(self, each), name, value, float32) for each in self.state_names]
-        gradient, weights = _like(value, given, float32).write(), value.write()
+        gradient, weights = laid_out_like(value, float32, given).write(), value.write()
         with np.errstate(all="ignore"):
             gradient *= scale
             if rule.weight_decay:
@@ -90,14 +85,8 @@ class RMSProp(_Adaptive):
         params: object = None,
         skip_nonfinite: bool = False,
     ) -> None:
-        super().__init__(
-            lr,
-            epsilon,
-            weight_decay,
-            clip_norm=clip_norm,
-            params=params,
-            skip_nonfinite=skip_nonfinite,
-        )
+        super().__init__(lr, clip_norm=clip_norm, params=params, skip_nonfinite=skip_nonfinite)
+        self.epsilon, self.weight_decay = epsilon, weight_decay
         self.rho = rho
         self.running_average: dict[str, Tensor] = {}
 
@@ -129,14 +118,8 @@ class AdaGrad(_Adaptive):
         params: object = None,
         skip_nonfinite: bool = False,
     ) -> None:
-        super().__init__(
-            lr,
-            epsilon,
-            weight_decay,
-            clip_norm=clip_norm,
-            params=params,
-            skip_nonfinite=skip_nonfinite,
-        )
+        super().__init__(lr, clip_norm=clip_norm, params=params, skip_nonfinite=skip_nonfinite)
+        self.epsilon, self.weight_decay = epsilon, weight_decay
         self.history: dict[str, Tensor] = {}
 
     def _moments(self, rule: Rule) -> Moments:
@@ -167,14 +150,8 @@ class Adam(_Adaptive):
         params: object = None,
         skip_nonfinite: bool = False,
     ) -> None:
-        super().__init__(
-            lr,
-            epsilon,
-            weight_decay,
-            clip_norm=clip_norm,
-            params=params,
-            skip_nonfinite=skip_nonfinite,
-        )
+        super().__init__(lr, clip_norm=clip_norm, params=params, skip_nonfinite=skip_nonfinite)
+        self.epsilon, self.weight_decay = epsilon, weight_decay
         self.beta_1, self.beta_2 = beta_1, beta_2
         self.m: dict[str, Tensor] = {}
         self.v: dict[str, Tensor] = {}

@@ -7,7 +7,6 @@ from typing import Any, cast
 
 from singa._core.storage import recording
 from singa._core.tensor import Tensor as Raw
-from singa._core.tensor import empty
 from singa.backend.array import ArrayBackend
 from singa.backend.updates import Rule, Update
 from singa.errors import ArgumentError
@@ -15,6 +14,7 @@ from singa.opt.attributes import is_built_in, known_names, setting_meant_by, unu
 from singa.opt.base import Norms, Optimizer, Pairs, check_float, check_pair
 from singa.state import Shard
 from singa.tensor import Tensor, float32, from_raw_tensor
+from singa.tensor.creation import laid_out_like
 
 Moments = tuple[dict[str, Tensor] | None, dict[str, Tensor] | None]
 
@@ -135,7 +135,8 @@ class FusedOptimizer(Optimizer):
                 zeros: Any = Shard.of(None, parameter, view.start, view.start + value.size)
                 states[name] = zeros
             moments.append(None if states is None else cast(Shard, states[name]).values.data)
-        gradient = gradient if gradient.is_like(value, float32) else _like(value, gradient, float32)
+        if not gradient.is_like(value, float32):
+            gradient = laid_out_like(value, float32, gradient)
         return value, gradient, moments[0], moments[1]
 
     def _updates(self, pairs: Pairs, rule: Rule) -> list[Update]:
@@ -156,7 +157,7 @@ class FusedOptimizer(Optimizer):
                 check_float(parameter)
                 dtype = dtype if seconds is None else float32
             if not gradient.is_like(value, dtype):
-                gradient = _like(value, gradient, dtype)
+                gradient = laid_out_like(value, dtype, gradient)
             first = second = None  # A state that fits, as all do in a steady step, costs no call.
             if firsts is not None and (
                 name not in firsts or not (first := firsts[name].data).is_like(value, dtype)
@@ -174,17 +175,9 @@ def _state(tensors: dict[str, Tensor], name: str, value: Raw, dtype: int) -> Raw
     """The parameter's entry, at first zeros, on its device and in its layout."""
     state = tensors.get(name)
     if state is None:
-        state = from_raw_tensor(empty(value.backend, value.dims, dtype, value.strides))
-        tensors[name] = state.set_value(0)
+        state = tensors[name] = from_raw_tensor(laid_out_like(value, dtype)).set_value(0)
     elif not state.data.is_like(value, dtype):
         if state.data.dims != value.dims:
             raise ArgumentError(f"update: {name} is {value.dims}, but its state is {state.shape}")
-        state.data = _like(value, state.data, dtype)
+        state.data = laid_out_like(value, dtype, state.data)
     return state.data
-
-
-def _like(value: Raw, other: Raw, dtype: int) -> Raw:
-    """A copy of `other` with this type, and the device and layout of `value`."""
-    converted = empty(value.backend, value.dims, dtype, value.strides)
-    converted.CopyData(other)
-    return converted

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from singa._core import lineage
-from singa._core.tensor import NUMPY_TYPES, checked_dtype
+from singa._core.tensor import NUMPY_TYPES, checked_dtype, empty
 from singa._core.tensor import Tensor as Raw
 from singa.device import Device, create_cpu_device
 from singa.ops import checks, indexing, sampling
@@ -103,6 +103,14 @@ def zeros_like(t: Tensor) -> Tensor:
 def ones_like(t: Tensor) -> Tensor:
     model = raw_of("ones_like", t)
     return Tensor(model.dims, model.device(), model.dtype).set_value(1)
+
+
+def laid_out_like(model: Raw, dtype: int, values: Raw | None = None) -> Raw:
+    """With the model's shape, device and layout. Without `values` to copy, it is left unfilled."""
+    result = empty(model.backend, model.dims, dtype, model.strides)
+    if values is not None:
+        result.CopyData(values)
+    return result
 
 
 def gaussian(mean: float, std: float, t: Tensor) -> Tensor:

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from singa._core.tensor import Tensor as Raw
-from singa._core.tensor import empty, kFloat32
 from singa._runtime.weak import WeakIdDict
 from singa.dist.step.scheduler import Differentiate
 from singa.errors import ArgumentError
-from singa.tensor import Tensor
+from singa.tensor import Tensor, float32
+from singa.tensor.creation import laid_out_like
 
 
 class Accumulation:
@@ -34,7 +34,7 @@ class Accumulation:
     def add(self, parameters: Sequence[Tensor], differentiate: Differentiate) -> None:
         """A backward pass that raises adds nothing."""
         total_weight = self.weight_with_next()
-        slots = {each: _float32_like(each.data) for each in parameters}
+        slots = {each: laid_out_like(each.data, float32) for each in parameters}
         for parameter, gradient in list(differentiate(slots)):
             _weigh(gradient, self.weight)
             if parameter in self._sums:
@@ -84,7 +84,3 @@ def _weigh(gradient: Raw, weight: float | None) -> None:
         gradient.SetFloatValue(0)
     elif weight is not None:
         gradient *= weight
-
-
-def _float32_like(value: Raw) -> Raw:
-    return empty(value.backend, value.dims, kFloat32, value.strides)
