@@ -5,16 +5,14 @@ All but sums of integers return at once, and each storage's gate orders every la
 
 import hashlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
-from itertools import accumulate
 from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from singa._core.storage import recording
 from singa._core.tensor import NUMPY_TYPES, combine, empty, from_array, kFloat32, kInt
 from singa._core.tensor import Tensor as Raw
 from singa.device import create_cpu_device
@@ -22,6 +20,7 @@ from singa.dist import uneven
 from singa.dist.control.group import Group, Round
 from singa.dist.control.history import naming
 from singa.dist.job import Job, join_launched
+from singa.dist.staging import Packed, by_kind, copy_unless_same, gate, is_same, then
 from singa.dist.transport import exchanges, tracing
 from singa.dist.transport.base import Stats, Work
 from singa.dist.transport.codec import BLOCK
@@ -33,16 +32,6 @@ from singa.tensor import unwrap
 
 def fingerprint(description: object) -> str:
     return hashlib.blake2b(repr(description).encode(), digest_size=6).hexdigest()
-
-
-def lay_out(tensors: Sequence[Raw], dtype: int, alignment: int) -> tuple[Raw, list[int]]:
-    """A vector with room for the tensors, and where each starts. The gaps are zeros."""
-    padded = (-(-each.size // alignment) * alignment for each in tensors[:-1])
-    starts = list(accumulate(padded, initial=0))
-    vector = empty(tensors[0].backend, (starts[-1] + tensors[-1].size,), dtype)
-    if alignment > 1:
-        vector.SetFloatValue(0)
-    return vector, starts
 
 
 class _Checking(tuple[Group, str]):
@@ -76,7 +65,12 @@ class Collectives:
     @classmethod
     def current(cls) -> "Collectives":
         """Those of the step that is being taken, or else of the process's job."""
-        return cls.open[0] if cls.open else cls.newest or cls(join_launched())
+        if cls.open:
+            return cls.open[0]
+        newest = cls.newest  # That of a world of one has failed only in a forked child.
+        if newest and (newest.group.size > 1 or not newest.group.failure):
+            return newest
+        return cls(join_launched())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Collectives":
         return self
@@ -153,7 +147,7 @@ class Collectives:
             work = start(self.stats)
         if self.group.size > 1:
             self.stats.exchanges += 1
-        return _gate(work, vectors, sources)
+        return gate(work, vectors, sources)
 
     def sum(
         self, tensors: Sequence[Raw], what: str, half: bool = False, clip: float = math.inf
@@ -203,10 +197,10 @@ class Collectives:
         self, tensors: Sequence[Raw], agreement: Round, half: bool = False, clip: float = math.inf
     ) -> list[Work]:
         works = []
-        for dtype, alike in _by_kind(tensors, widen=half):
+        for dtype, alike in by_kind(tensors, widen=half):
             is_half = half and dtype != kInt
             # With blocks of its own, a tensor is rounded as it would be alone.
-            packed = _Packed(alike, dtype, BLOCK if is_half else 1)
+            packed = Packed(alike, dtype, BLOCK if is_half else 1)
             exchange: Described = exchanges.HalfSum(clip) if is_half else exchanges.dense
             works.append(self._start_packed(exchange, [packed], agreement))
         return works
@@ -231,13 +225,13 @@ class Collectives:
             tensor /= self.group.size
             return
         with self.all_or_nothing(f"{what} of {_describe([tensor])}", [tensor]) as agreement:
-            packed, ranks = _Packed([tensor], kFloat32, 1), self.contributors
+            packed, ranks = Packed([tensor], kFloat32, 1), self.contributors
 
             def divide() -> None:
                 packed.vector /= ranks
                 packed.unpack()
 
-            _then(self.start(exchanges.dense, [packed.vector], agreement), divide, [packed.own])
+            then(self.start(exchanges.dense, [packed.vector], agreement), divide, [packed.own])
 
     def extreme(self, tensor: Raw, function: str, what: str) -> None:
         """Each rank compares all the tensors, because NCCL and MPI may each lose a NaN."""
@@ -252,7 +246,7 @@ class Collectives:
                 for other in others:
                     combine(function, own, other, own)
 
-            _then(self._start_gather(own, rows, agreement), compare, [own])
+            then(self._start_gather(own, rows, agreement), compare, [own])
 
     def sum_sparse(
         self, tensors: Sequence[Raw], residual: Raw | None, exchange: SparseSum, what: str
@@ -265,7 +259,7 @@ class Collectives:
             if not tensors:
                 return []
             lists = [tensors] if residual is None else [tensors, [residual]]
-            packs = [_Packed(each, kFloat32, 1) for each in lists]
+            packs = [Packed(each, kFloat32, 1) for each in lists]
             return [self._start_packed(exchange, packs, agreement)]
 
     def gather(self, own: Raw, rows: Raw, what: str) -> None:
@@ -273,7 +267,7 @@ class Collectives:
             self._start_gather(own, rows, agreement)
 
     def _start_gather(self, own: Raw, rows: Raw, agreement: Round) -> Work:
-        _copy(rows.window(self.group.rank * own.size, own.dims), own)
+        copy_unless_same(rows.window(self.group.rank * own.size, own.dims), own)
         return self.start(exchanges.Share(), [rows], agreement)
 
     def scatter_sum(self, terms: Raw, own: Raw, mean: bool, what: str) -> None:
@@ -284,25 +278,25 @@ class Collectives:
             return
         with self.all_or_nothing(f"{what} of {_describe([terms])}", [terms]) as agreement:
             self.require_active(agreement, range(ranks))
-            terms = _Packed([terms], kFloat32 if mean else terms.dtype, 1).vector
+            terms = Packed([terms], kFloat32 if mean else terms.dtype, 1).vector
             part = terms.window(rank * own.size, own.dims)
             total = own
             if ranks == 1:
-                _copy(own, part)
+                copy_unless_same(own, part)
                 return
-            if own.dtype != terms.dtype or (own.storage is part.storage and not _is(own, part)):
+            if own.dtype != terms.dtype or (own.storage is part.storage and not is_same(own, part)):
                 total = part.empty_like()
             work = self.start(exchanges.ScatterSum(), [total], agreement, [terms])
             if mean or total is not own:
-                _then(work, partial(combine, "divide", total, ranks if mean else 1, own), [own])
+                then(work, partial(combine, "divide", total, ranks if mean else 1, own), [own])
 
     def broadcast(self, tensors: Sequence[Raw], root: int, what: str) -> None:
         """Overwrite the tensors with those of one rank."""
         topic = f"{what} from rank {root} of {_describe(tensors)}"
         with self.all_or_nothing(topic, tensors) as agreement:
             self.require_active(agreement, [root])
-            for dtype, alike in _by_kind(tensors):
-                self._start_packed(exchanges.Broadcast(root), [_Packed(alike, dtype, 1)], agreement)
+            for dtype, alike in by_kind(tensors):
+                self._start_packed(exchanges.Broadcast(root), [Packed(alike, dtype, 1)], agreement)
 
     def broadcast_array(self, array: NDArray[Any], root: int, what: str) -> None:
         """The same for a row-major host array of any type."""
@@ -313,11 +307,11 @@ class Collectives:
         self.broadcast([words], root, what)
         content[:] = words.read().view(np.uint8)[: array.nbytes]
 
-    def _start_packed(self, exchange: Described, packs: list["_Packed"], agreement: Round) -> Work:
+    def _start_packed(self, exchange: Described, packs: list["Packed"], agreement: Round) -> Work:
         work = self.start(exchange, [pack.vector for pack in packs], agreement)
         for pack in packs:
             if pack.copies:
-                work = _then(work, pack.unpack, [own for own, _ in pack.copies])
+                work = then(work, pack.unpack, [own for own, _ in pack.copies])
         return work
 
 
@@ -343,45 +337,6 @@ def check_floats(tensors: list[Raw], residual: Raw | None = None, name: str = ""
         raise ArgumentError(f"the {name} shares its memory with a tensor to be summed")
 
 
-def _by_kind(tensors: Sequence[Raw], widen: bool = False) -> list[tuple[int, list[Raw]]]:
-    """Those of each device and type together. With `widen`, float16 counts as float32."""
-    kinds: dict[tuple[object, int], list[Raw]] = {}
-    for each in tensors:
-        dtype = kFloat32 if widen and each.dtype != kInt else each.dtype
-        kinds.setdefault((each.backend, dtype), []).append(each)
-    return [(dtype, alike) for (_, dtype), alike in kinds.items()]
-
-
-def _is(tensor: Raw, other: Raw) -> bool:
-    """Whether a tensor is the very elements of another, which is row-major and of its size."""
-    same = tensor.storage is other.storage and tensor.offset == other.offset
-    return bool(same and tensor.is_row_major())
-
-
-def _copy(target: Raw, source: Raw) -> None:
-    if target.size and not _is(source, target):
-        target.CopyData(source)
-
-
-def _gate(
-    work: Work, tensors: Sequence[Raw], sources: Sequence[Raw] = (), after: Work | None = None
-) -> Work:
-    writes = {each.storage: False for each in sources} | {each.storage: True for each in tensors}
-    for storage, written in writes.items():
-        storage.defer(work, written, after)
-    if any(storage.exported for storage in writes):  # Another library passes no gate.
-        work.wait()
-    return work
-
-
-def _then(work: Work, finish: Callable[[], object], tensors: Sequence[Raw]) -> Work:
-    """Have `finish` complete these tensors when one of them is first used."""
-    finishing = _gate(_Finishing(work, finish), tensors, after=work)
-    if recording():
-        finishing.wait()  # A graph has only the work that was queued while it was captured.
-    return finishing
-
-
 @lru_cache(256)
 def _sum_topic(what: str, dims: tuple[int, ...], dtype: int) -> str:
     return f"{what} of {_describe_one(dims, dtype, False)}"
@@ -398,37 +353,3 @@ def _describe(tensors: Sequence[Raw]) -> str:
         return _describe_one(*shapes[0])
     size = sum(each.size for each in tensors)
     return f"{len(tensors)} tensors, {size} elements, shapes #{fingerprint(shapes)}"
-
-
-class _Packed:
-    """Tensors as one vector, in logical order: the tensor itself where it can be, else a copy."""
-
-    def __init__(self, tensors: Sequence[Raw], dtype: int, alignment: int) -> None:
-        self.vector = self.own = Raw(tensors[0])
-        self.copies: list[tuple[Raw, Raw]] = []
-        if len(tensors) > 1 or self.vector.dtype != dtype or not self.vector.is_row_major():
-            self.vector, starts = lay_out(tensors, dtype, alignment)
-            for each, start in zip(tensors, starts, strict=True):
-                if each.size:
-                    copy = self.vector.window(start, each.dims)
-                    copy.CopyData(each)
-                    self.copies.append((Raw(each), copy))
-
-    def unpack(self) -> None:
-        for original, copy in self.copies:
-            original.CopyData(copy)
-
-
-class _Finishing:
-    def __init__(self, work: Work, finish: Callable[[], object]) -> None:
-        self._work = work
-        self._finish: Callable[[], object] | None = finish
-
-    def done(self) -> bool:
-        return self._work.done()
-
-    def wait(self) -> None:
-        self._work.wait()
-        finish, self._finish = self._finish, None  # Its writes come back here, by their gates.
-        if finish:
-            finish()

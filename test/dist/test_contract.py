@@ -5,6 +5,7 @@ import time
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from support import jobs
 from support.exchange import assert_identical, loss_with, normal, selected, values
 from support.ranks import TRANSPORTS, worlds
 
@@ -428,3 +429,15 @@ def test_ranks_that_agree_send_no_control_message(ranks):
         return steady, sum(b"round" in message for _, message in sent)
 
     assert ranks(count) == [(0, 2)] * 3
+
+
+def test_the_first_use_joins_the_job_and_importing_starts_nothing():
+    code = """if True:
+        import os, sys, singa
+        assert not {"singa.dist.job", "mpi4py.MPI"} & set(sys.modules)
+        singa.dist.all_reduce(t := singa.tensor.ones((1,)))
+        assert singa.opt.DistOpt().global_rank == singa.dist.rank()
+        os.write(1, f"{float(t)} ".encode())
+    """
+    assert jobs.python(code) == (0, "1.0 ")
+    assert jobs.python(code, *jobs.mpiexec(2)) == (0, "2.0 2.0 ")

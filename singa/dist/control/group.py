@@ -207,8 +207,9 @@ class Group:
             try:
                 self._compare(round_)
             except BaseException as error:  # A comparison cannot be resumed.
-                kind = type(error).__name__
-                self.abandon(f"rank {self.rank} raised {kind} in {round_.topic}: {error}")
+                if self.peers:
+                    kind = type(error).__name__
+                    self.abandon(f"rank {self.rank} raised {kind} in {round_.topic}: {error}")
                 raise
             finally:
                 with self._turns:

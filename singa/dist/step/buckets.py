@@ -9,7 +9,8 @@ from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import checked_shape, empty, kFloat32
 from singa._runtime.weak import WeakIdDict
 from singa.device import Device
-from singa.dist.collectives import fingerprint, lay_out
+from singa.dist.collectives import fingerprint
+from singa.dist.staging import lay_out
 from singa.tensor import Tensor, from_raw_tensor
 
 DEFAULT_THRESHOLD = 2097152

@@ -164,4 +164,4 @@ def _add_rows(terms: Array, total: Array) -> None:
         codec.sum_halves(as_numbers(terms), as_numbers(total))
     else:
         with np.errstate(all="ignore"):
-            np.add.reduce(terms, 0, terms.dtype, total)
+            np.add.reduce(terms, 0, terms.dtype, out=total)
