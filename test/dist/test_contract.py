@@ -11,7 +11,8 @@ from support.ranks import TRANSPORTS, worlds
 
 from singa import autograd, dist, tensor
 from singa.dist.control.group import Deadline
-from singa.dist.transport import network
+from singa.dist.host import HostTransport, Wire
+from singa.dist.transport import network, poll
 from singa.errors import ArgumentError, DistributedError
 
 TYPES = "float32", "float16", "int32"
@@ -441,3 +442,34 @@ def test_the_first_use_joins_the_job_and_importing_starts_nothing():
     """
     assert jobs.python(code) == (0, "1.0 ")
     assert jobs.python(code, *jobs.mpiexec(2)) == (0, "2.0 2.0 ")
+
+
+@worlds(3, transports=["mpi"])
+def test_a_programs_own_wire_needs_only_sum_and_gather(ranks):
+    def replace(rank):
+        from mpi4py import MPI
+
+        class Backwards(Wire):
+            """Its rows are in an order of its own."""
+
+            name = "backwards"
+            ranks = MPI.COMM_WORLD.Split(0, -rank.index)
+
+            def gather(self, own, rows, check):
+                poll(self.ranks.Iallgather(own.view(np.uint8), rows.view(np.uint8)).Test, check)
+
+            def sum(self, values, check):
+                self.gather(values, rows := np.empty((3, values.size), values.dtype), check)
+                values[:] = rows.sum(axis=0)
+
+        job, everyones = rank.optimizer().communicator.job, terms(rank, 6)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setitem(job.transports, rank.device, own := HostTransport(job.group, Backwards()))
+            t = rank.tensor(everyones[rank.index])
+            check(dist.all_gather(t), everyones)
+            check(dist.reduce_scatter(t), everyones.sum(0)[2 * rank.index :][:2])
+            dist.broadcast(t, 2)
+            check(t, everyones[2])
+            own.close()
+
+    ranks(replace)
