@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -106,9 +106,11 @@ class _EarlyDraw:
     """Fills a table that is used before its layer's first call, and disturbs no other draw."""
 
     def __init__(self, table: Raw, initializer: str) -> None:
-        self.table, self.initializer = Raw(table), initializer
+        self.table, self.initializer, self.cancelled = Raw(table), initializer, False
 
     def wait(self) -> None:
+        if self.cancelled:
+            return
         (random,), size = self.table.device().random.spawn(1), self.table.size
         if self.initializer == "uniform":
             self.table.copy_from_array(random.uniform(-1, 1, size))
@@ -153,10 +155,13 @@ class Embedding(Weighted):
             return
         table = new_parameter("W", (self.input_dim, self.output_dim), x.device)
         table.uniform(-1, 1) if self.initializer == "uniform" else table.gaussian(0, 1)
-        if hasattr(self, "W"):
-            self.W.data = table.data  # An optimizer or another layer may hold the tensor.
-        else:
+        if not hasattr(self, "W"):
             self.W = table
+        elif self.W.shape == table.shape and self.W.data.backend is table.data.backend:
+            cast(_EarlyDraw, self.W.data.storage.pending).cancelled = True
+            self.W.data.CopyData(table.data)  # In place, since there may be views of it.
+        else:
+            self.W.data = table.data  # An optimizer or another layer may hold the tensor.
 
     def from_pretrained(self, W: Tensor | NDArray[Any], freeze: bool = True) -> None:
         Embedding.initialize(self, W if isinstance(W, Tensor) else Tensor())

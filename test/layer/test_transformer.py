@@ -12,6 +12,7 @@ from support.operators import attention, rotary
 from support.ranks import worlds
 
 from singa import autograd, checkpoint, device, layer, model, opt, tensor
+from singa.backend.cpu import NumpyBackend
 from singa.errors import ArgumentError
 
 PADDING = np.reshape([1, 1, 0, 1, 0, 1, 1, 0], (2, 1, 1, 4))
@@ -66,7 +67,7 @@ def test_dropout_drops_the_same_weights_in_both_passes(dev):
 
 
 def test_plain_attention_does_not_hold_all_the_scores():
-    q = parameter(normal(1, 1, 2048, 2).astype(np.float16))
+    q = parameter(normal(1, 1, 2048, 2), device.Device(-1, NumpyBackend))
     tracemalloc.start()
     gradients(autograd.attention(q, q, q), normal(*q.shape), q)
     _, peak = tracemalloc.get_traced_memory()
@@ -187,6 +188,13 @@ def test_a_table_is_drawn_in_the_order_of_use(dev):
     for each, deviation in (before.W, (2 / 6) ** 0.5), (held, 1), (after.W, (2 / 5) ** 0.5):
         assert_equal(each, tensor.to_numpy(tensor.Tensor(each.shape, dev).gaussian(0, deviation)))
     assert table.W is held
+
+
+def test_a_view_from_before_the_first_call_is_of_the_table():
+    table = layer.Embedding(5, 3)
+    view = table.W.detach()
+    table(tensor.Tensor((1,)))
+    assert_equal(view, tensor.to_numpy(table.W))
 
 
 def test_a_table_that_is_read_first_keeps_its_values_and_disturbs_no_draw():
