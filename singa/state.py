@@ -88,11 +88,21 @@ def declared(owner: Owner) -> dict[str, Kind]:
 
 
 def present(owner: Owner, name: str) -> Any:
-    """A declared value, or None if it is a property that refuses to be saved just now."""
+    """A declared value, or None if it does not exist yet, or refuses to be saved just now."""
     try:
-        return getattr(owner, name)
+        return getattr(owner, name, None)
     except ArgumentError:
         return None
+
+
+def is_ready(owner: Owner) -> bool:
+    """Whether none of its declared properties refuses to be saved just now."""
+    try:
+        for name in declared(owner):
+            getattr(owner, name)
+    except ArgumentError:
+        return False
+    return True
 
 
 class PerParameter(WeakIdDict[Tensor, Any]):

@@ -1,6 +1,6 @@
 """What an owner keeps in its attributes, as data for a file."""
 
-from collections import defaultdict, deque
+from collections import UserDict, defaultdict, deque
 from collections.abc import Callable, Mapping, MutableMapping
 from copy import copy
 from functools import partial
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from singa import state
+from singa._runtime.weak import WeakIdDict
 from singa.checkpoint.tree import Boxed, random_state_from
 from singa.device import Device
 from singa.errors import DataError
@@ -125,7 +126,8 @@ class Translator:
     def _live_dict(
         self, saved: dict[Any, Any], like: MutableMapping[Any, Any], live: Callable[..., Any]
     ) -> Any:
-        result = copy(like)
+        # A copy of another mapping may share its entries with the program's.
+        result = copy(like) if isinstance(like, dict | UserDict | WeakIdDict) else {}
         result.clear()
         make = like.default_factory if isinstance(like, defaultdict) else None
         for name, value in saved.items():
@@ -141,8 +143,13 @@ class Translator:
 def put(owner: object, name: str, value: Any) -> None:
     """A container is refilled, since the program may hold it too."""
     own, kind = getattr(owner, "__dict__", {}).get(name), type(value)
-    if type(own) is not kind or not isinstance(own, MutableMapping | set | list | deque):
-        object.__setattr__(owner, name, value)
-    else:
+    if isinstance(own, list | deque) and type(own) is kind:
         own.clear()
-        own.extend(value) if isinstance(own, list | deque) else own.update(value)
+        own.extend(value)
+    elif isinstance(own, MutableMapping | set) and (
+        type(own) is kind or (kind is dict and isinstance(own, Mapping))
+    ):
+        own.clear()
+        own.update(value)
+    else:
+        object.__setattr__(owner, name, value)

@@ -1,5 +1,6 @@
 """Resuming, saving while training goes on, and saving before the job is taken away."""
 
+import atexit
 import math
 import os
 import signal
@@ -11,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from singa import state
 from singa.checkpoint.attributes import stands_alone
 from singa.checkpoint.ranks import Ranks, Stages
 from singa.checkpoint.tree import Snapshot
@@ -97,7 +99,7 @@ class Checkpointer:
         self._steps_since += 1
         # The votes are those of the step before, so that no rank waits for another here.
         votes, self._votes = self._votes(), list
-        if not any(each._accumulation.batches for each in self._ranks.distributed):
+        if all(map(state.is_ready, self._ranks.distributed)):
             self._answer_signals(votes)
             current = [each for each in votes if each["saves"] == self._saves]
             if self._steps_since >= self._steps or any(each["due"] for each in current):
@@ -125,6 +127,9 @@ class Checkpointer:
             self._signals -= signals
             self.save()
             if signal.SIGTERM in signals:
+                # A launcher signals its ranks in turn, and a late one must not kill a rank that is
+                # already leaving: the launcher would take that for a crash, and drop the output.
+                atexit.register(signal.signal, signal.SIGTERM, signal.SIG_IGN)
                 raise Stopped(128 + signal.SIGTERM)
 
     def save(self, wait: bool = True) -> None:

@@ -118,7 +118,7 @@ class Target(_Job):
                 if name in saved[part]:
                     changes += loading.owner(owner, saved[part][name])
                 elif any(
-                    id(getattr(owner, n)) not in self._translator.paths
+                    id(state.present(owner, n)) not in self._translator.paths
                     for n in state.declared(owner)
                 ):
                     self.warnings.append(f"it lacks the state of {name or 'the model'}")

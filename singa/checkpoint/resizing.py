@@ -49,7 +49,7 @@ class Resizing:
                 return self._mean(own, trees)
         return decode(own, self._read)
 
-    def own(self, trees: list[Any], otherwise: Any = KEEP) -> Any:
+    def own(self, trees: list[Any], otherwise: Any) -> Any:
         """This rank's, unless it is a new one."""
         return decode(trees[self._rank] if self._rank < len(trees) else otherwise, self._read)
 
@@ -59,7 +59,10 @@ class Resizing:
         if kind == "buffer":
             return self.own(trees, trees[0])
         if kind in ("own", "reset"):
-            return KEEP if kind == "reset" and self._resized else self.own(trees)
+            if self._rank >= len(trees) or (kind == "reset" and self._resized):
+                return KEEP
+            # An owner in it has kinds of its own, which now meet no other rank's values.
+            return Resizing(self._read, 0, self._resized).value([trees[self._rank]])
         return Boxed(kind, self.value(trees, whole))
 
     def _sharded(self, trees: list[Any], own: bool) -> Any:

@@ -8,6 +8,7 @@ import time
 
 import numpy as np
 import pytest
+from support import jobs
 from support.ranks import Ranks, worlds
 from support.resumable import contents, fresh, train
 
@@ -116,6 +117,17 @@ def test_a_signal_after_the_last_step_is_not_lost(tmp_path):
     with pytest.raises(checkpoint.Stopped, match="143"), saver:
         signal.raise_signal(signal.SIGTERM)
     assert (os.listdir(tmp_path), signal.getsignal(signal.SIGTERM)) == (["c"], before)
+
+
+def test_a_late_sigterm_does_not_kill_a_process_that_is_leaving(tmp_path):
+    program = f"""if True:
+        import atexit, signal
+        from singa import checkpoint, layer
+        atexit.register(signal.raise_signal, signal.SIGTERM)
+        with checkpoint.Checkpointer({str(tmp_path / "c")!r}, layer.Linear(2, 2), None):
+            signal.raise_signal(signal.SIGTERM)
+    """
+    assert jobs.python(program) == (143, "")
 
 
 def test_bad_arguments_and_a_damaged_file(tmp_path):

@@ -3,6 +3,7 @@
 import os
 import shutil
 import zipfile
+from collections.abc import MutableMapping
 
 import numpy as np
 import pytest
@@ -51,6 +52,60 @@ def test_each_kind_on_as_many_ranks_and_on_more(ranks, three, tmp_path):
     ranks(save)
     assert ranks(load) == [(1, 1, 1, 1, 0), (3, 3, 3, 3, 10)]
     assert three(load) == [(1, 2, own, -1, 5) for own in (1, 3, -1)]
+
+
+class Holder:
+    """It may lack its attribute until a step has made it."""
+
+    def declare_state(self):
+        return {"held": state.PerRank("own")}
+
+
+@worlds(2, transports=["shm"])
+def test_an_owner_that_each_rank_has_its_own_of_keeps_its_kinds(ranks, three, tmp_path):
+    def run(rank, method, value):
+        it = Holder()
+        it.held = Owner(value)
+        method(tmp_path / "c", layer.Linear(1, 1), rank.optimizer(), it=it)
+        return *it.held.mean, it.held.own, it.held.reset
+
+    def load(rank):
+        return run(rank, checkpoint.load, -1)
+
+    ranks(lambda rank: run(rank, checkpoint.save, 1 + 2 * rank.index))
+    assert ranks(load) == [(1, 1, 1), (3, 3, 3)]
+    assert three(load) == [(1, 1, -1), (3, 3, -1), (-1, -1, -1)]
+
+
+class Table(MutableMapping):
+    def __init__(self, **entries):
+        self.entries = entries
+
+    def __getitem__(self, key):
+        return self.entries[key]
+
+    def __setitem__(self, key, value):
+        self.entries[key] = value
+
+    def __delitem__(self, key):
+        del self.entries[key]
+
+    def __iter__(self):
+        return iter(self.entries)
+
+    def __len__(self):
+        return len(self.entries)
+
+
+def test_an_attribute_may_be_missing_or_a_mapping_of_the_programs_own(tmp_path):
+    dense, it, fresh = layer.Linear(1, 1), Holder(), Holder()
+    it.held = table = Table(a=1)
+    checkpoint.save(tmp_path / "c", dense, None, it=it)
+    table.update(a=2, b=3)
+    checkpoint.load(tmp_path / "c", dense, None, it=it)
+    checkpoint.load(tmp_path / "c", dense, None, it=fresh)
+    assert it.held is table
+    assert table.entries == fresh.held == {"a": 1}
 
 
 def test_state_without_a_place_is_named(tmp_path):
