@@ -5,7 +5,7 @@ calls them again and rounds their results. What is cheap for each element has lo
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from singa._core import float16
 from singa._core.tensor import Tensor as Raw
@@ -14,12 +14,14 @@ from singa._runtime.cores import threads
 from singa.backend.array import ArrayBackend
 from singa.backend.settings import Shape
 
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
 
 def _is_half(x: object) -> bool:
     return isinstance(x, Raw) and x.dtype == kFloat16 and x.size > 0
 
 
-def _widened(plain: Callable[..., Any], *types: int | None, out: int | None = None) -> Any:
+def _widened(plain: _Method, *types: int | None, out: int | None = None) -> _Method:
     """The operation in float32, if its first argument is float16.
 
     `types` has, for each result, the place of the argument whose type it takes, or None to leave
@@ -42,7 +44,7 @@ def _widened(plain: Callable[..., Any], *types: int | None, out: int | None = No
         backend.copy(target, results)
         return target
 
-    return operation
+    return cast(_Method, operation)
 
 
 def _as(x: Raw, dtype: int) -> Raw:
