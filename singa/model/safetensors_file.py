@@ -45,7 +45,8 @@ class _File(Arrays):
         shape, kind = self.shapes[name], self._file.get_slice(name).get_dtype()
         if kind == "BF16":  # The upper half of a float32.
             halves = np.frombuffer(self._bytes_of(name), "<u2")
-            return np.left_shift(halves, 16, dtype=np.uint32).view(np.float32).reshape(shape)
+            words: NDArray[np.uint32] = np.left_shift(halves, 16, dtype=np.uint32)
+            return words.view(np.float32).reshape(shape)
         if kind not in _NUMPY_TYPES:
             raise DataError(f"cannot load {self.path}: its {name} has the unsupported type {kind}")
         return np.asarray(self._file.get_tensor(name))
