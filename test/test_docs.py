@@ -121,7 +121,8 @@ def sections(page):
 
 def test_the_page_of_variables_lists_exactly_those_of_the_source():
     sources = [*ROOT.glob("singa/**/*.py"), *ROOT.glob("src/*/*.pyx")]
-    texts = [text for path in sources if re.search(r"environ\b|getenv", text := read(path))]
+    reading = r"environ\b|getenv|launch\.base import number"
+    texts = [text for path in sources if re.search(reading, text := read(path))]
     used = set(re.findall(r'"([A-Z][A-Z0-9]*(?:_[A-Z0-9]+)+)"', "".join(texts)))
     used |= set(re.findall(r"SINGA_TEST_\w+", "".join(map(read, ROOT.glob("test/**/*.py")))))
     page = sections("docs/environment.md")

@@ -82,10 +82,11 @@ def test_unsupported_launchers_are_named(monkeypatch, variables, name):
 @pytest.mark.parametrize(
     ("variables", "several"),
     [
-        ("RANK=0 WORLD_SIZE=1 TORCHELASTIC_RUN_ID=a", False),
-        ("RANK=0 WORLD_SIZE=1 TORCHELASTIC_RUN_ID=a SLURM_STEP_NUM_TASKS=2", False),
-        ("RANK=5 WORLD_SIZE=8 TORCHELASTIC_RUN_ID=a SLURM_STEP_NUM_TASKS=2", True),
+        ("RANK=0 WORLD_SIZE=1 TORCHELASTIC_RESTART_COUNT=0", False),
+        ("RANK=0 WORLD_SIZE=1 TORCHELASTIC_RESTART_COUNT=0 SLURM_STEP_NUM_TASKS=2", False),
+        ("RANK=5 WORLD_SIZE=8 TORCHELASTIC_RESTART_COUNT=0 SLURM_STEP_NUM_TASKS=2", True),
         ("WORLD_SIZE=8", False),  # As a batch script exports it.
+        ("TORCHELASTIC_RUN_ID=a PMI_RANK=1 PMI_SIZE=2", True),  # Set for another library.
         ("RANK=first WORLD_SIZE=big", False),
         ("PALS_RANKID=0", False),
         ("RANK=1 WORLD_SIZE=2 PMI_RANK=1 PMI_SIZE=2", True),

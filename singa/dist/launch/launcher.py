@@ -13,7 +13,7 @@ from singa.dist.launch.torchrun import Torchrun
 from singa.errors import DistributedError
 
 _SIGNS: dict[str, type[Launcher]] = {  # Each may run inside those that follow it.
-    "TORCHELASTIC_RUN_ID": Torchrun,
+    "TORCHELASTIC_RESTART_COUNT": Torchrun,
     "OMPI_COMM_WORLD_SIZE": OpenMpi,
     "MPI_LOCALRANKID": Hydra,
     "PMI_PORT": Hydra,

@@ -25,7 +25,7 @@ def _census(step: str) -> tuple[int, str] | None:
 
 
 def _guard(launch_seconds: float) -> None:
-    step = f"{os.environ['SLURM_JOB_ID']}.{os.environ['SLURM_STEP_ID']}"
+    step = os.environ["SLURM_JOB_ID"] + "." + os.environ["SLURM_STEP_ID"]
     rank, size = int(os.environ["SLURM_PROCID"]), int(os.environ["SLURM_STEP_NUM_TASKS"])
     launched, was_short = time.monotonic() + launch_seconds, False
     pause = 1 + rank  # The ranks take turns, so that Slurm is asked about once a second.

@@ -123,7 +123,7 @@ class GlooChannel(Channel):
                 self._sends.put(self._gloo.send(frame, peer, _MESSAGES))
 
     def receive(self, timeout: float) -> list[tuple[int, bytes | None]]:
-        arrived = []
+        arrived: list[tuple[int, bytes | None]] = []
         with suppress(queue.Empty):
             while True:
                 arrived.append(self._arrived.get(timeout=0 if arrived else timeout))
