@@ -78,7 +78,7 @@ def test_a_job_whose_ranks_are_killed_ends_with_the_same_bits(tmp_path):
 
 def test_a_job_goes_from_four_ranks_to_three_to_four(tmp_path):
     def agent(ranks, address, is_host, fork=True):
-        settings = f"is_host={is_host},keep_alive_interval=1,last_call_timeout=4"
+        settings = f"is_host={is_host},last_call_timeout=4"
         options = "--nnodes=1:2", "--max-restarts=1", f"--nproc-per-node={ranks}"
         meeting = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1", f"--rdzv-conf={settings}"
         job = HERE / "elastic_job.py", tmp_path, epochs
