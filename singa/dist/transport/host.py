@@ -114,7 +114,7 @@ class _Task:
         self._transport, self._exchange, self._vectors = transport, exchange, vectors
         self._agreement, self._stats = agreement, stats
         self._done = False
-        self.due = time.monotonic() + transport.wire.head_start if agreement.within else 0
+        self.due = time.monotonic() + transport.head_start if agreement.within else 0
         self._error: BaseException | None = None
         self.unfinished = threading.Lock()
         self.unfinished.acquire()
@@ -157,6 +157,7 @@ class _Task:
 class HostTransport(Transport):
     def __init__(self, group: Group, wire: Wire) -> None:
         self.name, self.wire, self.group = wire.name, wire, group
+        self.head_start = wire.head_start
         self.tasks: deque[_Task] = deque()
         """The unfinished ones, of which only the first may be running."""
         self._helper: int | None = None
