@@ -99,7 +99,7 @@ DIST_TIERS = [
     ["control"],
     ["launch"],
     ["transport"],
-    ["job", "uneven", "collectives", "objects", "host", "advice"],
+    ["job", "uneven", "staging", "collectives", "objects", "host", "advice"],
     ["step"],
     ["api"],
     ["strategies"],
