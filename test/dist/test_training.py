@@ -17,6 +17,8 @@ from singa.errors import ArgumentError, DistributedError
 
 BATCH, STEPS = 4, 3
 
+LONG = 20_480  # A shorter sum may travel with its signature, and not over the wire.
+
 
 def plain_loop(sgd, loss):
     for p, g in autograd.backward(loss):
@@ -109,8 +111,8 @@ def test_backward_ends_while_the_first_exchange_is_held_open(ranks, mode):
             release.set()
             return gradient
 
-        gradient = np.full(4, rank.index + 1, np.float32)
-        parameters = [rank.parameter(np.zeros(4)) for _ in range(5)]
+        gradient = np.full(LONG, rank.index + 1, np.float32)
+        parameters = [rank.parameter(np.zeros(LONG)) for _ in range(5)]
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(transport, "wire", HeldWire())
             loss = loss_with(parameters, [gradient] * 4 + [last_gradient])
@@ -130,15 +132,15 @@ def test_a_bucket_is_updated_while_a_later_one_travels(ranks):
 
         class HeldWire:
             def sum(self, values, check):
-                assert values.size == 4 or updated.wait(30), "the update waits for all exchanges"
+                assert values.size == LONG or updated.wait(30), "the update waits for all of them"
                 wire.sum(values, check)
 
-        sgd, updated = rank.optimizer(Telling(1.0)), threading.Event()
+        sgd, updated, sizes = rank.optimizer(Telling(1.0)), threading.Event(), (LONG, LONG + 1)
         transport = sgd.communicator.job.transport(rank.device)
-        wire, parameters = transport.wire, [rank.parameter(np.zeros(n)) for n in (4, 5)]
+        wire, parameters = transport.wire, [rank.parameter(np.zeros(n)) for n in sizes]
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(transport, "wire", HeldWire())
-            gradients = [np.full(n, rank.index, np.float32) for n in (4, 5)]
+            gradients = [np.full(n, rank.index, np.float32) for n in sizes]
             sgd.backward_and_update(loss_with(parameters, gradients), 0)
         return flat(values(parameters))
 
