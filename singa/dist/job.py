@@ -119,6 +119,7 @@ class Job:
         elif status:
             self.group.abandon(f"rank {self.group.rank} exited with status {status}")
         orderly = error is None and not status
+        unaware = orderly and not self.group.noticed
         if self.group.failure:  # With a rank gone, NCCL's abort and MPI's may hang.
             self.group.noticed = True
             self.group.end_unresponsive()
@@ -126,6 +127,11 @@ class Job:
         tracing.flush()  # Closing may hang.
         for transport in self.transports.values():
             transport.close()
+        if unaware and any(each.failed for each in self.transports.values()):
+            exits.fail(
+                f"rank {self.group.rank} never waited for a collective that failed:"
+                f" {self.group.failure}"
+            )
         if self.group.comparer:
             self.group.comparer.close()
         tracing.close()

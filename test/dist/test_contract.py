@@ -470,6 +470,10 @@ def test_a_programs_own_wire_needs_only_sum_and_gather(ranks):
             check(dist.reduce_scatter(t), everyones.sum(0)[2 * rank.index :][:2])
             dist.broadcast(t, 2)
             check(t, everyones[2])
+            for dtype in np.float32, np.float16:
+                values = np.array([-0.0, np.nan, -1.5], dtype)
+                dist.broadcast(t := rank.tensor(values if rank.index == 2 else abs(values)), 2)
+                assert np.asarray(t).tobytes() == values.tobytes()
             own.close()
 
     ranks(replace)

@@ -189,6 +189,29 @@ def test_a_rank_may_outlast_the_others_by_more_than_the_timeout():
     assert status == 0, output
 
 
+@pytest.mark.parametrize("start", ["mpiexec", "fork"])
+def test_a_failed_collective_that_nobody_waits_for_fails_the_job(start):
+    code = """if True:
+        import multiprocessing, singa
+
+        def main(*place):
+            sgd = singa.opt.DistOpt(None, *place)
+            sgd.all_reduce(singa.tensor.ones((1 + sgd.global_rank,)))
+            print("the end")
+    """
+    forking = """
+        holder, context = singa.singa_wrap.NcclIdHolder(), multiprocessing.get_context("fork")
+        for rank in range(2):
+            context.Process(target=main, args=(holder, rank, 2)).start()
+    """
+    if start == "fork":
+        status, output = python(code + forking)
+    else:
+        status, output = python(code + "\n        main()", *jobs.mpiexec(2))
+    assert status != 0, output
+    assert output.count("the end") == output.count("that failed: the ranks disagree") == 2, output
+
+
 def test_a_program_may_finalize_mpi_itself():
     code = """if True:
         import time, singa

@@ -1,9 +1,14 @@
-"""What an exit hook can learn of why its process is ending."""
+"""What an exit hook can learn of why its process is ending, and how it can change that."""
 
 import multiprocessing.process
+import multiprocessing.util
+import os
 import sys
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
+
+from singa._core.process import override_exit_status
 
 _survived: BaseException | None = None
 
@@ -31,3 +36,20 @@ def exit_status_reader() -> Callable[[], int]:
         if frame.f_code.co_name == "_bootstrap" and frame.f_globals is module:
             return lambda: frame.f_locals.get("exitcode", 0)
     return lambda: 0
+
+
+def fail(reason: str) -> None:
+    """From an exit hook: say why, and exit with status 1 once the other hooks have run."""
+    with suppress(OSError):
+        os.write(2, f"singa: {reason}\n".encode(errors="backslashreplace"))
+    if multiprocessing.parent_process():  # A forked child never shuts its interpreter down.
+        multiprocessing.util.Finalize(None, _end_child, exitpriority=-sys.maxsize)
+    else:
+        override_exit_status(1)
+
+
+def _end_child() -> None:
+    try:
+        sys.stdout.flush()
+    finally:
+        os._exit(1)

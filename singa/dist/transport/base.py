@@ -71,6 +71,8 @@ class Transport(ABC):
     name: str
     stuck = False
     """Whether the device has been held in one exchange for all of SINGA_TIMEOUT, and still is."""
+    failed = False
+    """Whether an exchange has ended in an error, which only waiting for it raises."""
 
     @abstractmethod
     def start(

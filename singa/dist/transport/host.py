@@ -53,9 +53,10 @@ class Wire(ABC):
         rows[order[:, 0]] = gathered
 
     def broadcast(self, values: Array, root: int, rank: int, check: Check) -> None:
-        if rank != root:
-            values[...] = -0.0  # Adding it changes no number.
-        self.sum(values, check)
+        bits = values.view(f"i{values.itemsize}")  # A sum of floats may lose the sign of a zero.
+        total = bits.astype(np.int32) if rank == root else np.zeros(bits.shape, np.int32)
+        self.sum(total, check)
+        bits[...] = total
 
     def scatter_sum(self, rows: Array, own: Array, rank: int, check: Check) -> None:
         total = rows.copy()
@@ -146,7 +147,7 @@ class _Task:
                 link = _HostLink(group, self._transport.wire, check, self._stats)
                 self._exchange(link, *self._vectors)
         except BaseException as error:
-            self._error = error
+            self._error, self._transport.failed = error, True
             group.abandon(f"rank {group.rank} failed in {agreement.topic}: {error!s}")
         finally:
             self._transport.tasks.popleft()
