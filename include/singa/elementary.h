@@ -33,9 +33,10 @@ SINGA_INLINE float singa_power_of_two(int32_t n) {
 
 SINGA_INLINE float singa_exp(float x) {
   int32_t n;
-  x = x < -105 ? -105 : x;
-  float fraction = singa_exp_fraction(x > 90 ? 90 : x, &n);
-  return fraction * singa_power_of_two(n >> 1) * singa_power_of_two(n - (n >> 1));
+  /* What rounds to 0, as a masked score does, skips the product that would underflow slowly. */
+  float near = x < -104 ? 0 : x, fraction = singa_exp_fraction(near > 90 ? 90 : near, &n);
+  float y = fraction * singa_power_of_two(n >> 1) * singa_power_of_two(n - (n >> 1));
+  return x < -104 ? 0 : y;
 }
 
 /* For x <= 0. Below 1e-28 it is 0, since products with subnormal numbers are slow. */

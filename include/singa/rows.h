@@ -62,9 +62,10 @@ static SINGA_WIDE void singa_normalise_row_grad(const float *dy, const float *x,
   }
 }
 
-/* y = exp(x - top), where it stores the largest x as top. Returns the sum of y. */
+/* y = exp(x - top), where it stores the largest x as top. Returns the sum of y.
+   It `keeps_tiny` values for a program to see, which may take their logarithms. */
 static SINGA_WIDE double singa_exponentials(const float *x, float *restrict y, ssize_t size,
-                                            float *top) {
+                                            float *top, int keeps_tiny) {
   float parts[SINGA_PARTS], largest = -INFINITY;
   ssize_t at = 0;
   for (int i = 0; i < SINGA_PARTS; i++) parts[i] = largest;
@@ -73,7 +74,10 @@ static SINGA_WIDE double singa_exponentials(const float *x, float *restrict y, s
       parts[i] = x[at + i] > parts[i] ? x[at + i] : parts[i];
   for (; at < size; at++) largest = x[at] > largest ? x[at] : largest;
   for (int i = 0; i < SINGA_PARTS; i++) largest = parts[i] > largest ? parts[i] : largest;
-  for (ssize_t i = 0; i < size; i++) y[i] = singa_decay(x[i] - largest);
+  if (keeps_tiny)
+    for (ssize_t i = 0; i < size; i++) y[i] = singa_exp(x[i] - largest);
+  else
+    for (ssize_t i = 0; i < size; i++) y[i] = singa_decay(x[i] - largest);
   SINGA_SUM(total, size, y[i]);
   *top = largest;
   return total;

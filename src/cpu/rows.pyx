@@ -19,7 +19,7 @@ cdef extern from "singa/rows.h" nogil:
     void singa_normalise_row_grad(
         const float*, const float*, const float*, float*, float*, float*, Py_ssize_t, const float*,
         float)
-    double singa_exponentials(const float*, float*, Py_ssize_t, float*)
+    double singa_exponentials(const float*, float*, Py_ssize_t, float*, bint)
     double singa_surprise(const float*, const float*, Py_ssize_t, float, float, float)
     void singa_softmax_row_grad(const float*, const float*, float*, Py_ssize_t)
 
@@ -120,7 +120,7 @@ def layer_norm_grad(
 
 cdef void softmax_row(const float* x, float* y, Py_ssize_t size) noexcept nogil:
     cdef float top
-    rescale(y, <float>(1 / singa_exponentials(x, y, size, &top)), NULL, 0, size)
+    rescale(y, <float>(1 / singa_exponentials(x, y, size, &top, True)), NULL, 0, size)
 
 
 def softmax(Tensor x, Tensor y, int threads):
@@ -153,7 +153,7 @@ cdef double loss_of_row(
         memset(dx, 0, classes * sizeof(float))
         return 0
     cdef float top, own = how.own * (how.weights[label] if how.weights else <float>1)
-    cdef double total = singa_exponentials(x, dx, classes, &top)
+    cdef double total = singa_exponentials(x, dx, classes, &top, False)
     cdef float log_total = logf(<float>total)
     rescale(dx, <float>((own + how.all_even) / total), how.weights, how.even, classes)
     dx[label] -= own

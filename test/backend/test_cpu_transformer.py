@@ -207,6 +207,18 @@ def test_losses_and_softmax(classes, weighs, ignored, smoothing, order):
     agree(program)
 
 
+def test_a_large_softmax_keeps_the_tiny_shares_whose_logarithms_are_a_loss():
+    logits = np.tile(np.float32([0, -70, -85, -100, -110, -np.inf]), (6000, 1))
+    x = parameter(logits)
+    shares = autograd.softmax(x, 1)
+    assert_close(shares, np.exp(logits.astype("d")), rtol=1e-6, atol=2e-45)
+    target = np.tile(np.float32([0, 1, 0, 0, 0, 0]), (6000, 1))
+    with autograd.record():
+        loss = autograd.cross_entropy(autograd.softmax(x, 1), tensor.from_numpy(target))
+    assert_close(loss, [70])
+    assert_close(autograd.gradients(loss)[x], (np.exp(logits) - target) / 6000, atol=1e-9)
+
+
 @settings(max_examples=15)
 @given(st.sampled_from([1, 3]), st.sampled_from([1, 9, 10]), st.booleans(), orders)
 def test_rotation(batch, turned, backwards, order):
