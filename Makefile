@@ -28,7 +28,8 @@ demo: $(call installed,mpi $(if $(TWO_GPUS),$(CUDA)))
 	    --epochs 10 --lr 0.04
 
 test: $(call installed,mpi test $(if $(filter-out 0,$(GPUS)),$(CUDA)))
-	"$(BIN)/python" -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(PYTEST_FLAGS)
+	"$(BIN)/python" -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile \
+	    --no-loadscope-reorder $(PYTEST_FLAGS)
 
 lint: $(call installed,mpi test lint)
 	"$(BIN)/ruff" check

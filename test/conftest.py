@@ -17,6 +17,12 @@ settings.load_profile("seeded")
 _PLAIN_HOST = device.Device(-1, NumpyBackend)
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that no worker is left alone with one at the end."""
+    longest = "test/gpu/test_simulated_suite.py", "test/dist/", "test/examples/", "test/benchmarks/"
+    items.sort(key=lambda item: [not item.nodeid.startswith(each) for each in longest])
+
+
 @pytest.fixture(params=["numpy", "cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def dev(request):
     """Each back end in turn: plain NumPy, the tuned CPU one, and a GPU."""

@@ -34,6 +34,8 @@ UNSTUBBED = r"""
 singa\._core\.(?!tensor\.)\w+\.(k[A-Z]\w+|NUMPY_TYPES)  # Imported from `tensor`.
 .*\.HostBlock\.__(init|buffer)__  # Slots, which have no signature at run time.
 singa\._core\.(cudnn\.Descriptor|dnnl\.(Layout|Primitive|Reorder))  # Used by no other module.
+singa\._core\.(block_cache\.(Bin|Block)|channels\.(Gradient|Grid|Signs)|cudnn\.plans)  # Nor these.
+singa\._core\.(channels|multi_tensor)\.BLOCK_THREADS  # Imported from `driver`.
 """
 
 COLLECT = """

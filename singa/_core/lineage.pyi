@@ -1,7 +1,9 @@
 from collections.abc import Iterable
+from typing import final
 
 from singa.tensor import Tensor
 
+@final
 class Lineage:
     def clear(self) -> None: ...
     def may_depend_on(self, inputs: Iterable[Tensor]) -> bool: ...

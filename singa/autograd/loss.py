@@ -11,14 +11,12 @@ from singa.autograd.lost_gradients import check_constant, setting
 from singa.autograd.operator import Builtin, bring_together, either_keyword
 from singa.backend.array import result_type
 from singa.backend.settings import Weighing
-from singa.device import create_cpu_device
 from singa.errors import ArgumentError
 from singa.ops import checks, sampling
 from singa.tensor import history
 from singa.tensor.base import Tensor, raw_of, unwrap
 
 _MARGIN = 1e-4  # What SINGA adds to a probability before it takes the logarithm.
-_SPENT = Raw((), create_cpu_device())
 
 
 class _Loss(Builtin):
@@ -36,7 +34,7 @@ class _Supervised(_Loss):
     """Called as `Loss(t)(x)`, or by classic programs as `Loss()(x, t)`."""
 
     _target: Tensor | None = None
-    _target_learns = False
+    _target_learns = _dropped_target = False
 
     def __init__(self, t: Tensor | Raw | None = None) -> None:
         super().__init__()
@@ -62,7 +60,7 @@ class _Supervised(_Loss):
     def once(self, x: Tensor) -> Tensor:
         """A loss that is kept for a log must not keep its target."""
         (loss,) = self(x)
-        self._target, self.t = None, _SPENT
+        self._target, self.t, self._dropped_target = None, None, True
         return loss
 
     def loss_and_gradient(self, x: Raw, t: Raw) -> tuple[Raw, Raw]:
@@ -89,7 +87,7 @@ class _Supervised(_Loss):
         if self._target_learns:
             return tuple(self.scaled(each, dy) for each in self.saved)
         dx = self.scaled(self.saved[0], dy)
-        return (dx, None) if self.t is None else dx
+        return (dx, None) if self.t is None and not self._dropped_target else dx
 
 
 class SoftMaxCrossEntropy(_Supervised):

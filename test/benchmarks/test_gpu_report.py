@@ -51,7 +51,8 @@ def test_it_ends_despite_a_contender_that_crashes_or_hangs(tmp_path):
 
 FALLING_BACK = """
 import cupy, pytest
-from singa import _profiling, device
+from singa import device
+from singa.profiling import timing
 from workloads import WORKLOADS, ours
 
 work = WORKLOADS["mnist"]
@@ -66,7 +67,7 @@ assert between_steps + first_activation < eager.peak_gpu_bytes() < 1 << 30
 for _ in range(4):
     graph.step()
 graph.steady_step()
-_profiling.active = True  # Then a step runs eagerly, with no warning.
+timing.active = True  # Then a step runs eagerly, with no warning.
 with pytest.raises(RuntimeError, match="fell back"):
     graph.steady_step()
 """
