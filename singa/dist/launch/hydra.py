@@ -7,7 +7,6 @@ the other's. Whichever comes second finds it.
 
 import os
 import select
-import signal
 import socket
 import stat
 from contextlib import suppress
@@ -37,10 +36,19 @@ class Hydra(MpiLauncher):
         return super().started_parent() and not self._is_parent()
 
     def abort(self) -> None:
-        if self._descriptor < 0 and "PMI_PORT" in os.environ:  # Hydra overlooks a mere exit.
-            os.kill(os.getpid(), signal.SIGKILL)
+        request = b"cmd=abort exitcode=1\n"
         with suppress(OSError):
-            os.write(self._descriptor, b"cmd=abort exitcode=1\n")
+            if self._descriptor >= 0 or "PMI_PORT" not in os.environ:
+                os.write(self._descriptor, request)
+                return
+            # Under -pmi-port there is no connection yet, and Hydra may overlook even a killed rank.
+            host, _, port = os.environ["PMI_PORT"].rpartition(":")
+            with socket.create_connection((host, int(port)), _ANSWER_SECONDS) as line:
+                line.sendall(f"cmd=initack pmiid={self.rank}\n".encode())
+                line.recv(1024)
+                line.sendall(request)
+                while line.recv(1024):  # Until the launcher ends this process.
+                    pass
 
     def announce_start(self) -> str | None:
         return self._trade_notes("singa-starting", "singa-left") if self._is_parent() else None
