@@ -406,6 +406,25 @@ def test_a_failed_job_leaves_no_shared_memory_of_mpis_own():
     assert (status != 0, bool(mapped), list(filter(os.path.exists, mapped))) == (True, True, [])
 
 
+def test_nor_does_one_that_fails_while_the_others_start_mpi():
+    code = """if True:
+        import os, pathlib, time, singa
+        if os.environ["PMI_RANK"] == "0":
+            singa.opt.DistOpt()
+        parent, maps = os.getppid(), ""
+        while "mpich_shm" not in maps:
+            time.sleep(0.05)
+            ranks = pathlib.Path(f"/proc/{parent}/task/{parent}/children").read_text().split()
+            maps = "".join(pathlib.Path(f"/proc/{each}/maps").read_text() for each in ranks)
+        print(maps, flush=True)
+        1 / 0
+    """
+    jobs.require_mpich("only MPICH is known to leave a file")
+    status, output = python(code, *jobs.mpiexec(2))
+    mapped = re.findall(r"/dev/shm/mpich_shm\S+", output)
+    assert (status != 0, bool(mapped), list(filter(os.path.exists, mapped))) == (True, True, [])
+
+
 def test_a_job_that_was_suspended_as_a_whole_goes_on():
     process = jobs.start(command("fork", "dawdle", "between"), SINGA_TIMEOUT="4")
     try:

@@ -10,10 +10,11 @@ import select
 import socket
 import stat
 from contextlib import suppress
+from pathlib import Path
 
 from singa.dist.control.processes import peer_pid
 from singa.dist.launch.base import number
-from singa.dist.launch.mpi import MpiLauncher
+from singa.dist.launch.mpi import MpiLauncher, unlink_mpi_memory
 
 _ANSWER_SECONDS = 5
 
@@ -36,6 +37,11 @@ class Hydra(MpiLauncher):
         return super().started_parent() and not self._is_parent()
 
     def abort(self) -> None:
+        if self._is_parent():  # The host's other ranks may be killed within MPI_Init.
+            proxy = os.getppid()
+            with suppress(OSError):
+                for rank in Path(f"/proc/{proxy}/task/{proxy}/children").read_text().split():
+                    unlink_mpi_memory(rank)
         request = b"cmd=abort exitcode=1\n"
         with suppress(OSError):
             if self._descriptor >= 0 or "PMI_PORT" not in os.environ:

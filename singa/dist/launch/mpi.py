@@ -71,7 +71,7 @@ class MpiLauncher(Launcher):
                 stream.flush()
         time.sleep(0.2)  # The launcher drops the output that it has not yet forwarded.
         if "mpi4py.MPI" in sys.modules:
-            _unlink_mpi_memory()
+            unlink_mpi_memory()
             abort_at_exit()
         else:
             self.abort()
@@ -127,7 +127,7 @@ class MpiChannel(Channel):
         with _start_up_deadline():
             self.mpi = _start(launcher)
             self.world = self.mpi.COMM_WORLD.Dup()  # The program may use MPI itself.
-        _unlink_mpi_memory()  # Dup has shown that all ranks have started MPI.
+        unlink_mpi_memory()  # Dup has shown that all ranks have started MPI.
         self.rank, self.size = self.world.rank, self.world.size
         self._sends: list[Any] = []
 
@@ -196,12 +196,12 @@ def _keep_child_out_of_mpi() -> None:
         override_exit_status(1)
 
 
-def _unlink_mpi_memory() -> None:
+def unlink_mpi_memory(pid: int | str = "self") -> None:
     """MPICH removes its shared-memory file only in MPI_Finalize, which a failed job never reaches.
 
     The file needs no name once all ranks of the host have started MPI.
     """
-    with suppress(OSError), open("/proc/self/maps", "rb") as maps:
+    with suppress(OSError), open(f"/proc/{pid}/maps", "rb") as maps:
         for path in set(re.findall(rb" (/dev/shm/mpich_shm_\w+)$", maps.read(), re.MULTILINE)):
             with suppress(FileNotFoundError):  # Another rank was faster.
                 os.unlink(path)
