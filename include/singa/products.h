@@ -86,21 +86,8 @@ SINGA_INLINE void singa_copy_matrix(singa_matrix from, singa_matrix to, ssize_t 
       *singa_from(to, i, j).values = *singa_from(from, i, j).values * factor;
 }
 
-#define NAMED(name) singa_##name##_avx512
-#define TARGET __attribute__((target("avx512f")))
-#define INTRINSIC(name) _mm512_##name##_ps
-#define Vector __m512
-#define LANES 16
-#define VECTORS 4 /* Times 6 rows: the sums that a product holds in registers. */
-#include "singa/products_loops.h"
-
-#define NAMED(name) singa_##name##_avx2
-#define TARGET __attribute__((target("avx2,fma")))
-#define INTRINSIC(name) _mm256_##name##_ps
-#define Vector __m256
-#define LANES 8
-#define VECTORS 2
-#include "singa/products_loops.h"
+#define LOOPS "singa/products_loops.h"
+#include "singa/each_vector_width.h"
 
 /* The loops for vectors of this many floats, or null if the CPU has none. */
 static const singa_products *singa_products_for(int lanes) {
