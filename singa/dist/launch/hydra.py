@@ -17,6 +17,7 @@ from singa.dist.launch.base import number
 from singa.dist.launch.mpi import MpiLauncher, unlink_mpi_memory
 
 _ANSWER_SECONDS = 5
+_ABORT = b"cmd=abort exitcode=1\n"
 
 
 class Hydra(MpiLauncher):
@@ -37,24 +38,13 @@ class Hydra(MpiLauncher):
         return super().started_parent() and not self._is_parent()
 
     def abort(self) -> None:
-        if self._is_parent():  # The host's other ranks may be killed within MPI_Init.
-            proxy = os.getppid()
-            with suppress(OSError):
-                for rank in Path(f"/proc/{proxy}/task/{proxy}/children").read_text().split():
-                    unlink_mpi_memory(rank)
-        request = b"cmd=abort exitcode=1\n"
+        if self._is_parent():
+            _unlink_memory_of_ranks(os.getppid())
         with suppress(OSError):
-            if self._descriptor >= 0 or "PMI_PORT" not in os.environ:
-                os.write(self._descriptor, request)
-                return
-            # Under -pmi-port there is no connection yet, and Hydra may overlook even a killed rank.
-            host, _, port = os.environ["PMI_PORT"].rpartition(":")
-            with socket.create_connection((host, int(port)), _ANSWER_SECONDS) as line:
-                line.sendall(f"cmd=initack pmiid={self.rank}\n".encode())
-                line.recv(1024)
-                line.sendall(request)
-                while line.recv(1024):  # Until the launcher ends this process.
-                    pass
+            if self._descriptor < 0 and "PMI_PORT" in os.environ:
+                self._abort_by_port(os.environ["PMI_PORT"])
+            else:
+                os.write(self._descriptor, _ABORT)
 
     def announce_start(self) -> str | None:
         return self._trade_notes("singa-starting", "singa-left") if self._is_parent() else None
@@ -66,6 +56,16 @@ class Hydra(MpiLauncher):
         if not awaited:
             self._ask("cmd=finalize")  # Or the launcher would take this exit for a crash.
         return awaited
+
+    def _abort_by_port(self, address: str) -> None:
+        """Under -pmi-port there is no connection yet, and Hydra may overlook even a killed rank."""
+        host, _, port = address.rpartition(":")
+        with socket.create_connection((host, int(port)), _ANSWER_SECONDS) as line:
+            line.sendall(f"cmd=initack pmiid={self.rank}\n".encode())
+            line.recv(1024)
+            line.sendall(_ABORT)
+            while line.recv(1024):  # Until the launcher ends this process.
+                pass
 
     def _is_parent(self) -> bool:
         """Under a wrapper script, a later process may yet be the rank."""
@@ -88,3 +88,10 @@ class Hydra(MpiLauncher):
                     break
                 answer += piece
         return dict(word.partition("=")[::2] for word in answer.decode(errors="replace").split())
+
+
+def _unlink_memory_of_ranks(proxy: int) -> None:
+    """The host's other ranks may be killed within MPI_Init, before they can do it themselves."""
+    with suppress(OSError):
+        for rank in Path(f"/proc/{proxy}/task/{proxy}/children").read_text().split():
+            unlink_mpi_memory(rank)
