@@ -1,7 +1,6 @@
 """Waiting for other ranks, without taking the core from the program."""
 
 import os
-import queue
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -13,14 +12,17 @@ program_waits = bytearray(1)
 """A flag that compiled code can read without the GIL."""
 
 _TRIES_BETWEEN_NAPS = 8  # MPI moves only some tens of kilobytes at a try.
-_program_began_waiting: queue.SimpleQueue[None] = queue.SimpleQueue()  # Safe in signal handlers.
+# Released when the program begins to wait. An Event is not safe in signal handlers, and
+# SimpleQueue.get can miss a short timeout and block for good.
+_nap = threading.Lock()
 
 
 @contextmanager
 def program_waiting() -> Iterator[None]:
     program_waits[0] = True
-    if _program_began_waiting.empty():
-        _program_began_waiting.put(None)
+    if _nap.locked():
+        with suppress(RuntimeError):  # Another thread was quicker.
+            _nap.release()
     try:
         yield
     finally:
@@ -48,8 +50,7 @@ def poll(
         if beside_program and not program_waits[0]:
             if any(finished() for _ in range(_TRIES_BETWEEN_NAPS)):
                 return
-            with suppress(queue.Empty):
-                _program_began_waiting.get(timeout=min(max((now - start) / 16, 3e-4), 1e-3))
+            _nap.acquire(timeout=min(max((now - start) / 16, 3e-4), 1e-3))
         elif now - start < 5e-4:
             os.sched_yield()
         else:

@@ -97,7 +97,8 @@ class GlooChannel(Channel):
         self._store = distributed.PrefixStore(_this_attempt(store, self.rank, self.size), store)
         self._groups = 0
         self._gloo = self.new_group(list(range(self.size)))
-        self._arrived: queue.SimpleQueue[tuple[int, bytes | None]] = queue.SimpleQueue()
+        # Not a SimpleQueue, whose `get` can miss a short timeout and block for good.
+        self._arrived: queue.Queue[tuple[int, bytes | None]] = queue.Queue()
         self._sends: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._peers = [peer for peer in range(self.size) if peer != self.rank]
         self._sender = _start(self._finish_sends)
