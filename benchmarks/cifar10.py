@@ -84,6 +84,7 @@ def run_row(row: str, args: argparse.Namespace, meeting_place: Any) -> str:
     for process in ranks:
         process.join()
     details = {"topk": f" {args.share:.0%}", "threshold": f" {args.threshold}", "torch": " DDP"}
+    details |= {"powersgd": f" {args.powersgd_rank}", "diloco": f" {args.diloco_every}"}
     return (
         f"| {row}{details.get(row, '')} | {statistics.mean(accuracies[-3:]):.2%}"
         f" | {epochs[0].bytes_sent / 1e6:,.0f} MB | {seconds:.0f} s |"
@@ -100,6 +101,8 @@ def main() -> None:
     add("--lr", type=positive(float), default=0.1, help="the highest learning rate")
     add("--share", type=positive(float), default=0.05, help="of the entries, for topk")
     add("--threshold", type=positive(float), default=0.05, help="the least magnitude sent")
+    parser.add_count("--powersgd-rank", 4, "the columns of a gradient's two factors")
+    parser.add_count("--diloco-every", 50, "steps between a parameter's exchanges")
     add("--seed", type=seed, default=0, help="of the weights and batches")
     args = parser.parse_args()
     if "torch" in args.rows and not util.find_spec("torch"):

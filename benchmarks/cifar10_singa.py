@@ -5,7 +5,7 @@ import argparse
 import cifar10_work as recipe
 import numpy as np
 from numpy.typing import NDArray
-from ranks import Rank
+from ranks import Rank, make_strategy
 
 from singa import autograd, opt, singa_wrap, tensor
 from singa.tensor import Tensor
@@ -23,9 +23,9 @@ class Rate(opt.DecayScheduler):
 class SingaTrainer:
     def __init__(self, work: recipe.Work, exchange: str, nccl_id: singa_wrap.NcclIdHolder) -> None:
         sgd = opt.SGD(Rate(work), recipe.MOMENTUM, weight_decay=recipe.WEIGHT_DECAY)
-        self.sgd = opt.DistOpt(sgd, nccl_id, work.rank, recipe.RANKS)
         spars = work.args.share if exchange == "topk" else work.args.threshold
-        args = argparse.Namespace(device="cpu", seed=work.args.seed, exchange=exchange, spars=spars)
+        args = argparse.Namespace(**vars(work.args), device="cpu", exchange=exchange, spars=spars)
+        self.sgd = opt.DistOpt(sgd, nccl_id, work.rank, recipe.RANKS, strategy=make_strategy(args))
         self.rank = Rank(self.sgd, args)
         self.network = work.network()
 

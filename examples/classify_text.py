@@ -14,7 +14,7 @@ from cli import Parser, brief_errors, fail
 from finetune_results import History, write_metrics
 from labelled_csv import Example, read_examples
 from numpy.typing import NDArray
-from ranks import Rank
+from ranks import Rank, make_strategy
 from text_common import (
     configure,
     describe,
@@ -77,7 +77,7 @@ def read_data(args: argparse.Namespace) -> tuple[list[str], list[Example], list[
 
 @brief_errors()
 def train(args: argparse.Namespace) -> None:
-    adamw = opt.DistOpt(opt.AdamW())
+    adamw = opt.DistOpt(opt.AdamW(), strategy=make_strategy(args))
     rank, out = Rank(adamw, args), args.out.expanduser()
     classes, training, validation = read_data(args)
     rank.announce(f"{len(classes)} classes, {len(training)} train, {len(validation)} val texts")

@@ -14,7 +14,7 @@ from finetune_flags import from_zero
 from finetune_results import History, write_metrics
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
-from ranks import Rank
+from ranks import Rank, make_strategy
 from text_common import (
     configure,
     describe,
@@ -121,7 +121,7 @@ def evaluate(network: Any, batches: datasets.DataLoader, rank: Rank) -> float:
 
 @brief_errors()
 def train(args: argparse.Namespace) -> None:
-    adamw = opt.DistOpt(opt.AdamW(beta_2=0.95))
+    adamw = opt.DistOpt(opt.AdamW(beta_2=0.95), strategy=make_strategy(args))
     rank, out = Rank(adamw, args), args.out.expanduser()
     text = read_text(args.text, args.encoding)
     cut = round(len(text) * (1 - args.val_share))

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from singa.errors import ArgumentError, DataError, DeviceError
 
-EXCHANGES = "dense", "half", "partial", "topk", "threshold"
+EXCHANGES = "dense", "half", "partial", "topk", "threshold", "sharded", "powersgd", "diloco"
 PRECISIONS = "tf32", "fp32", "bf16"
 
 
@@ -87,6 +87,8 @@ class Parser(argparse.ArgumentParser):
         add("--exchange", choices=EXCHANGES, default=default, help="what the ranks send")
         meaning = "topk: the share of entries sent; threshold: the least magnitude sent"
         add("--spars", type=positive(float), default=0.05, help=meaning)
+        self.add_count("--powersgd-rank", 4, "powersgd: the columns of a gradient's two factors")
+        self.add_count("--diloco-every", 50, "diloco: steps between a parameter's exchanges")
 
 
 def flags(description: str | None, lr: float, batch_size: int) -> Parser:

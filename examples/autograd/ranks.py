@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from singa import device, layer, opt, singa_wrap, tensor
+from singa import device, dist, layer, opt, singa_wrap, tensor
 from singa.model import graph
 from singa.tensor import Tensor
 
@@ -20,6 +20,18 @@ Results = TypeVar("Results")
 
 def make_sgd(args: argparse.Namespace) -> opt.SGD:
     return opt.SGD(args.lr, momentum=0.9, weight_decay=1e-5)
+
+
+def make_strategy(args: argparse.Namespace) -> dist.Strategy:
+    """SINGA's own modes need none, since `Rank` calls SINGA's methods for them."""
+    match getattr(args, "exchange", None):
+        case "sharded":
+            return dist.Sharded()
+        case "powersgd":
+            return dist.PowerSGD(rank=args.powersgd_rank)
+        case "diloco":
+            return dist.DiLoCo(every=args.diloco_every)
+    return dist.Dense()
 
 
 def start_ranks(program: Program, args: argparse.Namespace) -> None:
@@ -39,7 +51,7 @@ def _pass_on(number: int, _: object) -> None:
 def _run(
     program: Program, args: argparse.Namespace, nccl_id: singa_wrap.NcclIdHolder, index: int
 ) -> None:
-    sgd = opt.DistOpt(make_sgd(args), nccl_id=nccl_id, local_rank=index, world_size=args.ranks)
+    sgd = opt.DistOpt(make_sgd(args), nccl_id, index, args.ranks, strategy=make_strategy(args))
     program(sgd, args)
 
 
@@ -64,7 +76,7 @@ class Rank:
         self.random = np.random.default_rng([args.seed, self.index])
 
     def backward_and_update(self, loss: Tensor) -> None:
-        if not self.dist or self.args.exchange == "dense":
+        if not self.dist or self.args.exchange not in ("half", "partial", "topk", "threshold"):
             self.sgd.backward_and_update(loss)
         elif self.args.exchange == "half":
             self.dist.backward_and_update_half(loss)
@@ -79,8 +91,8 @@ class Rank:
         return step if getattr(self.args, "no_graph", False) else graph(step)
 
     def reunite(self, model: layer.Layer) -> None:
-        """Average the parameters, if partial updates have let the ranks drift apart."""
-        if self.dist and self.args.exchange == "partial":
+        """Average the parameters, if the exchange mode has let the ranks drift apart."""
+        if self.dist and self.args.exchange in ("partial", "diloco"):
             parameters = list(model.get_params().values())
             self.dist.average(parameters)
 

@@ -3,7 +3,7 @@
 import argparse
 
 from cli import Parser, brief_errors
-from ranks import Optimizer, Rank, make_sgd
+from ranks import Optimizer, Rank, make_sgd, make_strategy
 from resnet import MODELS, resnet_flags
 from training import batches_of, fit
 
@@ -33,4 +33,4 @@ def train_cifar10(sgd: Optimizer, args: argparse.Namespace) -> None:
 
 if __name__ == "__main__":
     args = cifar10_flags(__doc__, epochs=10, exchange="dense").parse_args()
-    train_cifar10(opt.DistOpt(make_sgd(args)), args)
+    train_cifar10(opt.DistOpt(make_sgd(args), strategy=make_strategy(args)), args)

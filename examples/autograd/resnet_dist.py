@@ -1,6 +1,6 @@
 """Time a ResNet across the ranks of MPI: mpiexec --hostfile host_file python3 resnet_dist.py"""
 
-from ranks import make_sgd
+from ranks import make_sgd, make_strategy
 from resnet import MODELS, resnet_flags
 from throughput import measure
 
@@ -11,4 +11,4 @@ if __name__ == "__main__":
     parser.add_count("--steps", 100, "timed steps")
     parser.add_exchange()
     args = parser.parse_args()
-    measure(MODELS[args.model], opt.DistOpt(make_sgd(args)), args)
+    measure(MODELS[args.model], opt.DistOpt(make_sgd(args), strategy=make_strategy(args)), args)

@@ -75,6 +75,10 @@ def test_both_ways_to_start_train_alike(run):
         ("mnist_multiprocess.py --exchange half", "half", 0.49, 0.55),
         ("mnist_multiprocess.py --exchange topk --spars 0.01", "topk", 0.01, 0.03),
         ("sparsification_mnist.py --ranks 2", "threshold", 0, 0.1),
+        # Factors of 2 columns for the four matrices, and 580 biases, are 5,390 numbers.
+        ("mnist_multiprocess.py --exchange powersgd --powersgd-rank 2", "powersgd", 0.012, 0.013),
+        # Two rounds, and the average before the evaluation.
+        ("mnist_multiprocess.py --exchange diloco --diloco-every 2", "diloco", 0.74, 0.76),
     ],
 )
 def test_an_exchange_sends_its_share_of_the_gradients(run, command, exchange, least, most):
