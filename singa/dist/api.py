@@ -33,6 +33,11 @@ def local_rank() -> int:
     return Collectives.current().job.local_rank
 
 
+def local_world_size() -> int:
+    """The number of ranks on this host."""
+    return len(Collectives.current().job.local_ranks)
+
+
 def contributors() -> int:
     """How many ranks took part in the latest collective: all, except within `join()`."""
     return Collectives.current().contributors
@@ -66,6 +71,14 @@ def all_reduce(t: Tensor, op: str = "sum") -> None:
         collectives.mean(raw, "all_reduce (mean)")
     else:
         collectives.extreme(raw, f"{op}imum", f"all_reduce ({op})")
+
+
+def all_reduce_local(t: Tensor) -> None:
+    """Sum `t` in place among the ranks of each host. All ranks call it; no data leaves a host."""
+    collectives = Collectives.current()
+    with collectives.checking("all_reduce_local"):
+        check_floats([raw := raw_of(t)])
+    collectives.sum_local(raw, "all_reduce_local")
 
 
 def all_reduce_half(t: Tensor, clip: float | None = None) -> None:

@@ -56,7 +56,8 @@ class Collectives:
 
     def __init__(self, job: Job) -> None:
         self.job, self.group = job, job.group
-        self.stats = Stats()
+        self.stats, self.local_stats = Stats(), Stats()
+        """Of the exchanges among all ranks, and of those within this host."""
         self._active = self.group.size
         before = Collectives.newest and Collectives.newest.group
         if not before or before.size == 1 or before.failure or self.group.size > 1:
@@ -129,9 +130,11 @@ class Collectives:
         vectors: Sequence[Raw],
         agreement: Round,
         sources: Sequence[Raw] = (),
+        local: bool = False,
     ) -> Work:
         """The exchange gets `vectors`, which it may write, and then `sources`, which it reads."""
-        transport = self.job.transport(vectors[0].device())
+        transport = (self.job.local_transport if local else self.job.transport)(vectors[0].device())
+        stats = self.local_stats if local else self.stats
         if self.job.uneven:
             uneven.announce(self.job, exchange, vectors[0])
         for each in vectors:
@@ -141,10 +144,10 @@ class Collectives:
         if timing.times_operations():
             name = f"exchange of {vectors[0].size} elements"
             with timing.operation(name, communication=True):
-                work = start(self.stats)
+                work = start(stats)
                 work.wait()
         else:
-            work = start(self.stats)
+            work = start(stats)
         if self.group.size > 1:
             self.stats.exchanges += 1
         return gate(work, vectors, sources)
@@ -232,6 +235,15 @@ class Collectives:
                 packed.unpack()
 
             then(self.start(exchanges.dense, [packed.vector], agreement), divide, [packed.own])
+
+    def sum_local(self, tensor: Raw, what: str) -> None:
+        """Among the ranks of this host. All ranks agree on it, so a mismatch fails them all."""
+        with self.all_or_nothing(f"{what} of {_describe([tensor])}", [tensor]) as agreement:
+            self.require_active(agreement, range(self.group.size))
+            packed = Packed([tensor], tensor.dtype, 1)
+            work = self.start(exchanges.dense, [packed.vector], agreement, local=True)
+            if packed.copies:
+                then(work, packed.unpack, [packed.own])
 
     def extreme(self, tensor: Raw, function: str, what: str) -> None:
         """Each rank compares all the tensors, because NCCL and MPI may each lose a NaN."""

@@ -40,11 +40,12 @@ class Job:
         self.uneven = False
         """Whether the program is within `join()`."""
         self.transports: dict[Device, Transport] = {}
+        self._local_transports: dict[Device, Transport] = {}
         self.shortcut: tuple[Device, Transport, Board] | None = None
         """While the host has this transport, a small sum may ride with its signature."""
         self._watchdog = None
         if channel.size > 1:
-            self._watchdog = Watchdog(self.group, self.transports.values, tracing.flush)
+            self._watchdog = Watchdog(self.group, self._all_transports, tracing.flush)
         self._pid: int | None = os.getpid()
         exits.forget_earlier_exception()
         self._exit_status = exits.exit_status_reader()
@@ -57,7 +58,8 @@ class Job:
         self.hosts = [host for host, _, _ in places]
         self.group.history.hosts = [host.split("\n")[0] for host in self.hosts]
         here = self.hosts[channel.rank]
-        self.local_rank = self.hosts[: channel.rank].count(here)
+        self.local_ranks = [rank for rank, host in enumerate(self.hosts) if host == here]
+        self.local_rank = self.local_ranks.index(channel.rank)
         if channel.size > 1:
             Device.rank = channel.rank
             cores.share_with(limits, [theirs for host, theirs, _ in places if host == here])
@@ -90,6 +92,26 @@ class Job:
                 )
             return NcclTransport(group, backend, self.hosts)
         return NoTransport(HostCodec)
+
+    def local_transport(self, device: Device) -> Transport:
+        """It sums among `local_ranks`, and does nothing else. All ranks open it on first use."""
+        if device not in self._local_transports:
+            self._local_transports[device] = self._open_local(self.transport(device))
+        return self._local_transports[device]
+
+    def _open_local(self, whole: Transport) -> Transport:
+        """On the CPU it has a thread of its own, so that its sums do not queue behind the link."""
+        group, members = self.group, self.local_ranks
+        if group.size == 1:
+            return whole
+        if isinstance(whole, NcclTransport):
+            return whole.among(members)
+        if isinstance(group.channel, MpiChannel) and environment.host_transport() == "mpi":
+            return HostTransport(group, Mpi(group, group.channel, members[0]))
+        return HostTransport(group, SharedMemory(group, members))
+
+    def _all_transports(self) -> list[Transport]:
+        return [*self.transports.values(), *self._local_transports.values()]
 
     def _wire(self) -> Wire:
         group, wanted = self.group, environment.host_transport()
@@ -125,9 +147,9 @@ class Job:
             self.group.end_unresponsive()
             set_alarm(2 * GRACE_SECONDS, f"singa: rank {self.group.rank} is stuck at exit\n", 1)
         tracing.flush()  # Closing may hang.
-        for transport in self.transports.values():
+        for transport in self._all_transports():
             transport.close()
-        if unaware and any(each.failed for each in self.transports.values()):
+        if unaware and any(each.failed for each in self._all_transports()):
             exits.fail(
                 f"rank {self.group.rank} never waited for a collective that failed:"
                 f" {self.group.failure}"
@@ -138,7 +160,7 @@ class Job:
         if orderly:
             cancel_alarms()
         self.group.say_farewell()
-        for transport in self.transports.values():
+        for transport in self._all_transports():
             transport.destroy()
         if orderly:
             self.group.linger()
@@ -195,7 +217,7 @@ def _disown() -> None:
         if isinstance(job.group.channel, SocketChannel):
             job.group.channel.close()
         job.group.channel = Alone()  # Listening would take the rank's messages.
-        for transport in job.transports.values():
+        for transport in job._all_transports():
             transport.disown(DistributedError(_FORKED))
     _parents_places.update(key for key in _jobs if key and key[2] > 1)
     _jobs.clear()

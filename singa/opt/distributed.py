@@ -423,9 +423,12 @@ class DistOpt(Checked):
     def stats(self) -> Statistics:
         """This rank's traffic and waiting since this object was made, and `.advice` on them."""
         self.wait()
-        stats = Statistics(asdict(self._collectives.stats))
+        stats, local = Statistics(asdict(self._collectives.stats)), self._collectives.local_stats
+        is_mostly_local = local.wait_seconds > stats["wait_seconds"]
+        stats["wait_seconds"] += local.wait_seconds
         share = stats["wait_share"] = stats["wait_seconds"] / (time.perf_counter() - self._made_at)
-        stats.advice = advise(share, len(set(self.communicator.job.hosts)), self._latest_mode)
+        hosts = 1 if is_mostly_local else len(set(self.communicator.job.hosts))
+        stats.advice = advise(share, hosts, self._latest_mode)
         return stats
 
     # Collectives. They sum in place, and may return before they have finished.

@@ -1,6 +1,7 @@
 """The contract of `singa.dist`: every collective, on every transport and in a world of one."""
 
 import time
+from threading import Event
 
 import numpy as np
 import pytest
@@ -47,6 +48,39 @@ def test_places(ranks):
 
     hosts, size = 2 if ranks.transport in ("hosts", "gloo") else 1, ranks.size
     assert ranks(places) == [(i, i // hosts, size, size) for i in range(size)]
+
+
+@everywhere
+def test_a_local_sum_is_of_the_ranks_of_one_host(ranks):
+    def total(rank):
+        sgd, hosts = rank.optimizer(), 2 if ranks_are_apart else 1
+        here = slice(rank.index % hosts, None, hosts)
+        assert dist.local_world_size() == len(range(rank.size)[here])
+        for shape, dtype in ((0,), "float32"), ((3, 5), "float16"), ((9001,), "float32"):
+            t = rank.tensor(term(rank.index, shape, dtype).T.copy())
+            t = t.T() if len(shape) > 1 else t
+            dist.all_reduce_local(t)
+            check(t, terms(rank, shape, dtype)[here].sum(0))
+        assert sgd.stats()["bytes_sent"] == 0
+
+    ranks_are_apart = ranks.transport in ("hosts", "gloo")
+    ranks(total)
+
+
+@worlds(3, transports=["hosts"])
+def test_a_local_sum_does_not_queue_behind_the_link(ranks):
+    def overtake(rank):
+        wire, free = rank.optimizer().communicator.job.transport(rank.device).wire, Event()
+        far, near = rank.tensor([1.0]), rank.tensor([1.0])
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(wire, "sum", lambda *a, run=wire.sum: (free.wait(), run(*a)))
+            dist.all_reduce(far)
+            dist.all_reduce_local(near)
+            first = tensor.to_numpy(near).item()
+            free.set()
+            return first, tensor.to_numpy(far).item()
+
+    assert ranks(overtake) == [(2, 3), (1, 3), (2, 3)]
 
 
 @everywhere
@@ -300,7 +334,7 @@ def test_idle_ranks_take_no_part_within_join(ranks):
 
 
 @worlds(2, transports=["shm"])
-@pytest.mark.parametrize("call", [dist.reduce_scatter, dist.broadcast])
+@pytest.mark.parametrize("call", [dist.reduce_scatter, dist.broadcast, dist.all_reduce_local])
 def test_what_needs_an_idle_rank_is_refused(doomed_ranks, call):
     def uneven(rank):
         t = rank.tensor([1.0, 2.0])
@@ -331,6 +365,7 @@ def test_bad_arguments_change_nothing_and_the_job_goes_on(ranks):
             ),
             "clip must be a positive": lambda: dist.all_reduce_half(t, 0),
             "must be floats": lambda: dist.all_reduce_half(whole),
+            "local: the tensors must be floats": lambda: dist.all_reduce_local(whole),
             "either top or threshold": lambda: dist.all_reduce_sparse(t),
             "number of entries": lambda: dist.all_reduce_sparse(t, top=0.5),
             "0 or more, not nan": lambda: dist.all_reduce_sparse(t, threshold=np.nan),
@@ -370,6 +405,13 @@ def mismatch(usual, odd, message):
 def test_other_shapes_of_one_size_are_an_error_on_every_rank(doomed_ranks):
     message = r"ranks 0, 1 began all_reduce of float32 \(2, 3\).* rank 2 began .* \(3, 2\)"
     doomed_ranks(mismatch(dist.all_reduce, lambda t: dist.all_reduce(t.reshape((3, 2))), message))
+
+
+@worlds(3, transports=["hosts"])
+def test_a_local_sum_that_differs_on_one_host_is_an_error_on_the_other_too(doomed_ranks):
+    local, message = dist.all_reduce_local, r"rank 2 began all_reduce_local .* \(3, 2\)"
+    doomed_ranks(lambda rank: local(rank.tensor([0.0])))
+    doomed_ranks(mismatch(local, lambda t: local(t.reshape((3, 2))), message))
 
 
 @worlds(2, transports=["shm"])

@@ -11,7 +11,7 @@ from gpu.simulator.run import environment
 from gpu.training import Trainer
 from support import jobs
 
-from singa import autograd, device, tensor
+from singa import autograd, device, dist, tensor
 from singa.dist.transport import exchanges, nccl
 from singa.errors import DeviceError, DistributedError
 
@@ -280,3 +280,22 @@ def test_an_unknown_status_reaches_the_ranks_that_are_stuck_in_nccl(tmp_path):
     assert status != 0
     for rank in 0, 1:
         assert re.search(f"rank {rank}: rank 1 cannot start NCCL: .*status 99", output), output
+
+
+def sum_on_two_hosts(sgd):
+    x = tensor.Tensor((5,), own_gpu(sgd))
+    sgd.communicator.job.local_ranks = [[0, 2], [1]][sgd.global_rank % 2]
+    x.set_value(10**sgd.global_rank)
+    with recording() as calls:
+        dist.all_reduce_local(x)
+        within = x.clone()
+        dist.all_reduce(x)
+    streams = {each.stream for each in named(calls, "ncclAllReduce")}
+    return tensor.to_numpy(within)[0], tensor.to_numpy(x)[0], len(streams)
+
+
+def test_each_host_has_a_communicator_on_the_same_stream(tmp_path):
+    found = run_function(tmp_path, sum_on_two_hosts, ranks=3)
+    assert found == [(101, 212, 1), (10, 212, 1), (101, 212, 1)]
+    endings = sorted(each.name for each in tmp_path.glob("nccl-*/*.*"))
+    assert endings == [f"{rank}.destroyed" for rank in (0, 0, 0, 1, 1, 2)]

@@ -14,11 +14,12 @@ from singa.dist.transport.shared_memory import as_numbers
 class Mpi(Network):
     name = "MPI"
 
-    def __init__(self, group: Group, channel: MpiChannel, takes_part: bool = True) -> None:
+    def __init__(self, group: Group, channel: MpiChannel, color: int = 0) -> None:
+        """Among the ranks that give the same color."""
         group.gather("opening the MPI transport")
         self._in_place = channel.mpi.IN_PLACE
         with group.blocking("opening the MPI transport"):
-            self._ranks = channel.world.Split(int(takes_part), group.rank)
+            self._ranks = channel.world.Split(int(color), group.rank)
         self.rank, self.size = self._ranks.rank, self._ranks.size
         self._unfinished: dict[int, tuple[Any, ...]] = {}
 

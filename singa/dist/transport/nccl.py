@@ -97,20 +97,42 @@ class NcclTransport(Transport):
         _arrange_sharing(group, hosts, backend.bus_id)
         if environment.deterministic():  # Each algorithm adds in an order of its own.
             os.environ.setdefault("NCCL_ALGO", "Ring")
+        self._communicators: list[nccl.Communicator] = []
+        self._communicator = self._connect(range(group.size))
+        backend.wait_for = self._wait_for
+
+    def _connect(self, members: Sequence[int]) -> nccl.Communicator:
+        """All ranks call it together, each with the members of its own communicator."""
+        group, rank = self._group, members.index(self._group.rank)
         try:
             nccl.load(library_path("nccl"))
-            unique_id = nccl.unique_id().hex() if group.rank == 0 else None
-            unique_id = group.gather("sharing NCCL's id", unique_id)[0]
+            unique_id = nccl.unique_id().hex() if rank == 0 else None
+            unique_id = group.gather("sharing NCCL's id", unique_id)[members[0]]
             with group.blocking("starting NCCL"):
-                self._communicator = nccl.Communicator(
-                    self._context, bytes.fromhex(unique_id), group.rank, group.size
+                made = nccl.Communicator(
+                    self._context, bytes.fromhex(unique_id), rank, len(members)
                 )
         except DeviceError as error:
             group.fail(f"rank {group.rank} cannot start NCCL: {error}")
-        backend.wait_for = self._wait_for
+        self._communicators.append(made)
+        return made
+
+    def among(self, members: Sequence[int]) -> Transport:
+        """It shares this stream: NCCL may deadlock if two communicators' kernels run at once."""
+        return _Subgroup(partial(self._start, self._connect(members)))
 
     def start(
         self, exchange: Exchange, tensors: Sequence[Raw], agreement: Round, stats: Stats
+    ) -> Work:
+        return self._start(self._communicator, exchange, tensors, agreement, stats)
+
+    def _start(
+        self,
+        communicator: nccl.Communicator,
+        exchange: Exchange,
+        tensors: Sequence[Raw],
+        agreement: Round,
+        stats: Stats,
     ) -> Work:
         outermost = agreement.within or agreement
         self.meet(outermost, stats)
@@ -126,7 +148,7 @@ class NcclTransport(Transport):
         driver.Event(compute, compute.stream).hold(own.stream)
         if tensors[0].size:
             with self._group.blocking(agreement.topic):  # NCCL connects on first use.
-                exchange(_NcclLink(self._group, codec, self._communicator, stats), *vectors)
+                exchange(_NcclLink(self._group, codec, communicator, stats), *vectors)
         work = _StreamWork(compute, driver.Event(own, own.stream), codec.memory)
         if step and step.capturing:
             step.before_end(work.join_capture)
@@ -204,7 +226,8 @@ class NcclTransport(Transport):
             if not self._watched:
                 return
             try:
-                problem = self._communicator.asynchronous_error()
+                problems = [each.asynchronous_error() for each in self._communicators]
+                problem = next(filter(None, problems), None)
                 oldest = next((each for each in self._running.copy() if not each.done()), None)
             except DeviceError as error:
                 problem, oldest = str(error), None
@@ -243,10 +266,26 @@ class NcclTransport(Transport):
             self._stop_watching()
             for each in list(self._backend.executables):
                 each.destroy()
-            try:
-                self._communicator.close(abort=abort)
-            except DeviceError as error:  # It must not hide the cause, or cut the exit short.
-                print(f"singa: rank {self._group.rank}: {error}", file=sys.stderr)
+            for communicator in self._communicators:
+                try:
+                    communicator.close(abort=abort)
+                except DeviceError as error:  # It must not hide the cause, or cut the exit short.
+                    print(f"singa: rank {self._group.rank}: {error}", file=sys.stderr)
+
+
+class _Subgroup(Transport):
+    name = NcclTransport.name
+
+    def __init__(self, start: Callable[[Exchange, Sequence[Raw], Round, Stats], Work]) -> None:
+        self._start = start
+
+    def start(
+        self, exchange: Exchange, tensors: Sequence[Raw], agreement: Round, stats: Stats
+    ) -> Work:
+        return self._start(exchange, tensors, agreement, stats)
+
+    def close(self) -> None:
+        """The transport of all ranks watches and closes its communicator."""
 
 
 def _arrange_sharing(group: Group, hosts: list[str], bus_id: str) -> None:
