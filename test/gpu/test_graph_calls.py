@@ -203,15 +203,15 @@ def close_after_replays(first):
     for step in range(4):
         net(*batch(gpu, step))
     transport = first.communicator.job.transport(gpu)
-    communicator = transport._communicator
-    transport._communicator = SimpleNamespace(
+    communicator = transport._communicators[0]
+    transport._communicators[0] = SimpleNamespace(
         close=lambda abort: alive.extend(each() is not None for each in graphs),
         asynchronous_error=communicator.asynchronous_error,
     )
     transport.close()
     first.communicator.job.group.say_farewell()
     transport.destroy()
-    transport._communicator = communicator
+    transport._communicators[0] = communicator
     return alive
 
 

@@ -98,7 +98,8 @@ class NcclTransport(Transport):
         if environment.deterministic():  # Each algorithm adds in an order of its own.
             os.environ.setdefault("NCCL_ALGO", "Ring")
         self._communicators: list[nccl.Communicator] = []
-        self._communicator = self._connect(range(group.size))
+        """The first is that of all ranks."""
+        self._connect(range(group.size))
         backend.wait_for = self._wait_for
 
     def _connect(self, members: Sequence[int]) -> nccl.Communicator:
@@ -124,7 +125,7 @@ class NcclTransport(Transport):
     def start(
         self, exchange: Exchange, tensors: Sequence[Raw], agreement: Round, stats: Stats
     ) -> Work:
-        return self._start(self._communicator, exchange, tensors, agreement, stats)
+        return self._start(self._communicators[0], exchange, tensors, agreement, stats)
 
     def _start(
         self,
