@@ -2,7 +2,8 @@
 
 import argparse
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+import statistics
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from importlib import util
 from typing import Any, Protocol
@@ -28,23 +29,30 @@ ROWS = {
     "topk": "backward_and_sparse_update of the largest --share",
     "threshold": "backward_and_sparse_update of magnitudes from --least",
     "sharded": "dist.Sharded()",
-    "powersgd": "dist.PowerSGD(rank=4)",
-    "diloco": "dist.DiLoCo(every=50); time a multiple of 50 steps",
+    "powersgd": "dist.PowerSGD",
+    "diloco": "dist.DiLoCo; time a multiple of --diloco-every steps",
     "ddp": "PyTorch's DistributedDataParallel: channels-last, fused SGD, malloc tuned",
-    "zero": "the same with ZeroRedundancyOptimizer",
-    "torch-alone": "the same with no exchange",
+    "zero": "ddp with ZeroRedundancyOptimizer",
+    "ddp-powersgd": "ddp with its PowerSGD hook",
+    "torch-alone": "ddp with no exchange",
 }
-ALONE, TORCH = ("alone", "lockstep", "torch-alone"), ("ddp", "zero", "torch-alone")
+ALONE = "alone", "lockstep", "torch-alone"
+TORCH = "ddp", "zero", "ddp-powersgd", "torch-alone"
+_DILOCO_SETTINGS = {"every": int, "delay": int, "lr": float, "momentum": float, "mix": float}
 
 Images = NDArray[np.float32]
-Labels = NDArray[np.int32]
+Labels = Tokens = NDArray[np.int32]
 
 
 class Contender(Protocol):
     def steps(self, work: Workload) -> Callable[[], Any]:
         """The workload's step, on this rank's own batch. It returns the loss."""
 
-    def train(self, images: Images, labels: Labels) -> None: ...
+    def loss(self, batches: Iterable[tuple[Tokens, Tokens]]) -> float:
+        """A GPT's mean loss, which leaves its training as it was. All ranks call this together."""
+
+    def set_rate(self, lr: float) -> None: ...
+    def train(self, inputs: Images | Tokens, labels: Labels) -> None: ...
     def predict(self, images: Images) -> NDArray[Any]: ...
     def synchronize(self) -> None: ...
     def bytes_sent(self) -> float | None: ...
@@ -58,6 +66,14 @@ def add_arguments(parser: argparse.ArgumentParser, rows: Sequence[str]) -> None:
     add = parser.add_argument
     add("--rows", nargs="+", choices=ROWS, default=rows, metavar="ROW", help=" ".join(rows))
     add("--rate", help="run on two hosts joined at this rate, such as 1gbit or 100mbit; needs root")
+    add_settings(parser)
+
+
+def add_settings(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--powersgd-rank", type=jobs.count, default=4, help="ours and PyTorch's")
+    for name, kind in _DILOCO_SETTINGS.items():
+        add(f"--diloco-{name}", type=kind, help="default: DiLoCo's")
     add("--share", type=float, default=0.04, help="of the entries, for topk")
     add("--least", type=float, default=0.02, help="the least magnitude sent, for threshold")
 
@@ -73,7 +89,7 @@ def build(work: Workload, lr: float, args: argparse.Namespace) -> dict[str, Cont
         if row in TORCH:
             from contenders_torch import Peer
 
-            contenders[row] = Peer(row, work, lr, args.device)
+            contenders[row] = Peer(row, work, lr, args)
         else:
             contenders[row] = Ours(row, work, lr, args)
     return contenders
@@ -121,13 +137,20 @@ def _then_meet(optimizer: opt.Optimizer, loss: Tensor) -> None:
     jobs.world().Barrier()
 
 
+def _strategy(row: str, args: argparse.Namespace) -> dist.Strategy:
+    if row == "powersgd":
+        return dist.PowerSGD(args.powersgd_rank)
+    if row == "diloco":
+        given = {name: vars(args)[f"diloco_{name}"] for name in _DILOCO_SETTINGS}
+        return dist.DiLoCo(**{name: value for name, value in given.items() if value is not None})
+    return {"no-overlap": WithoutOverlap, "sharded": dist.Sharded}.get(row, dist.Dense)()
+
+
 class Ours:
     def __init__(self, row: str, work: Workload, lr: float, args: argparse.Namespace) -> None:
         usual = build_adamw() if work.gpt else opt.SGD(lr, MOMENTUM, 0, WEIGHT_DECAY)
         inner = UnfusedSgd(lr) if row == "no-fused-sgd" else usual
-        named = row if row in ("sharded", "powersgd", "diloco") else "dense"
-        strategy = WithoutOverlap() if row == "no-overlap" else named
-        self.row, self.sgd = row, (sgd := opt.DistOpt(inner, strategy=strategy))
+        self.row, self.sgd = row, (sgd := opt.DistOpt(inner, strategy=_strategy(row, args)))
         on_gpu = args.device == "cuda"
         self.dev = (
             device.create_cuda_gpu_on(sgd.local_rank) if on_gpu else device.create_cpu_device()
@@ -148,22 +171,43 @@ class Ours:
     def steps(self, work: Workload) -> Callable[[], Any]:
         return ours.build_step(work, self.dev, self.network, self._update, self.sgd.global_rank)
 
-    def train(self, images: Images, labels: Labels) -> None:
+    def set_rate(self, lr: float) -> None:
+        self.sgd.opt.lr = lr
+
+    def train(self, inputs: Images | Tokens, labels: Labels) -> None:
         autograd.training = True
-        x, y = tensor.from_numpy(images, self.dev), tensor.from_numpy(labels, self.dev)
-        self._update(autograd.softmax_cross_entropy(self.network(x), y))
+        with autograd.record():
+            loss = self._loss(inputs, labels)
+        self._update(loss)
+
+    def loss(self, batches: Iterable[tuple[Tokens, Tokens]]) -> float:
+        autograd.training = False
+        own = [(each, each.clone()) for each in self.network.get_params().values()]
+        self._reunite()
+        mean = statistics.mean(self._loss(*batch).item() for batch in batches)
+        for parameter, values in own:
+            parameter.copy_data(values)
+        return float(mean)
+
+    def _loss(self, inputs: Images | Tokens, labels: Labels) -> Tensor:
+        x, y = tensor.from_numpy(inputs, self.dev), tensor.from_numpy(labels, self.dev)
+        return autograd.softmax_cross_entropy(self.network(x), y)
+
+    def _reunite(self) -> None:
+        if self.row in ("partial", "diloco"):
+            self.sgd.average(self.network)
 
     def predict(self, images: Images) -> NDArray[Any]:
         autograd.training = False
         return tensor.to_numpy(self.network(tensor.from_numpy(images, self.dev)))
 
     def synchronize(self) -> None:
+        self.sgd.wait()
         self.dev.Sync()
 
     def bytes_sent(self) -> float:
         return self.sgd.stats()["bytes_sent"]
 
     def weights(self) -> list[NDArray[Any]]:
-        if self.row in ("partial", "diloco"):
-            self.sgd.average(self.network)
+        self._reunite()
         return [tensor.to_numpy(each) for each in self.network.get_params().values()]
