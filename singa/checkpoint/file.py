@@ -9,7 +9,7 @@ import math
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import pairwise
 from pathlib import Path
@@ -143,9 +143,12 @@ class Saved:
                 self._homes |= dict.fromkeys(other.namelist(), other)
         self.digest = hashlib.sha256(json.dumps(manifest).encode()).hexdigest()
 
-    def state_of(self, rank: int, ranks: int) -> dict[str, Any]:
-        resizing = Resizing(self._read, rank, ranks != len(self._trees))
+    def state_of(self, rank: int, twins: Sequence[int]) -> dict[str, Any]:
+        """`twins` has for each rank the first of those that must be like it."""
         parts, state = [dict(tree["dict"]) for tree in self._trees], {}
+        saved = [part.pop("twin", number) for number, part in enumerate(parts)]
+        fits = len(twins) == len(saved) and saved == [saved[each] for each in twins]
+        resizing = Resizing(self._read, rank, not fits)
         for name, first in parts[0].items():
             trees = [part[name] for part in parts]
             if name in ("random", "extra"):

@@ -43,6 +43,10 @@ class Ranks:
             )
         self.rank, self.size = (joined[0].group.rank, joined[0].group.size) if joined else (0, 1)
         self.collectives: Collectives | None = joined[0] if self.size > 1 else None
+        self._twins = list(range(self.size))
+        """For each rank, the first of those on its host, if a strategy keeps these alike."""
+        if any(each._strategy.keeps_local_ranks_alike for each in self.distributed):
+            self._twins = list(map(joined[0].job.hosts.index, joined[0].job.hosts))
 
     def together(self, topic: str, work: Callable[[], T]) -> list[T]:
         """Every rank's result."""
@@ -66,7 +70,7 @@ class Ranks:
 
         def read() -> str:
             with file.opened(path, target.size) as saved:
-                found.update(saved.state_of(self.rank, self.size))
+                found.update(saved.state_of(self.rank, self._twins))
                 found["apply"] = target.check(found)
                 return saved.digest
 
@@ -85,7 +89,8 @@ class Ranks:
         done in the thread that trains.
         """
         source, snapshot = contents.Source(model, self.optimizers), Snapshot()
-        self.together("checkpoint.save", lambda: snapshot.take(source.capture(extra)))
+        twin = {} if self._twins[self.rank] == self.rank else {"twin": self._twins[self.rank]}
+        self.together("checkpoint.save", lambda: snapshot.take(source.capture(extra) | twin))
         _warn(path, source.warnings)
         trees = yield snapshot.finish
         own, shards = snapshot.arrays, list[str | None]()

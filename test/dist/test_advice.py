@@ -7,6 +7,7 @@ import pytest
 from support.exchange import loss_with
 from support.ranks import worlds
 
+from singa import dist
 from singa.dist.advice import advise
 
 
@@ -43,3 +44,16 @@ def test_the_share_is_that_of_the_rank_that_waits(ranks):
     assert early["wait_seconds"] / seconds <= early["wait_share"] <= 1
     assert early["wait_share"] > late["wait_share"]
     assert early.advice == advise(early["wait_share"], 2, "Half")
+
+
+@worlds(3, transports=["hosts"])
+def test_a_wait_within_a_host_is_not_blamed_on_the_link(ranks):
+    def wait(rank):
+        dist.all_reduce_local(t := rank.tensor([1.0]))
+        sgd = rank.optimizer(strategy=dist.DiLoCo(per_host=True))
+        time.sleep(0.3 * (rank.index == 2))
+        dist.all_reduce_local(t)
+        np.asarray(t)
+        return sgd.stats().advice
+
+    assert "slowest rank" in ranks(wait)[0]

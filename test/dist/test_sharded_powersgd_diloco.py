@@ -8,7 +8,7 @@ from support.exchange import assert_identical, flat, groups_of, loss_with, norma
 from support.ranks import worlds
 
 from singa import autograd, checkpoint, dist, opt, tensor
-from singa.errors import ArgumentError, DataError
+from singa.errors import ArgumentError, DataError, DistributedError
 
 # Sizes that 2 or 3 divide, that neither does, and one that leaves a third rank no element.
 SHAPES = [(24, 20), (7,), (17, 5, 2, 2), (3, 3), (19, 23), (2,), (40,)]
@@ -239,13 +239,13 @@ def test_powersgd_is_exact_for_gradients_of_low_rank_even_after_zeros():
 # DiLoCo.
 
 
-def after_diloco(size, steps, every, delay, lr=0.7, momentum=0.9, mix=0.5):
+def after_diloco(size, steps, every, delay, lr=0.7, momentum=0.9, mix=0.5, given=gradients):
     anchor = flat(start()).astype(np.float64)
     own, inner = np.tile(anchor, (size, 1)), 0
     outer, change = np.zeros_like(anchor), np.zeros_like(anchor)
     fragments = groups_of(SIZES, THRESHOLD)
     for step in range(1, steps + 1):
-        inner = 0.5 * inner + np.array([flat(gradients(rank, step - 1)) for rank in range(size)])
+        inner = 0.5 * inner + np.array([flat(given(rank, step - 1)) for rank in range(size)])
         own -= 0.1 * inner
         for number, part in enumerate(fragments, 1):
             first = number * every // len(fragments) or every
@@ -273,6 +273,93 @@ def test_diloco_follows_its_definition_and_sends_the_model_once_a_round(ranks, e
     assert_allclose(results, expected, atol=2e-5)
     assert_allclose(means[0], expected.mean(axis=0), atol=2e-5)
     assert set(sent) == {4 * sum(SIZES) * (12 // every + 1)}  # The last is the average.
+
+
+def host_means(size, batches=1, limit=np.inf):
+    """The gradient that a rank applies if the odd ranks are on one host and the even on another."""
+
+    def given(rank, step):
+        steps, peers = range(batches * step, batches * (step + 1)), range(rank % 2, size, 2)
+        mean = np.mean([flat(gradients(peer, each)) for peer in peers for each in steps], axis=0)
+        return [mean * min(1, limit / np.linalg.norm(mean))]
+
+    return given
+
+
+def per_host(rank, **options):
+    strategy = dist.DiLoCo(4, delay=2, per_host=True)
+    return rank.optimizer(opt.SGD(0.1, 0.5, **options), strategy=strategy)
+
+
+@worlds(transports=["hosts"])
+def test_diloco_per_host_is_diloco_on_each_hosts_mean_gradient(ranks):
+    def train(rank):
+        found = take_steps(sgd := per_host(rank), parameters := fresh(rank), range(8))
+        sgd.average(parameters)
+        return found, sgd.stats()["bytes_sent"]
+
+    results, sent = zip(*ranks(train), strict=True)
+    assert_array_equal(results[2:], results[:-2])
+    expected = after_diloco(ranks.size, 8, 4, 2, given=host_means(ranks.size))
+    assert_allclose(results, expected, atol=2e-5)
+    assert set(sent) == {3 * 4 * sum(SIZES)}  # Two rounds, and the average.
+
+
+@worlds(2, transports=["mpi", "nccl"])
+def test_diloco_per_host_on_one_host_is_diloco_on_the_mean_gradient(ranks):
+    def mean(_, step):
+        return [(flat(gradients(0, step)) + flat(gradients(1, step))) / 2]
+
+    results = ranks(lambda rank: take_steps(per_host(rank), fresh(rank), range(5)))
+    assert_array_equal(*results)
+    assert_allclose(results, after_diloco(2, 5, 4, 2, given=mean), atol=2e-5)
+
+
+@worlds(3, transports=["hosts"])
+def test_diloco_per_host_clips_the_hosts_mean_of_accumulated_batches(ranks):
+    def train(rank):
+        sgd, parameters = per_host(rank, clip_norm=5.0), fresh(rank)
+        for batch in range(12):
+            with sgd.accumulate(batch % 2 == 0):
+                found = take_steps(sgd, parameters, [batch])
+        return found
+
+    results = ranks(train)
+    assert_array_equal(results[0], results[2])
+    assert_allclose(results, after_diloco(3, 6, 4, 2, given=host_means(3, 2, 5.0)), atol=2e-5)
+
+
+@worlds(3, transports=["hosts"])
+def test_diloco_per_host_compares_the_settings_within_each_host(doomed_ranks):
+    def train(rank):
+        sgd, parameters = per_host(rank), fresh(rank)
+        sgd.lr = 0.1 + rank.index % 2
+        before = take_steps(sgd, parameters, [0])
+        sgd.lr = 0.1 + rank.index
+        with pytest.raises(DistributedError, match=r"lr is 0.1 on rank 0 and 2.1 on rank 2"):
+            take_steps(sgd, parameters, [1])
+        assert_array_equal(flat(values(parameters)), before)
+
+    doomed_ranks(train)
+
+
+def test_diloco_per_host_resumes_exactly_or_with_the_mean_if_ranks_have_moved(world, tmp_path):
+    def save(rank):
+        take_steps(sgd := per_host(rank), parameters := fresh(rank), range(5))
+        checkpoint.save(tmp_path / "job", parameters, sgd)
+        return flat(values(parameters)), take_steps(sgd, parameters, range(5, 9))
+
+    def resume(rank):
+        checkpoint.load(tmp_path / "job", parameters := fresh(rank), sgd := per_host(rank))
+        return flat(values(parameters)), take_steps(sgd, parameters, range(5, 9))
+
+    straight = np.array(world("hosts", 3)(save))
+    assert_array_equal(world("hosts", 3)(resume), straight)
+    for layout in ("shm", 3), ("hosts", 4):
+        found = np.array(world(*layout)(resume))
+        assert_allclose(found[0, 0], straight[:, 0].mean(axis=0), atol=1e-6)
+        assert_array_equal(found[2:], found[:-2])
+        assert_array_equal(found[1, 0], found[0, 0])
 
 
 # All three.
@@ -354,6 +441,7 @@ def test_join_is_refused(name):
         (dist.DiLoCo, "lr", [-1, np.nan, np.inf]),
         (dist.DiLoCo, "momentum", [1]),
         (dist.DiLoCo, "mix", [1, "half"]),
+        (dist.DiLoCo, "per_host", [2, "no"]),
     ],
 )
 def test_bad_settings_are_refused(kind, name, values):

@@ -26,6 +26,8 @@ def test_bytes_on_the_link(ranks_per_host):
     assert 1 <= sent["dense"] / sent["payload"] < 1.1  # One copy for a host, not for a rank.
     assert sent["half"] <= 0.55 * sent["dense"]
     assert sent["top"] <= 0.05 * sent["dense"]
+    assert sent["between rounds"] <= 0.01 * sent["dense"]
+    assert 1 <= sent["round"] / (sent["payload"] / 3) < 1.1
 
 
 def test_a_link_that_goes_down_is_an_error(tmp_path):

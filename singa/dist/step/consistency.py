@@ -26,6 +26,8 @@ class Consistency:
     def __init__(self, group: Group) -> None:
         self._group = group
         self.watches_parameters = True
+        self.hosts: Sequence[str] = ()
+        """Each rank's, if only the ranks of one host should be alike."""
         self.steps = 0
         self._postponed = False
 
@@ -53,8 +55,14 @@ class Consistency:
         said = agreement.values()
         if said.count(said[0]) == len(said):
             return
-        # A rank that was about to replay a graph has used the round to vote.
-        reports = {rank: each for rank, each in enumerate(said) if isinstance(each, list)}
+        alike: dict[str, dict[int, list[Any]]] = defaultdict(dict)
+        for rank, report in enumerate(said):
+            if isinstance(report, list):  # Or the rank was about to replay a graph, and has voted.
+                alike[self.hosts[rank] if self.hosts else ""][rank] = report
+        for reports in alike.values():
+            self._compare(reports)
+
+    def _compare(self, reports: Mapping[int, list[Any]]) -> None:
         self.check_settings({rank: settings for rank, (settings, _) in reports.items()})
         norms = {rank: norm for rank, (_, norm) in reports.items() if norm}
         if len(set(norms.values())) > 1 and self.watches_parameters:

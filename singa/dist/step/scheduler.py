@@ -63,7 +63,10 @@ class Scheduler:
         stats, self.last = self._collectives.stats, None
         exchanges, bytes_sent = stats.exchanges, stats.bytes_sent
         report = None
-        if strategy.keeps_ranks_alike:
+        if strategy.keeps_ranks_alike or strategy.keeps_local_ranks_alike:
+            self.consistency.hosts = (
+                () if strategy.keeps_ranks_alike else self._collectives.job.hosts
+            )
             report = self.consistency.report(updater.settings, parameters)
         else:
             self.consistency.watches_parameters = False

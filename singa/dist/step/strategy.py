@@ -29,6 +29,8 @@ class Strategy(ABC):
     """Whether one rank's infinity or NaN reaches every rank's update, and stays in no state."""
     keeps_ranks_alike = True
     """Whether the ranks' settings and parameters should be checked for being equal."""
+    keeps_local_ranks_alike = False
+    """The same for the ranks of each host. A checkpoint then gives those equal values too."""
     alignment = 1
     """Each gradient starts at a multiple of this in its bucket, after a gap of zeros."""
     threshold: float | None = None

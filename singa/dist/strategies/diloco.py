@@ -16,6 +16,9 @@ class DiLoCo(dist.Strategy):
     during `delay` more steps, and is then the gradient of a Nesterov step on the anchor. With a
     delay, a rank keeps the share `mix` of its own values, which have moved on; the anchor gives
     the rest.
+
+    With `per_host`, the ranks of each host take their steps together, on their mean gradient. In a
+    round a host then weighs as much as it has ranks.
     """
 
     keeps_ranks_alike = False
@@ -27,6 +30,7 @@ class DiLoCo(dist.Strategy):
         momentum: float = 0.9,
         delay: int | None = None,
         mix: float = 0.5,
+        per_host: bool = False,
     ) -> None:
         _require("every", every, Integral, 1, math.inf)
         delay = min(1, every - 1) if delay is None else delay
@@ -34,6 +38,9 @@ class DiLoCo(dist.Strategy):
         _require("lr", lr, Real, 0, math.inf)
         _require("momentum", momentum, Real, 0, 1)
         _require("mix", mix, Real, 0, 1)
+        if not isinstance(per_host, bool):
+            raise ArgumentError(f"DiLoCo: per_host must be True or False, not {per_host!r}")
+        self.per_host = self.keeps_local_ranks_alike = per_host
         self.every, self.delay = int(every), int(delay)
         self.lr, self.momentum, self.mix = float(lr), float(momentum), float(mix)
         self.steps = 0
@@ -45,16 +52,18 @@ class DiLoCo(dist.Strategy):
         return dict.fromkeys(("steps", "anchors", "moments", "changes", "due"), state.Shared())
 
     def describe(self, buckets: Sequence[dist.Bucket]) -> str:
-        settings = self.every, self.lr, self.momentum, self.delay, self.mix
+        settings = self.every, self.lr, self.momentum, self.delay, self.mix, self.per_host
         return f"step {self.steps} of DiLoCo{settings}"
 
     def send(self, bucket: dist.Bucket, step: dist.Step) -> None:
-        """No gradient leaves its rank."""
+        """No gradient leaves its host."""
+        if self.per_host:
+            dist.all_reduce_local(bucket.gradient)
 
     def finish(self, step: dist.Step) -> None:
         for parameter in self.anchors.missing(p for each in step.buckets for p in each.parameters):
             self.anchors.zeros(parameter).copy_data(parameter)
-        step.update(step.buckets, scale=1)
+        step.update(step.buckets, scale=1 / dist.local_world_size() if self.per_host else 1)
         self.steps += 1
         self._end_rounds()
         for bucket in step.buckets:  # Their rounds are spread evenly over the steps.
