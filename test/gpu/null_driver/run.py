@@ -25,6 +25,7 @@ INCLUDES = [
     for package in ("cuda_runtime", "cuda_nvcc")
 ]
 LIBRARIES = "libcublasLt.so.12", "libcublas.so.12", "libcudnn.so.9", "libnccl.so.2"
+COMPILER = "cc -std=gnu11 -O1 -Wall -shared -fPIC -Wl,-Bsymbolic,--no-as-needed"
 
 
 def fallbacks():
@@ -35,10 +36,21 @@ def fallbacks():
     return "int null_missing();\n" + "".join(map(define, names))
 
 
+def commands():
+    def link(name, *arguments):
+        return [*COMPILER.split(), f"-Wl,-soname,{name}", *arguments, "-o", name]
+
+    options = [f"-isystem{each}" for each in INCLUDES] + ["-finstrument-functions"]  # For gil.c.
+    driver = link("libcuda.so.1", *options, "unit.c", "fallbacks.c", "-ldl")
+    # The others are empty: dlsym finds their functions in what they depend on.
+    return [driver, *(link(name, "libcuda.so.1") for name in LIBRARIES)]
+
+
 def build():
     """The folder that holds the libraries."""
     sources, weak = sorted((HERE / "library").iterdir()), fallbacks()
-    digest = hashlib.sha256(b"".join(map(Path.read_bytes, sources)) + weak.encode())
+    digest = hashlib.sha256(b"".join(map(Path.read_bytes, sources)))
+    digest.update(f"{weak}{commands()}".encode())
     folder = BUILDS / digest.hexdigest()[:16]
     if not folder.exists():
         BUILDS.mkdir(parents=True, exist_ok=True)
@@ -53,18 +65,12 @@ def build():
 
 
 def compile_into(folder, sources, weak):
-    def link(name, *arguments):
-        flags = f"-std=gnu11 -O1 -Wall -shared -fPIC -Wl,-Bsymbolic,--no-as-needed,-soname,{name}"
-        subprocess.run(["cc", *flags.split(), *arguments, "-o", name], cwd=folder, check=True)
-
     folder.mkdir()
     unit = "".join(f'#include "{each}"\n' for each in sources if each.suffix == ".c")
     (folder / "unit.c").write_text(unit)
     (folder / "fallbacks.c").write_text(weak)
-    options = [f"-isystem{each}" for each in INCLUDES] + ["-finstrument-functions"]  # For gil.c.
-    link("libcuda.so.1", *options, "unit.c", "fallbacks.c", "-ldl")
-    for name in LIBRARIES:  # These are empty: dlsym finds their functions in what they depend on.
-        link(name, "libcuda.so.1")
+    for command in commands():
+        subprocess.run(command, cwd=folder, check=True)
 
 
 def environment():
