@@ -29,7 +29,6 @@ class SoftMax(Builtin):
     what = "softmax"
 
     def __init__(self, axis: int = 1) -> None:
-        super().__init__()
         self.axis = axis
 
     def forward(self, x: Raw) -> Raw:
@@ -51,7 +50,6 @@ class Gelu(Pointwise):
     what = "gelu"
 
     def __init__(self, approximate: str = "none") -> None:
-        super().__init__()
         self.approximate = checks.choice(self.what, "approximation", approximate, "none", "tanh")
 
     @property
@@ -77,7 +75,6 @@ class LeakyRelu(Pointwise):
     what = "leakyrelu"
 
     def __init__(self, a: float) -> None:
-        super().__init__()
         self.a = setting(self.what, "slope", a)
 
     def settings(self) -> tuple[float, ...]:
@@ -88,7 +85,6 @@ class Elu(Pointwise):
     what = "elu"
 
     def __init__(self, alpha: float = 1.0) -> None:
-        super().__init__()
         self.alpha = setting(self.what, "alpha", alpha)
 
     def settings(self) -> tuple[float, ...]:
@@ -97,7 +93,6 @@ class Elu(Pointwise):
 
 class _AlphaGamma(Pointwise):
     def __init__(self, alpha: float, gamma: float) -> None:
-        super().__init__()
         self.alpha = setting(self.what, "alpha", alpha)
         self.gamma = setting(self.what, "gamma", gamma)
 

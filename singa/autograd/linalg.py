@@ -73,7 +73,6 @@ class Einsum(Builtin):
     what, is_product = "einsum", True
 
     def __init__(self, subscripts: str) -> None:
-        super().__init__()
         self.subscripts = subscripts
 
     def forward(self, *operands: Raw) -> Raw:
@@ -124,7 +123,6 @@ class AddBias(Builtin):
     what = "add_bias"
 
     def __init__(self, axis: int = 0) -> None:
-        super().__init__()
         if axis not in (0, 1):
             raise ArgumentError(f"add_bias: axis must be 0 or 1, not {axis!r}")
         self.axis = axis
@@ -157,7 +155,6 @@ class Gemm(Builtin):
     def __init__(
         self, alpha: float = 1.0, beta: float = 1.0, transA: int = 0, transB: int = 0
     ) -> None:
-        super().__init__()
         self.alpha = setting(self.what, "alpha", alpha)
         self.beta = setting(self.what, "beta", beta)
         self.transA = transA

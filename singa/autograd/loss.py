@@ -37,7 +37,6 @@ class _Supervised(_Loss):
     _target_learns = _dropped_target = False
 
     def __init__(self, t: Tensor | Raw | None = None) -> None:
-        super().__init__()
         self.t: Raw | None = unwrap(t)
         if not isinstance(self.t, Raw | None):
             raise ArgumentError(f"{self.what}: the target must be a Tensor, not {type(t).__name__}")
@@ -250,7 +249,6 @@ class RankingLoss(_Loss):
     what = "ranking_loss"
 
     def __init__(self, M: float = 0.2) -> None:
-        super().__init__()
         self.M = setting(self.what, "margin", M)
 
     def forward(self, pos: Raw, neg: Raw) -> Raw:

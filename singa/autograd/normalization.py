@@ -20,7 +20,6 @@ class BatchNorm(Builtin):
     is_frozen = False
 
     def __init__(self, running_mean: Raw, running_var: Raw, momentum: float) -> None:
-        super().__init__()
         self.running_mean = running_mean
         self.running_var = running_var
         self.momentum = momentum
@@ -95,7 +94,6 @@ class _NormOfExample(Builtin):
     """Its inputs are x, the scale, and the bias if there is one."""
 
     def __init__(self, epsilon: float = EPSILON) -> None:
-        super().__init__()
         self.epsilon = checked_epsilon(self.what, epsilon)
 
     def check_parameters(self, x: Raw, axis: int, scale: Raw, bias: Raw | None) -> None:

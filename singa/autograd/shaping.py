@@ -31,7 +31,6 @@ class Reshape(_Reshaping):
     what = "reshape"
 
     def __init__(self, shape: Sequence[int]) -> None:
-        super().__init__()
         self.shape = checks.integers(self.what, "shape", shape)
 
     def new_shape(self, x: Raw) -> Shape:
@@ -49,7 +48,6 @@ class Flatten(_Reshaping):
     what = "flatten"
 
     def __init__(self, axis: int = 1, *, start_axis: int | None = None) -> None:
-        super().__init__()
         self.axis = axis if start_axis is None else start_axis
 
     def new_shape(self, x: Raw) -> Shape:
@@ -63,7 +61,6 @@ class Squeeze(_Reshaping):
     what = "squeeze"
 
     def __init__(self, axis: int | Sequence[int] = ()) -> None:
-        super().__init__()
         self.axis = checks.integers(self.what, "axes", axis)
 
     def new_shape(self, x: Raw) -> Shape:
@@ -81,7 +78,6 @@ class Unsqueeze(_Reshaping):
     what = "unsqueeze"
 
     def __init__(self, axis: int | Sequence[int]) -> None:
-        super().__init__()
         self.axis = checks.integers(self.what, "axes", axis)
 
     def new_shape(self, x: Raw) -> Shape:
@@ -100,7 +96,6 @@ class Transpose(Builtin):
     what, gives_view = "transpose", True
 
     def __init__(self, perm: Sequence[int] | None) -> None:
-        super().__init__()
         self.perm = None if perm is None else checks.integers(self.what, "axes", perm)
 
     def forward(self, x: Raw) -> Raw:
@@ -121,7 +116,6 @@ class _Blocks(Builtin):
     """
 
     def __init__(self, blocksize: int, mode: str = "DCR") -> None:
-        super().__init__()
         size = checks.integer(self.what, "blocksize", blocksize)
         (self.blocksize,) = checks.counts(self.what, "blocksize", size, 1)
         self.mode = checks.choice(self.what, "mode", mode, "DCR", "CRD")
