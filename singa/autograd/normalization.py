@@ -19,10 +19,13 @@ class BatchNorm(Builtin):
     epsilon = EPSILON
     is_frozen = False
 
-    def __init__(self, running_mean: Raw, running_var: Raw, momentum: float) -> None:
+    def __init__(
+        self, running_mean: Raw, running_var: Raw, momentum: float = 0.0, epsilon: float = EPSILON
+    ) -> None:
         self.running_mean = running_mean
         self.running_var = running_var
         self.momentum = momentum
+        self.epsilon = epsilon
 
     def forward(self, x: Raw, scale: Raw, bias: Raw) -> Raw:
         bring_together(self.what, x, scale, bias, self.running_mean, self.running_var)
@@ -62,9 +65,6 @@ class HeldBatchNorm(BatchNorm):
     """Of a frozen layer. It uses the running statistics in training too, and leaves them."""
 
     is_frozen = True
-
-    def __init__(self, running_mean: Raw, running_var: Raw) -> None:
-        super().__init__(running_mean, running_var, momentum=0.0)
 
 
 def check_channels(x: Raw, scale: Raw, bias: Raw, mean: Raw, variance: Raw) -> None:

@@ -7,7 +7,6 @@ import numpy as np
 from singa import autograd
 from singa._core.tensor import Tensor as Raw
 from singa.autograd.arithmetic import Binary
-from singa.autograd.normalization import BatchNorm
 from singa.autograd.operator import Builtin, Constant
 from singa.backend.settings import Shape
 from singa.ops import checks
@@ -62,14 +61,6 @@ class WrapAround(Constant):
     def forward(self, x: Raw) -> Raw:
         lowest, count = int(np.iinfo(self.dtype).min), 256**self.dtype.itemsize
         return x.backend.evaluate(lambda xp, x: (x - lowest) % count + lowest, x)
-
-
-class BatchNormWithEpsilon(BatchNorm):
-    def __init__(
-        self, running_mean: Raw, running_var: Raw, momentum: float, epsilon: float
-    ) -> None:
-        super().__init__(running_mean, running_var, momentum)
-        self.epsilon = epsilon
 
 
 class LogSoftmax(Builtin):

@@ -5,12 +5,9 @@ import math
 import numpy as np
 
 from singa import autograd
-from singa._core.tensor import Tensor as Raw
-from singa._core.tensor import combine
-from singa.autograd.normalization import EPSILON, BatchNorm, HeldBatchNorm
+from singa.autograd.normalization import BatchNorm, HeldBatchNorm
 from singa.errors import ArgumentError
 from singa.sonnx.importers.registry import Wanted, axis_in, imports
-from singa.sonnx.operators import BatchNormWithEpsilon
 from singa.sonnx.values import Value, constant_tensor, reshaped
 from singa.tensor import Tensor, float32
 
@@ -40,23 +37,11 @@ def batch_normalization(
         images = reshaped(images, (*x.shape[:2], math.prod(x.shape[2:]), 1))
     reported = _statistics(images, mean, variance, momentum) if any(wanted[1:]) else []
     running = [each.tensor.data.reshaped((each.tensor.size(),)) for each in (mean, variance)]
-    operator = _normalization(running[0], running[1], momentum, epsilon, frozen)
+    kind = HeldBatchNorm if frozen and autograd.training else BatchNorm
+    # ONNX's momentum is the weight of the old statistics, and ours that of the batch's.
+    operator = kind(running[0], running[1], 1 - momentum, epsilon)
     vectors = (reshaped(each.tensor, (each.tensor.size(),)) for each in (scale, bias))
     return [x.shaped(x.shape, operator(images, *vectors)[0]), *reported]
-
-
-def _normalization(
-    mean: Raw, variance: Raw, momentum: float, epsilon: float, frozen: bool
-) -> BatchNorm:
-    """ONNX's momentum is the weight of the old statistics, and ours that of the batch's."""
-    is_usual = np.float32(epsilon) == np.float32(EPSILON)
-    if frozen and autograd.training:
-        return HeldBatchNorm(
-            mean, variance if is_usual else combine("add", variance, epsilon - EPSILON)
-        )
-    if is_usual:
-        return BatchNorm(mean, variance, 1 - momentum)
-    return BatchNormWithEpsilon(mean, variance, 1 - momentum, epsilon)
 
 
 def _statistics(x: Tensor, mean: Value, variance: Value, momentum: float) -> list[Value]:
