@@ -72,50 +72,37 @@ class SoftSign(Pointwise):
 
 
 class LeakyRelu(Pointwise):
-    what = "leakyrelu"
+    what, setting_names = "leakyrelu", ("a",)
 
     def __init__(self, a: float) -> None:
         self.a = setting(self.what, "slope", a)
 
-    def settings(self) -> tuple[float, ...]:
-        return (self.a,)
-
 
 class Elu(Pointwise):
-    what = "elu"
+    what, setting_names = "elu", ("alpha",)
 
     def __init__(self, alpha: float = 1.0) -> None:
         self.alpha = setting(self.what, "alpha", alpha)
 
-    def settings(self) -> tuple[float, ...]:
-        return (self.alpha,)
 
+class SeLU(Pointwise):
+    """gamma * elu(x, alpha)."""
 
-class _AlphaGamma(Pointwise):
-    def __init__(self, alpha: float, gamma: float) -> None:
+    what, setting_names = "selu", ("alpha", "gamma")
+
+    def __init__(self, alpha: float = 1.67326, gamma: float = 1.0507) -> None:
         self.alpha = setting(self.what, "alpha", alpha)
         self.gamma = setting(self.what, "gamma", gamma)
 
-    def settings(self) -> tuple[float, ...]:
-        return self.alpha, self.gamma
 
-
-class SeLU(_AlphaGamma):
-    """gamma * elu(x, alpha)."""
-
-    what = "selu"
-
-    def __init__(self, alpha: float = 1.67326, gamma: float = 1.0507) -> None:
-        super().__init__(alpha, gamma)
-
-
-class HardSigmoid(_AlphaGamma):
+class HardSigmoid(Pointwise):
     """alpha * x + gamma, clipped to between 0 and 1."""
 
-    what = "hardsigmoid"
+    what, setting_names = "hardsigmoid", ("alpha", "gamma")
 
     def __init__(self, alpha: float = 0.2, gamma: float = 0.5) -> None:
-        super().__init__(alpha, gamma)
+        self.alpha = setting(self.what, "alpha", alpha)
+        self.gamma = setting(self.what, "gamma", gamma)
 
 
 class PRelu(Binary):

@@ -1,6 +1,7 @@
 """Functions of one tensor, element by element. Their mathematics is in `backend.formulas`."""
 
 import math
+from typing import ClassVar
 
 from singa._core.tensor import Tensor as Raw
 from singa.autograd.lost_gradients import setting
@@ -13,13 +14,15 @@ from singa.tensor import Tensor
 class Pointwise(Builtin):
     """`what` names the formula."""
 
+    setting_names: ClassVar[tuple[str, ...]] = ()
+
     @property
     def formula(self) -> str:
         return self.what
 
     def settings(self) -> tuple[float, ...]:
         """What the formula takes after the array."""
-        return ()
+        return tuple(map(self.__getattribute__, self.setting_names))
 
     def forward(self, x: Raw) -> Raw:
         formula, y = FORMULAS[self.formula], elementwise.apply(self.formula, x, *self.settings())
