@@ -185,7 +185,7 @@ def _require_exporters(calls: Sequence[Node]) -> None:
 def _export(graph: Builder, call: Node, inputs: Sequence[Wire]) -> list[Wire]:
     export = exporter_of(call.operator)
     assert export is not None
-    results = export(graph, call.operator, [dims for dims, _, _ in call.outputs], *inputs)
+    results = export(graph, call.operator, *inputs)
     return [
         graph.cast(result, NUMPY_TYPES[dtype])._replace(shape=dims)
         for result, (dims, _, dtype) in zip(

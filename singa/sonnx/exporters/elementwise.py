@@ -8,7 +8,7 @@ from singa import autograd
 from singa.autograd.operator import Operator
 from singa.autograd.pointwise import Square
 from singa.sonnx.builder import Builder, Wire
-from singa.sonnx.exporters.registry import EXPORTERS, Exporter, Shapes, exports
+from singa.sonnx.exporters.registry import EXPORTERS, Exporter, exports
 from singa.sonnx.operators import Mod, Select, WrapAround
 from singa.sonnx.values import BOOL, INT64
 
@@ -16,7 +16,7 @@ from singa.sonnx.values import BOOL, INT64
 
 
 def _direct(op_type: str, gives: Any = None, **fields: str) -> Exporter:
-    def export(graph: Builder, op: Operator, shapes: Shapes, *xs: Wire) -> Wire:
+    def export(graph: Builder, op: Operator, *xs: Wire) -> Wire:
         attributes = {name: getattr(op, field) for name, field in fields.items()}
         return graph.add(op_type, *graph.operands(op_type, *xs), gives=gives, **attributes)
 
@@ -24,7 +24,7 @@ def _direct(op_type: str, gives: Any = None, **fields: str) -> Exporter:
 
 
 def _logical(op_type: str) -> Exporter:
-    return lambda graph, op, shapes, *xs: graph.add(op_type, *(graph.cast(x, BOOL) for x in xs))
+    return lambda graph, op, *xs: graph.add(op_type, *(graph.cast(x, BOOL) for x in xs))
 
 
 _NAMESAKES = """Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Div Exp Floor Identity Log
@@ -54,12 +54,12 @@ EXPORTERS |= {
 
 
 @exports(autograd.Cast)
-def _cast(graph: Builder, op: autograd.Cast, shapes: Shapes, x: Wire) -> Wire:
+def _cast(graph: Builder, op: autograd.Cast, x: Wire) -> Wire:
     return graph.add("Identity", x) if op.to == op.input_dtype else x
 
 
 @exports(autograd.Dropout)
-def _dropout(graph: Builder, op: autograd.Dropout, shapes: Shapes, x: Wire) -> Wire:
+def _dropout(graph: Builder, op: autograd.Dropout, x: Wire) -> Wire:
     (x,) = graph.operands("Dropout", x)
     if graph.opset < 12:
         return graph.add("Dropout", x, ratio=op.ratio)
@@ -67,23 +67,23 @@ def _dropout(graph: Builder, op: autograd.Dropout, shapes: Shapes, x: Wire) -> W
 
 
 @exports(WrapAround)
-def _wrap_around(graph: Builder, op: WrapAround, shapes: Shapes, x: Wire) -> Wire:
+def _wrap_around(graph: Builder, op: WrapAround, x: Wire) -> Wire:
     return graph.cast(x, op.dtype)
 
 
 @exports(Square)
-def _square(graph: Builder, op: Square, shapes: Shapes, x: Wire) -> Wire:
+def _square(graph: Builder, op: Square, x: Wire) -> Wire:
     return graph.add("Mul", x, x)
 
 
 @exports(autograd.Erf)
-def _erf(graph: Builder, op: autograd.Erf, shapes: Shapes, x: Wire) -> Wire:
+def _erf(graph: Builder, op: autograd.Erf, x: Wire) -> Wire:
     """ONNX's takes integers, and gives integers for them."""
     return graph.add("Erf", graph.cast(x, np.float32) if x.dtype.kind == "i" else x)
 
 
 @exports(autograd.Round)
-def _round(graph: Builder, op: autograd.Round, shapes: Shapes, x: Wire) -> Wire:
+def _round(graph: Builder, op: autograd.Round, x: Wire) -> Wire:
     """ONNX's rounds halves to even. Twice the fraction, rounded down, is what ours adds."""
     (x,) = graph.operands("Floor", x)
     size = graph.add("Abs", x)
@@ -94,7 +94,7 @@ def _round(graph: Builder, op: autograd.Round, shapes: Shapes, x: Wire) -> Wire:
 
 
 @exports(autograd.Clip)
-def _clip(graph: Builder, op: autograd.Clip, shapes: Shapes, x: Wire) -> Wire:
+def _clip(graph: Builder, op: autograd.Clip, x: Wire) -> Wire:
     (x,) = graph.operands("Clip", x)
     with np.errstate(over="ignore"):
         low, high = (
@@ -105,37 +105,37 @@ def _clip(graph: Builder, op: autograd.Clip, shapes: Shapes, x: Wire) -> Wire:
 
 
 @exports(autograd.PRelu)
-def _prelu(graph: Builder, op: autograd.PRelu, shapes: Shapes, x: Wire, slope: Wire) -> Wire:
+def _prelu(graph: Builder, op: autograd.PRelu, x: Wire, slope: Wire) -> Wire:
     x, slope = graph.operands("Relu", x, slope)
-    if x.shape != shapes[0]:  # ONNX broadcasts only the slope.
+    if x.shape != np.broadcast_shapes(x.shape, slope.shape):  # ONNX broadcasts only the slope.
         x = graph.add("Expand", x, graph.constant("shape", slope.shape))
     return graph.add("PRelu", x, slope)
 
 
 @exports(autograd.Where)
-def _where(graph: Builder, op: autograd.Where, shapes: Shapes, a: Wire, b: Wire) -> Wire:
-    return _select(graph, op, shapes, a, b, graph.constant("condition", op.condition, BOOL))
+def _where(graph: Builder, op: autograd.Where, a: Wire, b: Wire) -> Wire:
+    return _select(graph, op, a, b, graph.constant("condition", op.condition, BOOL))
 
 
 @exports(Select)
-def _select(graph: Builder, op: Operator, shapes: Shapes, a: Wire, b: Wire, mask: Wire) -> Wire:
+def _select(graph: Builder, op: Operator, a: Wire, b: Wire, mask: Wire) -> Wire:
     a, b = graph.operands("Add", a, b)
     return graph.where(graph.cast(mask, BOOL), a, b)
 
 
 @exports(autograd.Gelu, since=20)
-def _gelu(graph: Builder, op: autograd.Gelu, shapes: Shapes, x: Wire) -> Wire:
+def _gelu(graph: Builder, op: autograd.Gelu, x: Wire) -> Wire:
     return graph.add("Gelu", *graph.operands("Gelu", x), approximate=op.approximate)
 
 
 @exports(autograd.SiLU)
-def _silu(graph: Builder, op: autograd.SiLU, shapes: Shapes, x: Wire) -> Wire:
+def _silu(graph: Builder, op: autograd.SiLU, x: Wire) -> Wire:
     (x,) = graph.operands("Sigmoid", x)
     return graph.add("Mul", x, graph.add("Sigmoid", x))
 
 
 @exports(Mod)
-def _mod(graph: Builder, op: Mod, shapes: Shapes, a: Wire, b: Wire) -> Wire:
+def _mod(graph: Builder, op: Mod, a: Wire, b: Wire) -> Wire:
     a, b = graph.operands("Mod", a, b)
     if op.fmod or a.dtype.kind == "i":
         return graph.add("Mod", a, b, fmod=int(op.fmod))

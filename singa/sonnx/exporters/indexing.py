@@ -4,22 +4,22 @@ import numpy as np
 
 from singa import autograd
 from singa.sonnx.builder import Builder, Wire
-from singa.sonnx.exporters.registry import Shapes, exports
+from singa.sonnx.exporters.registry import exports
 from singa.sonnx.operators import Take, Trilu
 from singa.sonnx.values import INT64
 
 
 @exports(autograd.Split)
-def _split(graph: Builder, op: autograd.Split, shapes: Shapes, x: Wire) -> list[Wire]:
+def _split(graph: Builder, op: autograd.Split, x: Wire) -> list[Wire]:
     if op.parts:
         return graph.split(x, op.axis, op.parts)
-    count = len(shapes) if graph.opset >= 18 else None
-    names = graph.node("Split", [x], len(shapes), axis=op.axis, num_outputs=count)
+    count = op.num_output if graph.opset >= 18 else None
+    names = graph.node("Split", [x], op.num_output, axis=op.axis, num_outputs=count)
     return [Wire(name, x.dtype) for name in names]
 
 
 @exports(autograd.Slice)
-def _slice(graph: Builder, op: autograd.Slice, shapes: Shapes, x: Wire) -> Wire:
+def _slice(graph: Builder, op: autograd.Slice, x: Wire) -> Wire:
     limit = 2**31 - 2  # A larger end makes onnxruntime run to the front when it goes backwards.
     starts, ends, steps = (
         [max(-limit, min(each, limit)) for each in values]
@@ -35,7 +35,7 @@ def _slice(graph: Builder, op: autograd.Slice, shapes: Shapes, x: Wire) -> Wire:
 
 
 @exports(autograd.Pad)
-def _pad(graph: Builder, op: autograd.Pad, shapes: Shapes, x: Wire) -> Wire:
+def _pad(graph: Builder, op: autograd.Pad, x: Wire) -> Wire:
     rank = len(x.shape)
     if op.mode == "reflect" and any(n >= x.shape[i % rank] for i, n in enumerate(op.pads)):
         for axis, length in enumerate(x.shape):  # Runtimes reflect only once.
@@ -48,32 +48,30 @@ def _pad(graph: Builder, op: autograd.Pad, shapes: Shapes, x: Wire) -> Wire:
 
 
 @exports(autograd.Gather)
-def _gather(graph: Builder, op: autograd.Gather, shapes: Shapes, x: Wire) -> Wire:
+def _gather(graph: Builder, op: autograd.Gather, x: Wire) -> Wire:
     indices = op.indices if len(x.shape) > 1 else np.atleast_1d(op.indices)  # Not a scalar.
     return graph.add("Gather", x, graph.constant("indices", indices), axis=op.axis)
 
 
 @exports(Take)
-def _take(graph: Builder, op: Take, shapes: Shapes, x: Wire, indices: Wire) -> Wire:
+def _take(graph: Builder, op: Take, x: Wire, indices: Wire) -> Wire:
     return graph.add("Gather", x, graph.cast(indices, np.int32), axis=op.axis)
 
 
 @exports(autograd.ScatterElements)
-def _scatter(graph: Builder, op: autograd.ScatterElements, shapes: Shapes, x: Wire) -> Wire:
+def _scatter(graph: Builder, op: autograd.ScatterElements, x: Wire) -> Wire:
     indices = graph.constant("indices", op.indices)
     updates = graph.constant("updates", op.updates, x.dtype)
     return graph.add("ScatterElements", x, indices, updates, axis=op.axis)
 
 
 @exports(autograd.OneHot)
-def _one_hot(graph: Builder, op: autograd.OneHot, shapes: Shapes, x: Wire) -> Wire:
-    depth, values = (
-        graph.constant("depth", op.depth),
-        graph.constant("values", op.values, np.float32),
-    )
+def _one_hot(graph: Builder, op: autograd.OneHot, x: Wire) -> Wire:
+    depth = graph.constant("depth", op.depth)
+    values = graph.constant("values", op.values, np.float32)
     return graph.add("OneHot", graph.cast(x, INT64), depth, values, gives=np.float32, axis=op.axis)
 
 
 @exports(Trilu, since=14)
-def _trilu(graph: Builder, op: Trilu, shapes: Shapes, x: Wire) -> Wire:
+def _trilu(graph: Builder, op: Trilu, x: Wire) -> Wire:
     return graph.add("Trilu", x, graph.constant("k", op.k), upper=int(op.upper))

@@ -7,16 +7,17 @@ import numpy as np
 
 from singa.autograd.recurrent import _RNN
 from singa.autograd.recurrent_stack import RnnSettings
+from singa.backend.settings import Shape
 from singa.sonnx.builder import Builder, Wire
 from singa.sonnx.errors import UnsupportedError
-from singa.sonnx.exporters.registry import Shapes, exports
+from singa.sonnx.exporters.registry import exports
 from singa.sonnx.recurrence import GATES, GRU, LSTM, RELU, TANH, Recurrence
 
 _OP_TYPES = {RELU: "RNN", TANH: "RNN", LSTM: "LSTM", GRU: "GRU"}
 
 
 @exports(_RNN)
-def _stack(graph: Builder, op: _RNN, shapes: Shapes, x: Wire, h: Wire, c: Wire, w: Wire) -> Wire:
+def _stack(graph: Builder, op: _RNN, x: Wire, h: Wire, c: Wire, w: Wire) -> Wire:
     if op.use_mask:
         raise UnsupportedError("to_onnx cannot export a CudnnRNN with use_mask=True")
     settings, y = op.handle, graph.add("Transpose", x, perm=[1, 0, 2]) if op.batch_first else x
@@ -33,7 +34,7 @@ def _stack(graph: Builder, op: _RNN, shapes: Shapes, x: Wire, h: Wire, c: Wire, 
 
 @exports(Recurrence)
 def _recurrence(
-    graph: Builder, op: Recurrence, shapes: Shapes, x: Wire, h: Wire, c: Wire, w: Wire, *given: Wire
+    graph: Builder, op: Recurrence, x: Wire, h: Wire, c: Wire, w: Wire, *given: Wire
 ) -> list[Wire]:
     (weights,) = _weights(graph, op.handle, w)
     lengths = graph.cast(given[0], np.int32) if given else None
@@ -46,7 +47,7 @@ def _weights(graph: Builder, settings: RnnSettings, flat: Wire) -> list[list[Wir
     count, width, layers = settings.directions, settings.hidden_size, settings.num_layers
     order = (np.argsort(GATES[settings.mode])[:, None] * width + np.arange(width)).ravel()
     inputs = [settings.feature_size] + [count * width] * (layers - 1)
-    shapes: Shapes = [(count, order.size * (each + width)) for each in inputs]
+    shapes: list[Shape] = [(count, order.size * (each + width)) for each in inputs]
     shapes += [(count, 2, order.size)] * layers
     parts = graph.split(graph.vector(flat), 0, [math.prod(each) for each in shapes])
     parts = [graph.reshape(*each) for each in zip(parts, shapes, strict=True)]

@@ -1,20 +1,18 @@
 """The table of exporters.
 
-An exporter takes the builder, the operator, the shapes of its outputs, and its inputs. It returns
-the output, or a list of them, which the caller converts to the type that was recorded.
+An exporter takes the builder, the operator and its inputs. It returns the output, or a list of
+them, which the caller converts to the type that was recorded.
 """
 
 from collections.abc import Callable
 from typing import TypeVar
 
 from singa.autograd.operator import Operator
-from singa.backend.settings import Shape
 from singa.sonnx.builder import Wire
 from singa.sonnx.values import OPSET
 
 Exporter = Callable[..., Wire | list[Wire]]
 Function = TypeVar("Function", bound=Exporter)
-Shapes = list[Shape]
 
 EXPORTERS: dict[type[Operator], Exporter] = {}
 _OPSETS: dict[Exporter | None, int] = {}

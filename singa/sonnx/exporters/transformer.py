@@ -4,7 +4,7 @@ import numpy as np
 
 from singa import autograd
 from singa.sonnx.builder import Builder, Wire
-from singa.sonnx.exporters.registry import Shapes, exports
+from singa.sonnx.exporters.registry import exports
 from singa.sonnx.values import BOOL
 
 
@@ -13,12 +13,12 @@ def _filled(graph: Builder, name: str, value: float, like: Wire, count: int) -> 
 
 
 @exports(autograd.LayerNorm, since=17)
-def _layer_norm(graph: Builder, op: autograd.LayerNorm, shapes: Shapes, *xs: Wire) -> Wire:
+def _layer_norm(graph: Builder, op: autograd.LayerNorm, *xs: Wire) -> Wire:
     return graph.add("LayerNormalization", *xs, epsilon=op.epsilon)
 
 
 @exports(autograd.RMSNorm)
-def _rms_norm(graph: Builder, op: autograd.RMSNorm, shapes: Shapes, x: Wire, scale: Wire) -> Wire:
+def _rms_norm(graph: Builder, op: autograd.RMSNorm, x: Wire, scale: Wire) -> Wire:
     x, scale = graph.cast(x, np.float32), graph.cast(scale, np.float32)
     square = graph.add("ReduceMean", graph.add("Mul", x, x), axes=[-1])
     root = graph.add("Sqrt", graph.add("Add", square, graph.number("epsilon", op.epsilon)))
@@ -26,9 +26,7 @@ def _rms_norm(graph: Builder, op: autograd.RMSNorm, shapes: Shapes, x: Wire, sca
 
 
 @exports(autograd.GroupNorm)
-def _group_norm(
-    graph: Builder, op: autograd.GroupNorm, shapes: Shapes, x: Wire, scale: Wire, *bias: Wire
-) -> Wire:
+def _group_norm(graph: Builder, op: autograd.GroupNorm, x: Wire, scale: Wire, *bias: Wire) -> Wire:
     """Each group is an instance. ONNX's own group norm changed its meaning in opset 21."""
     if bias and op.groups == x.shape[1] and len(x.shape) > 2:
         return graph.add("InstanceNormalization", x, scale, *bias, epsilon=op.epsilon)
@@ -42,7 +40,7 @@ def _group_norm(
 
 
 @exports(autograd.Attention)
-def _attention(graph: Builder, op: autograd.Attention, shapes: Shapes, *xs: Wire) -> Wire:
+def _attention(graph: Builder, op: autograd.Attention, *xs: Wire) -> Wire:
     q, k, v, *others = (graph.cast(x, np.float32) for x in xs)
     (_, heads, queries, _), (_, key_heads, keys, _) = q.shape, k.shape
     if key_heads < heads:
@@ -68,7 +66,7 @@ def _attention(graph: Builder, op: autograd.Attention, shapes: Shapes, *xs: Wire
 
 
 @exports(autograd.Rotary)
-def _rotary(graph: Builder, op: autograd.Rotary, shapes: Shapes, x: Wire, *given: Wire) -> Wire:
+def _rotary(graph: Builder, op: autograd.Rotary, x: Wire, *given: Wire) -> Wire:
     x, (*_, length, width), half = graph.cast(x, np.float32), x.shape, len(op.frequencies)
     positions = graph.cast(given[0] if given else graph.range(0, length), np.float32)
     positions = graph.add("Add", positions, graph.number("offset", op.offset))
