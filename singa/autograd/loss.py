@@ -9,7 +9,7 @@ from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import combine, from_array, kFloat32
 from singa.autograd.lost_gradients import check_constant, setting
 from singa.autograd.operator import Builtin, bring_together, either_keyword
-from singa.backend.array import result_type
+from singa.backend.base import result_type
 from singa.backend.settings import Weighing
 from singa.errors import ArgumentError
 from singa.ops import checks, sampling

@@ -16,7 +16,7 @@ from singa.autograd.linalg import Einsum, Product
 from singa.autograd.reduction import Norm, reduce_mean, reduce_sum
 from singa.autograd.selection import gather
 from singa.autograd.slicing import Slice, cat
-from singa.backend.array import result_type
+from singa.backend.base import result_type
 from singa.backend.settings import Shape
 from singa.ops import checks, indexing, linalg
 from singa.tensor import Tensor, float32, from_raw_tensor, history, unwrap
