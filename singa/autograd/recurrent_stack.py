@@ -12,7 +12,7 @@ import numpy as np
 from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import empty, from_array, kFloat32, kInt
 from singa.autograd.recurrent_cells import CELLS
-from singa.backend.array import ArrayBackend
+from singa.backend.base import with_dtype
 from singa.backend.settings import Shape
 from singa.errors import ArgumentError
 from singa.ops import checks
@@ -129,7 +129,7 @@ class Unrolling:
         self._settings, self._training, self._keeps = settings, training, keeps
         self._backend, self._dtype, self._w_dims = x.backend, x.dtype, w.dims
         self._time = _Timeline(x, lengths)
-        flat = (w if w.dtype == kFloat32 else w.AsType(kFloat32)).reshaped((w.size,))
+        flat = with_dtype(w, kFloat32).reshaped((w.size,))
         self._sweeps = [
             _Sweep(settings, self._time, weights, backwards=index % settings.directions == 1)
             for index, weights in enumerate(settings.split(flat))
@@ -145,14 +145,14 @@ class Unrolling:
             if layer and self._training and self._settings.dropout:
                 self._dropout_scales[layer] = self._draw_dropout(flowing.shape)
                 flowing = flowing * self._dropout_scales[layer].read()
-            rows, outputs = _as_rows(self._backend, flowing), []
+            rows, outputs = self._backend.adopt(flowing, kFloat32).as_rows(), []
             for i in self._sweeps_of(layer):
                 y, hy.write()[i], cy.write()[i] = self._sweeps[i].forward(
                     rows, h[i], c[i], keep=self._keeps
                 )
                 outputs.append(y)
             flowing = self._time.masked(self._backend.xp.concatenate(outputs, 2))
-        return _stored(self._backend, flowing, self._dtype), hy, cy
+        return self._backend.adopt(flowing, self._dtype), hy, cy
 
     def gradients(
         self, dy: Raw, dhy: Raw | None = None, dcy: Raw | None = None
@@ -178,7 +178,7 @@ class Unrolling:
             if layer in self._dropout_scales:
                 flowing = flowing * self._dropout_scales[layer].read()
         dw.ToType(self._dtype)
-        return _stored(self._backend, flowing, self._dtype), dhx, dcx, dw.reshaped(self._w_dims)
+        return self._backend.adopt(flowing, self._dtype), dhx, dcx, dw.reshaped(self._w_dims)
 
     def _sweeps_of(self, layer: int) -> range:
         return range(layer * self._settings.directions, (layer + 1) * self._settings.directions)
@@ -266,14 +266,3 @@ def _check(settings: RnnSettings, x: Raw, hx: Raw, cx: Raw, w: Raw) -> None:
 def _floats(x: Raw) -> Any:
     """A copy, so that it may be kept."""
     return x.read().astype(np.float32)
-
-
-def _stored(backend: ArrayBackend, array: Any, dtype: int) -> Raw:
-    result = empty(backend, array.shape, dtype)
-    result.write()[...] = array
-    return result
-
-
-def _as_rows(backend: ArrayBackend, sequences: Any) -> Raw:
-    steps, batch, width = sequences.shape
-    return _stored(backend, sequences, kFloat32).reshaped((steps * batch, width))

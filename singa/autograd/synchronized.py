@@ -1,11 +1,11 @@
 """Batch normalization over the samples of all ranks."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from singa._core.tensor import Tensor as Raw
-from singa._core.tensor import empty, kFloat32
+from singa._core.tensor import kFloat32
 from singa.autograd.normalization import EPSILON, BatchNorm, check_channels, gradients
 
 if TYPE_CHECKING:
@@ -35,7 +35,8 @@ class SyncBatchNorm(BatchNorm):
         mean = (counts * means).sum(0) / count
         variance = (counts * (variances + (means - mean) * (means - mean))).sum(0) / count
         unbiased = variance * count / x.backend.xp.maximum(count - 1, 1)
-        mean, variance, unbiased = (_vector(x, each) for each in (mean, variance, unbiased))
+        adopt = x.backend.adopt
+        mean, variance, unbiased = (adopt(each, kFloat32) for each in (mean, variance, unbiased))
         for running, batch in (self.running_mean, mean), (self.running_var, unbiased):
             x.backend.track(running, batch, 1 - self.momentum, self.momentum)
         return x.backend.batch_norm(x, mean, variance, scale, bias, EPSILON), mean, variance
@@ -47,15 +48,10 @@ class SyncBatchNorm(BatchNorm):
         self._collectives.sum(totals, "the backward of synchronised batch norm")
         # dx has had this rank's means of the two taken out, where those of all ranks are due.
         gain = scale.read() / x.backend.xp.sqrt(variance.read() + EPSILON)
+        count = x.size // x.dims[1]
         slope, offset = (
-            _vector(x, gain * (own.read() / (x.size // x.dims[1]) - total.read() / self._count))
+            x.backend.adopt(gain * (own.read() / count - total.read() / self._count), kFloat32)
             for own, total in zip((dscale, dbias), totals, strict=True)
         )
         dx += x.backend.batch_norm(x, mean, variance, slope, offset, EPSILON)
         return dx, dscale, dbias
-
-
-def _vector(like: Raw, values: Any) -> Raw:
-    result = empty(like.backend, (like.dims[1],), kFloat32)
-    result.write()[...] = values
-    return result

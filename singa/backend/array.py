@@ -47,7 +47,7 @@ class ArrayBackend(Backend):
         return y
 
     def cut(self, x: Raw, region: tuple[slice, ...]) -> Raw:
-        return self._adopt(x.read()[region], x.dtype)
+        return self.adopt(x.read()[region], x.dtype)
 
     def surround(self, x: Raw, region: tuple[slice, ...], dims: Shape, value: float = 0) -> Raw:
         """A tensor of shape `dims` that is x in `region` and `value` elsewhere."""
@@ -71,12 +71,12 @@ class ArrayBackend(Backend):
         return self.concatenate(parts, axis)
 
     def take(self, x: Raw, indices: Raw, axis: int) -> Raw:
-        return self._adopt(x.read().take(indices.read(), axis=axis), x.dtype)
+        return self.adopt(x.read().take(indices.read(), axis=axis), x.dtype)
 
     def take_grad(self, dy: Raw, indices: Raw, axis: int, x_dims: Shape) -> Raw:
         dx = self.xp.zeros(x_dims, np.float32)
         self.xp.add.at(dx, (*[slice(None)] * axis, indices.read()), self._floats(dy))
-        return self._adopt(dx, dy.dtype)
+        return self.adopt(dx, dy.dtype)
 
     def embedding_indices(self, indices: Raw, length: int) -> Raw:
         """A copy as an int32 vector, if all are whole and from 0 to length - 1."""
@@ -138,7 +138,7 @@ class ArrayBackend(Backend):
         aligned = (1,) * (len(x.dims) - len(dims)) + dims
         axes = tuple(axis for axis, length in enumerate(aligned) if length == 1)
         total = self._floats(x).sum(axis=axes).reshape(dims)
-        return self._store(total, x.dtype) if x.is_channels_last() else self._adopt(total, x.dtype)
+        return self._store(total, x.dtype) if x.is_channels_last() else self.adopt(total, x.dtype)
 
     def pointwise(self, name: str, x: Raw, settings: tuple[float, ...] = ()) -> Raw:
         """The function of that name in `FORMULAS`, in x's layout."""
@@ -163,7 +163,7 @@ class ArrayBackend(Backend):
     def matmul(self, a: Raw, b: Raw, out: Raw | None = None) -> Raw:
         product = self._floats(as_matrices(a)) @ self._floats(as_matrices(b))
         if product.ndim == 4:  # Not an image.
-            return self._adopt(product, a.dtype)
+            return self.adopt(product, a.dtype)
         return self._store(product, a.dtype, out)
 
     def full_precision_matmul(self, a: Raw, b: Raw) -> Raw:
@@ -231,10 +231,8 @@ class ArrayBackend(Backend):
     def max_pool_grad(self, dy: Raw, winners: Raw, x_dims: Shape, window: Window) -> Raw:
         xp, (batch, channels, height, width) = self.xp, x_dims
         dx = xp.zeros((batch, channels, height * width), np.float32)
-        image, channel = (
-            xp.arange(batch).reshape(-1, 1, 1, 1),
-            xp.arange(channels).reshape(-1, 1, 1),
-        )
+        image = xp.arange(batch).reshape(-1, 1, 1, 1)
+        channel = xp.arange(channels).reshape(-1, 1, 1)
         xp.add.at(dx, (image, channel, winners.read()), self._floats(dy))
         return self._store(dx.reshape(x_dims), dy.dtype)
 
@@ -316,7 +314,7 @@ class ArrayBackend(Backend):
         rows = self._floats(x).reshape(-1, x.dims[-1])
         normal, mean, inverse_std = self._standardise(rows, epsilon, centred)
         y = normal * self._floats(scale) + (0 if bias is None else self._floats(bias))
-        return self._adopt(y.reshape(x.dims), x.dtype), mean, inverse_std
+        return self.adopt(y.reshape(x.dims), x.dtype), mean, inverse_std
 
     def layer_norm_grad(
         self, dy: Raw, x: Raw, mean: Raw | None, inverse_std: Raw, scale: Raw,
@@ -326,7 +324,7 @@ class ArrayBackend(Backend):
         rows, gradient = (self._floats(each).reshape(-1, x.dims[-1]) for each in (x, dy))
         normal, dx = self._standardise_grad(gradient * self._floats(scale), rows, mean, inverse_std)
         return (
-            self._adopt(dx.reshape(x.dims), x.dtype),
+            self.adopt(dx.reshape(x.dims), x.dtype),
             self._store((gradient * normal).sum(0, np.float64), scale.dtype, out[0]),
             self._store(gradient.sum(0, np.float64), scale.dtype, out[1]),
         )
@@ -387,7 +385,7 @@ class ArrayBackend(Backend):
         arrays = self._floats(q), self._floats(k), self._floats(v), bias and bias.read()
         with np.errstate(all="ignore"):
             y = attention.forward(self.xp, *arrays, how)
-        return self._adopt(y, q.dtype, heads_inside(y.shape)), None
+        return self.adopt(y, q.dtype, heads_inside(y.shape)), None
 
     def attention_grad(
         self, dy: Raw, q: Raw, k: Raw, v: Raw, bias: Raw | None, y: Raw, statistics: Raw | None,
@@ -399,8 +397,8 @@ class ArrayBackend(Backend):
             *gradients, dbias = attention.backward(
                 self.xp, self._floats(dy), *arrays, how, bias_learns
             )
-        dq, dk, dv = (self._adopt(each, q.dtype, heads_inside(each.shape)) for each in gradients)
-        return dq, dk, dv, self._adopt(dbias, kFloat32) if bias_learns else None
+        dq, dk, dv = (self.adopt(each, q.dtype, heads_inside(each.shape)) for each in gradients)
+        return dq, dk, dv, self.adopt(dbias, kFloat32) if bias_learns else None
 
     def rotate(self, x: Raw, cos: Raw, sin: Raw, backwards: bool) -> Raw:
         """Turn elements i and i + n of each head. cos and sin are (1 or batch, length, n)."""
@@ -464,7 +462,7 @@ class ArrayBackend(Backend):
         if target.size != rows:
             return target
         self.check_labels(target.read(), classes)
-        return self._adopt(target.read().reshape(rows, 1) == self.xp.arange(classes), kFloat32)
+        return self.adopt(target.read().reshape(rows, 1) == self.xp.arange(classes), kFloat32)
 
     def check_labels(self, labels: Any, classes: int, ignored: int | None = None) -> None:
         good = (labels >= 0) & (labels < classes) & (labels == self.xp.floor(labels))

@@ -95,7 +95,7 @@ class Backend(ABC):
         """float16 is only a storage type: arithmetic is in float32."""
         return x.read().astype(np.float32, copy=False)
 
-    def _adopt(self, array: Any, dtype: int, strides: Shape | None = None) -> Raw:
+    def adopt(self, array: Any, dtype: int, strides: Shape | None = None) -> Raw:
         """A copy, row-major unless told otherwise. A scalar becomes a vector of one element."""
         result = empty(self, array.shape or (1,), dtype, strides)
         result.write()[...] = array
@@ -111,10 +111,21 @@ class Backend(ABC):
         with np.errstate(all="ignore"):
             values = formula(self.xp, *(each.read().astype(exact, copy=False) for each in tensors))
             strides = first.strides if values.shape == first.dims else None
-            return self._adopt(values, result_type(*tensors) if dtype is None else dtype, strides)
+            return self.adopt(values, result_type(*tensors) if dtype is None else dtype, strides)
 
 
 def result_type(*tensors: Raw) -> int:
     """float32 prevails over float16, and both over int32."""
     types = {each.dtype for each in tensors}
     return kFloat32 if kFloat32 in types else kFloat16 if kFloat16 in types else kInt
+
+
+def with_dtype(x: Raw, dtype: int) -> Raw:
+    """Unlike `AsType`, it copies only to convert."""
+    return x if x.dtype == dtype else x.AsType(dtype)
+
+
+def in_step(target: Raw, source: Raw) -> bool:
+    """Whether a flat loop may write each element of `target` from the same place in `source`."""
+    overlaps = source.storage is target.storage and abs(source.offset - target.offset) < source.size
+    return source.is_like(target, target.dtype) and (not overlaps or source.offset == target.offset)

@@ -10,6 +10,7 @@ import numpy as np
 
 from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import empty, kFloat32, kInt
+from singa.backend.base import with_dtype
 
 if TYPE_CHECKING:
     from singa.backend.array import ArrayBackend
@@ -76,7 +77,7 @@ class Updates:
         for update in updates:
             value, gradient, first, second = update
             if value.dtype != kFloat32 and not (self.steps_float16 and _are_floats(update)):
-                update = wide(value), _as_floats(gradient), first and wide(first), second
+                update = wide(value), with_dtype(gradient, kFloat32), first and wide(first), second
             if value.size:
                 floats.append(update)
         self.step_floats(floats, rule, norm, live)
@@ -87,7 +88,7 @@ class Updates:
     def norm(self, tensors: Sequence[Raw]) -> Raw:
         """The Euclidean norm of all their elements, summed in float64. It stays on the device."""
         result = empty(self.backend, (1,), kFloat32)
-        self.norm_of_floats([_as_floats(each) for each in tensors if each.size], result)
+        self.norm_of_floats([with_dtype(each, kFloat32) for each in tensors if each.size], result)
         return result
 
     def clipping_scale(self, norm: Raw, grad_scale: float, clip_norm: float) -> Raw:
@@ -130,7 +131,3 @@ class Updates:
 
 def _are_floats(update: Update) -> bool:
     return all(each is None or each.dtype != kInt for each in update)
-
-
-def _as_floats(x: Raw) -> Raw:
-    return x if x.dtype == kFloat32 else x.AsType(kFloat32)

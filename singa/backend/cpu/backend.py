@@ -23,6 +23,7 @@ from singa._core.tensor import empty, kFloat32, kInt, tunable
 from singa._runtime import environment
 from singa._runtime.cores import threads
 from singa.backend.array import ArrayBackend
+from singa.backend.base import in_step
 from singa.backend.cpu.convolution import convolve
 from singa.backend.cpu.float16 import Float16
 from singa.backend.cpu.products import SMALL_PRODUCT, multiply_batches, multiply_matrices
@@ -89,18 +90,6 @@ class NumpyBackend(ArrayBackend):
         """Host operations have finished when they return."""
 
 
-def _in_step(target: Raw, source: Raw) -> bool:
-    """Whether one flat loop may read `source` while it writes `target`."""
-    apart = (
-        source.storage is not target.storage or abs(source.offset - target.offset) >= source.size
-    )
-    return (
-        source.dims == target.dims
-        and source.has_strides(target.strides)
-        and (apart or source is target)
-    )
-
-
 def _or_number(x: Raw, other: Raw, dims: Shape) -> Raw | float:
     """`record()` turns a number into a tensor, and the loops do not broadcast."""
     is_number = x.size == 1 < other.size and other.dims == dims and tunable(x, other)
@@ -113,7 +102,8 @@ class UnfusedCpuBackend(CpuTransformer, Float16, NumpyBackend):
         return CpuUpdates(self)
 
     def copy(self, target: Raw, source: Raw) -> None:
-        if tunable(target, source) and source is not target and _in_step(target, source):
+        apart = source.storage is not target.storage or source.offset != target.offset
+        if apart and tunable(target, source) and in_step(target, source):
             loops.copy(source, target, threads())
         else:
             super().copy(target, source)
@@ -133,7 +123,7 @@ class UnfusedCpuBackend(CpuTransformer, Float16, NumpyBackend):
         tensors = [each for each in (left, right) if isinstance(each, Raw)]
         if name in loops.ARITHMETIC and tunable(out, *tensors) and tensors[0].dims == dims:
             out = out or tensors[0].empty_like()
-            if _in_step(out, tensors[0]) and _in_step(out, tensors[-1]):
+            if in_step(out, tensors[0]) and in_step(out, tensors[-1]):
                 loops.binary(name, left, right, out, threads())
                 return out
         return super().binary(name, left, right, dims, out)

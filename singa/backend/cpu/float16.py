@@ -12,6 +12,7 @@ from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import kFloat16, kFloat32
 from singa._runtime.cores import threads
 from singa.backend.array import ArrayBackend
+from singa.backend.base import in_step, with_dtype
 from singa.backend.settings import Shape
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
@@ -35,7 +36,7 @@ def _widened(plain: _Method, *types: int | None, out: int | None = None) -> _Met
         results = getattr(backend, plain.__name__)(*wide, **keywords)
         if types:
             return tuple(
-                y if y is None or like is None else _as(y, arguments[like].dtype)
+                y if y is None or like is None else with_dtype(y, arguments[like].dtype)
                 for y, like in zip(results, types, strict=True)
             )
         target = arguments[out] if out is not None and out < len(arguments) else None
@@ -45,16 +46,6 @@ def _widened(plain: _Method, *types: int | None, out: int | None = None) -> _Met
         return target
 
     return cast(_Method, operation)
-
-
-def _as(x: Raw, dtype: int) -> Raw:
-    return x if x.dtype == dtype else x.AsType(dtype)
-
-
-def _in_step(target: Raw, source: Raw) -> bool:
-    """Whether a loop may write an element of `target` from the same place in `source`."""
-    clear = source.storage is not target.storage or source is target
-    return clear and source.is_like(target, kFloat16)
 
 
 class Float16(ArrayBackend):
@@ -71,7 +62,7 @@ class Float16(ArrayBackend):
         tensors = [each for each in (left, right) if isinstance(each, Raw)]
         if name in float16.OPERATIONS and all(map(_is_half, tensors)) and tensors[0].dims == dims:
             out = out or tensors[0].empty_like()
-            if out.dtype == kFloat16 and _in_step(out, tensors[0]) and _in_step(out, tensors[-1]):
+            if in_step(out, tensors[0]) and in_step(out, tensors[-1]):
                 float16.combine(name, left, right, out, threads())
                 return out
         return super().binary(name, left, right, dims, out)

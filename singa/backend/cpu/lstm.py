@@ -8,6 +8,7 @@ import numpy as np
 from singa._core import lstm, products
 from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import empty, kFloat32
+from singa.backend.base import with_dtype
 from singa.backend.cpu.convolution import team
 
 _LEAST_STEPS, _FEW_WEIGHTS = 4, 1 << 17
@@ -36,11 +37,8 @@ def forward(
     """Each step's h and then the last c. The parameters are Wx, Wh, Bx and Bh of each gate."""
     backend, steps, (batch, width) = h0.backend, len(xs), h0.dims
     pitch = -(-4 * width // lstm.STRIP) * lstm.STRIP
-    x, wx, wh = (
-        lstm.stacked(xs),
-        _beside(parameters[:4], pitch),
-        _beside(parameters[4:8], 4 * width),
-    )
+    x = lstm.stacked(xs)
+    wx, wh = _beside(parameters[:4], pitch), _beside(parameters[4:8], 4 * width)
     bias = _beside(parameters[8:12], 4 * width)
     bias += _beside(parameters[12:], 4 * width)
     h, c = (empty(backend, (steps + 1, batch, width), kFloat32) for _ in range(2))
@@ -78,16 +76,12 @@ def _beside(by_gate: Sequence[Raw], pitch: int) -> Raw:
     *others, width = by_gate[0].dims
     whole = empty(by_gate[0].backend, (*others, pitch), kFloat32)
     values = whole.write()
-    wide = [each if each.dtype == kFloat32 else each.AsType(kFloat32) for each in by_gate]
+    wide = [with_dtype(each, kFloat32) for each in by_gate]
     np.concatenate([each.read() for each in wide], -1, out=values[..., : 4 * width])
     values[..., 4 * width :] = 0
     return whole
 
 
 def _by_gate(whole: Raw, width: int, dtype: int) -> list[Raw]:
-    values, parts = whole.read(), []
-    for gate in range(4):
-        part = empty(whole.backend, (*whole.dims[:-1], width), kFloat32)
-        part.write()[...] = values[..., gate * width : (gate + 1) * width]
-        parts.append(part if dtype == kFloat32 else part.AsType(dtype))
-    return parts
+    parts = (whole.read()[..., gate * width : (gate + 1) * width] for gate in range(4))
+    return [with_dtype(whole.backend.adopt(each, kFloat32), dtype) for each in parts]

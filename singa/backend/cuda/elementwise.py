@@ -5,6 +5,7 @@ from singa._core.recipes import biased_rows
 from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import empty, kBFloat16, kFloat16, kFloat32, tunable
 from singa.backend.array import ArrayBackend
+from singa.backend.base import in_step
 from singa.backend.cuda import grids
 from singa.backend.cuda.kernels import Variant
 from singa.backend.cuda.memory import CupyBackend
@@ -26,7 +27,7 @@ def copy(gpu: CupyBackend, target: Raw, source: Raw) -> None:
     words = target.dtype == source.dtype != kFloat16
     apart = source.storage is not target.storage
     bf16 = apart and is_only_bf16(source)
-    if words and _in_step(target, source):
+    if words and in_step(target, source):
         if bf16:
             return gpu.convert(target, source.as_bf16())
         gpu.kernels.copy_alike(grids.packs(target), source, target, target.size)
@@ -51,7 +52,7 @@ def binary(
     first = a or b
     if name in _SYMBOLS and tunable(a, b, out) and first and first.dims == dims:
         out = out or first.empty_like()
-        if _in_step(out, first) and _in_step(out, b or first):
+        if in_step(out, first) and in_step(out, b or first):
             number = 0 if a and b else right if a else left
             gpu.kernels.binary(grids.packs(out), _SYMBOLS[name], a, b, number, out, out.size)
             return out
@@ -122,9 +123,3 @@ def gated_sum(
     count = y.size // variant.width
     gpu.kernels_for[variant].gated_sum(count, *inputs, y, count)
     return published(y)
-
-
-def _in_step(target: Raw, source: Raw) -> bool:
-    """Whether a thread may write an element of `target` from the same place in `source`."""
-    clear = source.storage is not target.storage or source.offset == target.offset
-    return clear and source.dims == target.dims and source.has_strides(target.strides)

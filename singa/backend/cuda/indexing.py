@@ -9,6 +9,7 @@ from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import empty, kFloat16, kFloat32, kInt
 from singa._runtime import environment
 from singa.backend.array import ArrayBackend
+from singa.backend.base import with_dtype
 from singa.backend.cuda import grids
 from singa.backend.cuda.memory import CupyBackend
 from singa.backend.settings import Shape
@@ -48,19 +49,19 @@ def embedding_grad(
 def take_grad(gpu: CupyBackend, dy: Raw, indices: Raw, axis: int, x_dims: Shape) -> Raw:
     if not dy.size:
         return ArrayBackend.take_grad(gpu, dy, indices, axis, x_dims)
-    dx = empty(gpu, x_dims, kFloat32)
+    dx, wide = empty(gpu, x_dims, kFloat32), with_dtype(dy, kFloat32)
     gpu.fill(dx, 0)
     if not environment.deterministic():
-        gpu.xp.add.at(dx.write(), (*[slice(None)] * axis, indices.read()), _as(dy, kFloat32).read())
-        return _as(dx, dy.dtype)
+        gpu.xp.add.at(dx.write(), (*[slice(None)] * axis, indices.read()), wide.read())
+        return with_dtype(dx, dy.dtype)
     outer, length, inner = math.prod(x_dims[:axis]), x_dims[axis], math.prod(x_dims[axis + 1 :])
     room = _THREADS_OF_MULTIPROCESSOR * gpu.multiprocessors // (outer * inner)
     parts = 1 << max(1, min(room, length)).bit_length() - 1
     gpu.kernels.add_in_order(
-        outer * parts * inner, _as(dy, kFloat32).as_row_major(), indices, dx,
+        outer * parts * inner, wide.as_row_major(), indices, dx,
         outer, indices.size, length, inner, parts,
     )  # fmt: skip
-    return _as(dx, dy.dtype)
+    return with_dtype(dx, dy.dtype)
 
 
 def put(gpu: CupyBackend, x: Raw, positions: Raw, values: Raw | None) -> Raw:
@@ -71,7 +72,3 @@ def put(gpu: CupyBackend, x: Raw, positions: Raw, values: Raw | None) -> Raw:
         gpu.kernels.find_last(positions.size, positions, last, positions.size)
         values = gpu.take(values, gpu.take(last, positions, 0), 0)
     return ArrayBackend.put(gpu, x, positions, values)
-
-
-def _as(x: Raw, dtype: int) -> Raw:
-    return x if x.dtype == dtype else x.AsType(dtype)

@@ -55,10 +55,8 @@ def weighted_softmax_cross_entropy(
     kernels.weigh_labels(
         BLOCK_THREADS, labels, how.weights, totals, gpu.complaint_address, settings
     )
-    dx, partials = (
-        gpu.result(x.dims, kBFloat16 if variant.bf16 else kFloat32),
-        gpu.scratch(4 * rows),
-    )
+    dx = gpu.result(x.dims, kBFloat16 if variant.bf16 else kFloat32)
+    partials = gpu.scratch(4 * rows)
     kernels.class_loss(
         rows * BLOCK_THREADS, operand(x.as_row_major(), False), labels, how.weights, totals, loss,
         dx, partials.ptr, settings,
