@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -19,10 +18,9 @@ from singa.errors import ArgumentError
 from singa.ops import checks, elementwise, indexing, linalg, sampling
 from singa.tensor import history
 from singa.tensor.history import differentiable
+from singa.tensor.lending import Lender
 
 float32, float16, int32 = _raw.kFloat32, _raw.kFloat16, _raw.kInt
-
-_numpy_converts = threading.local()
 
 
 def _operator(ufunc: str, reflected: bool = False) -> Callable[[Tensor, Tensor | float], Tensor]:
@@ -71,7 +69,7 @@ def _by_line(what: str, ufunc: str, lines: int) -> Callable[[Tensor, Tensor], No
     return apply
 
 
-class Tensor:
+class Tensor(Lender):
     """An array on a device, over the raw tensor `data`.
 
     It starts as zeros of `shape`, as a copy of the array `data`, or sharing the raw tensor `data`.
@@ -82,7 +80,6 @@ class Tensor:
     tensor_count: ClassVar = 0  # How many default names have been given out.
     __array_priority__ = 100  # So that a NumPy scalar on the left defers to our operators.
 
-    data: CTensor
     requires_grad: bool = True
     serial: tuple[int, str] | None = None
     """Of a parameter: its number or its layer's, in the order of creation, and its role there."""
@@ -99,7 +96,6 @@ class Tensor:
     _own_write = 0  # The stamp of the last write that its history knows of.
     _creator: Any = None
     _name: str | None = None
-    _lent: dict[int, Any] | None = None
 
     def __init__(
         self,
@@ -184,57 +180,6 @@ class Tensor:
 
     def __iter__(self) -> Iterator[Tensor]:
         return (self[row] for row in range(len(self)))
-
-    # Other libraries' arrays. `lending` is imported late, since most programs never need it.
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-        """A row-major copy. Only `copy=False` shares the memory."""
-        if copy is not False:
-            return np.asarray(self.data.to_array(), dtype)
-        from singa.tensor import lending
-
-        return lending.host_view(self.data, dtype)
-
-    def __dlpack__(
-        self,
-        *,
-        stream: int | None = None,
-        max_version: tuple[int, int] | None = None,
-        dl_device: tuple[int, int] | None = None,
-        copy: bool | None = None,
-    ) -> Any:
-        from singa.tensor import lending
-
-        return lending.capsule(self.data, stream, max_version, dl_device, copy)
-
-    def __dlpack_device__(self) -> tuple[int, int]:
-        from singa.tensor import lending
-
-        return lending.dlpack_device(self.device)
-
-    @property
-    def __array_struct__(self) -> NoReturn:
-        """NumPy tries this, then `__array_interface__`, then `__array__`. Only the last is told
-        whether to copy, and programs keep `np.asarray(t)` as a snapshot, so it is sent on there."""
-        _numpy_converts.tensor = id(self)
-        raise AttributeError("a Tensor has no __array_struct__")
-
-    @property
-    def __array_interface__(self) -> dict[str, Any]:
-        if vars(_numpy_converts).pop("tensor", None) == id(self):
-            raise AttributeError("NumPy converts a Tensor by __array__")
-        return self._interface(on_gpu=False)
-
-    @property
-    def __cuda_array_interface__(self) -> dict[str, Any]:
-        return self._interface(on_gpu=True)
-
-    def _interface(self, on_gpu: bool) -> dict[str, Any]:
-        """Its user holds only this Tensor, which `to_type` and the like give other memory."""
-        from singa.tensor import lending
-
-        self._lent = self._lent or {}
-        return lending.interface(self.data, on_gpu, self._lent)
 
     # SINGA lets programs assign these attributes.
 
