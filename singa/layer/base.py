@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
-from weakref import WeakValueDictionary
 
 from singa._core import mode as _mode
 from singa._core.tensor import channels_last, empty
@@ -16,14 +14,10 @@ from singa.device import Device
 from singa.errors import ArgumentError
 from singa.layer import copying, discovery, freezing, modes, summary
 from singa.layer import states as _states
-from singa.layer.node import LayerNode, is_constant
+from singa.layer.node import LayerNode, all_layers, is_constant
 from singa.ops import checks
 from singa.tensor import Tensor, float32, from_raw_tensor, int32
 from singa.tensor.base import follow_first
-
-all_layers: WeakValueDictionary[int, Layer] = WeakValueDictionary()
-"""Every layer that exists, in the order of their creation."""
-_serials = itertools.count()
 
 
 def _initializing_first(forward: Callable[..., Any]) -> Callable[..., Any]:
@@ -116,15 +110,14 @@ class Layer(LayerNode):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         layer = super().__new__(cls)
-        vars(layer)["_serial"] = serial = next(_serials)
-        all_layers[serial] = layer
+        all_layers[layer] = None
         if cls.parameter_names or cls.initialize is not Layer.initialize:
             # Lazy parameters are made in the order of their use, which may differ between ranks.
             layer._parameter_serial = serials.take_number()
         return layer
 
     def __getstate__(self) -> dict[str, Any]:
-        own = "_parameter_serial", "_serial", "_building"
+        own = "_parameter_serial", "_building"
         return {name: value for name, value in vars(self).items() if name not in own}
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> Any:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from singa.autograd.operator import Operator
 from singa.backend.settings import Window
-from singa.layer.node import LayerNode, is_constant
+from singa.layer.node import LayerNode, all_layers, is_constant
 from singa.tensor import Tensor
 
 _OPAQUE_PARTS = "singa.opt.", "singa.dist.", "singa.device", "singa.datasets."
@@ -277,7 +277,8 @@ def inside(root: LayerNode) -> Follows:
         if value is root or not contains(value, root):
             return True
         # Each holds the other. A layer that is given its parent is the younger of the two.
-        return id(value) in contained() and value._serial > root._serial
+        by_age = (each for each in all_layers if each is value or each is root)
+        return id(value) in contained() and next(by_age) is root
 
     return follows
 

@@ -6,7 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
+from singa._runtime.weak import WeakIdDict
 from singa.tensor import Tensor
+
+all_layers: WeakIdDict[LayerNode, None] = WeakIdDict()
+"""Every layer that exists, in the order of their creation."""
 
 
 class LayerNode:
@@ -20,7 +24,6 @@ class LayerNode:
     name: str | None = None
     _layer_path = ""
     _parameter_serial: int | None = None
-    _serial = 0
     _initialized = False
     _own_mode = _inherited_mode = 0  # Why it evaluates: see `modes`.
     _building = False  # Whether a program's `__init__` or `initialize` is running.

@@ -9,9 +9,9 @@ from typing import Any
 
 from singa import state
 from singa.dist.step.replicas import Network
-from singa.layer.base import Layer, all_layers
+from singa.layer.base import Layer
 from singa.layer.discovery import Holdings, holdings, inside, within
-from singa.layer.node import LayerNode
+from singa.layer.node import LayerNode, all_layers
 from singa.tensor import Tensor
 
 
@@ -41,8 +41,8 @@ def _network(kind: str, found: Holdings, trainable: bool) -> Network:
     return Network(kind, shared, statistics)
 
 
-def _outermost() -> Iterator[tuple[Layer, Holdings]]:
-    layers, inner = list(all_layers.values()), set[int]()
+def _outermost() -> Iterator[tuple[LayerNode, Holdings]]:
+    layers, inner = list(all_layers), set[int]()
     for each in layers:
         children = each._child_layers.items()
         inner.update(id(child) for name, child in children if name not in each._back_links)
@@ -65,7 +65,7 @@ def networks_around(parameters: Sequence[Tensor]) -> list[Network]:
     What can be trained is left out, since it is adopted at its own first update.
     """
     wanted, networks = set(parameters), []
-    if any(map(_has_frozen_parameters, list(all_layers.values()))):
+    if any(map(_has_frozen_parameters, all_layers)):
         gc.collect()  # Or a network that the program has dropped would count on some ranks.
     for root, found in _outermost():
         trained = any(held.tensor in wanted for held in found.states)
@@ -80,7 +80,7 @@ def networks_around(parameters: Sequence[Tensor]) -> list[Network]:
 def synchronised_statistics(parameters: Sequence[Tensor]) -> list[Tensor]:
     """What the layers that have these parameters declare to be shared, in their order."""
     statistics: dict[Tensor, list[Tensor]] = {}
-    for each in filter(state.is_owner, list(all_layers.values())):
+    for each in filter(state.is_owner, all_layers):
         if each._initialized:
             shared = [t for t, kind in declared_tensors([each]).items() if kind == state.Shared()]
             for parameter in within(each).parameters:

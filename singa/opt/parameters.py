@@ -8,8 +8,9 @@ from typing import Any
 from singa._runtime import serials
 from singa._runtime.weak import WeakIdDict
 from singa.errors import ArgumentError
-from singa.layer.base import Layer, all_layers
+from singa.layer.base import Layer
 from singa.layer.discovery import within
+from singa.layer.node import all_layers
 from singa.tensor import Tensor
 
 
@@ -59,7 +60,7 @@ class Parameters:
         """`get_params()` of a network that has not run lists only the layers that are not lazy."""
         if self._holders:
             return
-        for root in list(all_layers.values()):
+        for root in all_layers:
             layers = list(root._layer_tree())
             built = [[tensor for _, tensor in each._own_tensors(False)] for each in layers]
             pairs = zip(layers, built, strict=True)
