@@ -9,6 +9,7 @@ import numpy as np
 
 from singa.errors import ArgumentError
 from singa.tensor import Tensor, int32
+from singa.tensor.base import raw_of
 
 
 def lecun_normal(t: Tensor) -> None:
@@ -82,9 +83,7 @@ def _uniform(t: Tensor, variance: float) -> None:
 
 
 def _shape(what: str, t: Tensor, least_rank: int = 1) -> tuple[int, ...]:
-    if not isinstance(t, Tensor):
-        raise ArgumentError(f"{what}: expected a Tensor, not {type(t).__name__}")
-    if not t.size():
+    if not raw_of(what, t).size:
         raise ArgumentError(f"{what}: the tensor is empty, with shape {t.shape}")
     if t.dtype == int32 and what != "eye":
         raise ArgumentError(f"{what}: the tensor must be float32 or float16, not int32")

@@ -19,6 +19,7 @@ from singa.device import create_cpu_device
 from singa.errors import ArgumentError, DataError
 from singa.proto import tensor_message
 from singa.tensor import Tensor, from_numpy, to_numpy
+from singa.tensor.base import checked
 
 _NAMED, _UNNAMED = b"sg\x01\x00", b"sg\x00\x00"
 _LENGTH = struct.Struct("<Q")
@@ -61,12 +62,8 @@ class Snapshot:
             raise ArgumentError(f"Snapshot.write: {self._prefix} was opened for reading")
         if not self._commit.still_active():
             raise ArgumentError(f"Snapshot.write: {self._prefix} has been closed, or opened again")
-        if not isinstance(param_val, Tensor):
-            raise ArgumentError(
-                f"Snapshot.write: expected a Tensor, not {type(param_val).__name__}"
-            )
         try:
-            self._draft.add(_checked_name(param_name), param_val)
+            self._draft.add(_checked_name(param_name), checked("Snapshot.write", param_val))
         except OSError:
             self._abandon()
             raise

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from singa._core.tensor import Tensor as Raw
+from singa._core.tensor import checked_shape
 from singa.errors import ArgumentError
 
 _BAR_LENGTH = 20
@@ -78,17 +79,13 @@ def handle_odd_pad_fwd(x: Raw, odd_padding: Sequence[int], is_pool: bool = False
     """Pad images by (top, bottom, left, right): with zeros, or with `is_pool` with their edges."""
     top, bottom, left, right = _sides("handle_odd_pad_fwd", x, odd_padding)
     batch, channels, height, width = x.dims
-    result = Raw(
-        (batch, channels, top + height + bottom, left + width + right), x.device(), x.dtype
-    )
     if is_pool:
         xp = x.backend.xp
         rows = xp.clip(xp.arange(-top, height + bottom), 0, height - 1)
         columns = xp.clip(xp.arange(-left, width + right), 0, width - 1)
-        result.write()[...] = x.read().take(rows, 2).take(columns, 3)
-    else:
-        result.write()[:, :, top : top + height, left : left + width] = x.read()
-    return result
+        return x.backend.adopt(x.read().take(rows, 2).take(columns, 3), x.dtype)
+    dims = checked_shape((batch, channels, top + height + bottom, left + width + right))
+    return x.backend.surround(x, np.s_[:, :, top : top + height, left : left + width], dims)
 
 
 def handle_odd_pad_bwd(dx: Raw, odd_padding: Sequence[int]) -> Raw:

@@ -1,6 +1,6 @@
 """Tensor's own operations in terms of the operators, for `record()`.
 
-Each function has the name and arguments of a primitive in `singa.tensor`, and gives its bits.
+Each twin has the name and arguments of a primitive in `singa.tensor`, and gives its bits.
 """
 
 from collections.abc import Callable, Sequence
@@ -43,6 +43,8 @@ _UNARY = {
     )
 }  # fmt: skip
 
+history.twins |= {"_aliased": identity, "_converted": cast, "_transposed": shaping.transpose}
+
 
 def _twin(function: _Twin) -> _Twin:
     history.twins[function.__name__] = function
@@ -84,25 +86,10 @@ def _applied(name: str, x: Tensor) -> Tensor:
 
 
 @_twin
-def _aliased(x: Tensor) -> Tensor:
-    return identity(x)
-
-
-@_twin
-def _converted(x: Tensor, dtype: int) -> Tensor:
-    return cast(x, dtype)
-
-
-@_twin
 def _reshaped(x: Tensor, dims: Shape) -> Tensor:
     if 0 in dims or not dims:  # Those mean something else to the operator.
         x.data.reshaped(dims)
     return shaping.reshape(x, dims)
-
-
-@_twin
-def _transposed(x: Tensor, order: Shape | None) -> Tensor:
-    return shaping.transpose(x, order)
 
 
 @_twin

@@ -425,13 +425,7 @@ class ArrayBackend(Backend):
 
     def softmax_cross_entropy(self, x: Raw, target: Raw) -> tuple[Raw, Raw]:
         """`target` is a class per row, or weights of x's shape."""
-        xp, rows = self.xp, x.dims[0]
-        weights = self._floats(self.class_weights(target, x.dims))
-        mass = weights.sum(1, keepdims=True)
-        shares, log_p = weights / xp.where(mass == 0, 1, mass), self._log_softmax(x)
-        losses = xp.where((mass != 0) & (shares != 0), shares * xp.minimum(-log_p, LARGEST_LOSS), 0)
-        dx = xp.where(mass != 0, xp.exp(log_p) - shares, 0) / rows
-        return self._store(losses.sum().reshape(1) / rows, x.dtype), self._store(dx, x.dtype)
+        return ArrayBackend.weighted_softmax_cross_entropy(self, x, target, Weighing())
 
     def weighted_softmax_cross_entropy(self, x: Raw, target: Raw, how: Weighing) -> tuple[Raw, Raw]:
         """With a class per row, the mean is over the weights of the classes that are not ignored.

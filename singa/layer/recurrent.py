@@ -99,7 +99,7 @@ class RNN(RNN_Base):
         return outputs, h
 
     def step_forward(self, x: Tensor, h: Tensor, Wx: Tensor, Wh: Tensor, b: Tensor) -> Tensor:
-        total = autograd.add(_affine(x, Wx, b), autograd.matmul(h, Wh))
+        total = autograd.add(autograd.add_bias(autograd.matmul(x, Wx), b), autograd.matmul(h, Wh))
         return autograd.tanh(total) if self.nonlinearity == "tanh" else autograd.relu(total)
 
 
@@ -180,10 +180,6 @@ class LSTM(RNN_Base):
 
 
 _LSTM_STEP = LSTM.step_forward  # A program may replace it, and must then have it called.
-
-
-def _affine(x: Tensor, w: Tensor, b: Tensor) -> Tensor:
-    return autograd.add_bias(autograd.matmul(x, w), b)
 
 
 class CudnnRNN(BuiltIn):

@@ -488,6 +488,11 @@ def raw_of(what: str, t: Tensor) -> CTensor:
     return t.data
 
 
+def checked(what: str, t: Tensor) -> Tensor:
+    raw_of(what, t)
+    return t
+
+
 def from_raw_tensor(t: CTensor) -> Tensor:
     if not isinstance(t, CTensor):
         checks.tensors("from_raw_tensor", t)

@@ -11,9 +11,9 @@ from singa._core import lineage
 from singa._core.tensor import NUMPY_TYPES, checked_dtype, empty
 from singa._core.tensor import Tensor as Raw
 from singa.device import Device, create_cpu_device
-from singa.ops import checks, indexing, sampling
+from singa.ops import checks, indexing
 from singa.tensor import history
-from singa.tensor.base import Tensor, dtype_for, from_raw_tensor, raw_of
+from singa.tensor.base import Tensor, checked, dtype_for, from_raw_tensor, raw_of
 
 
 def from_raw_tensors(tt: Iterable[Raw]) -> list[Tensor]:
@@ -114,21 +114,15 @@ def laid_out_like(model: Raw, dtype: int, values: Raw | None = None) -> Raw:
 
 
 def gaussian(mean: float, std: float, t: Tensor) -> Tensor:
-    sampling.gaussian(mean, std, raw_of("gaussian", t), is_parameter=t._stores_grad)
-    history.forget(t)
-    return t
+    return checked("gaussian", t).gaussian(mean, std)
 
 
 def uniform(low: float, high: float, t: Tensor) -> Tensor:
-    sampling.uniform(low, high, raw_of("uniform", t), is_parameter=t._stores_grad)
-    history.forget(t)
-    return t
+    return checked("uniform", t).uniform(low, high)
 
 
 def bernoulli(p: float, t: Tensor) -> Tensor:
-    sampling.bernoulli(p, raw_of("bernoulli", t), is_parameter=t._stores_grad)
-    history.forget(t)
-    return t
+    return checked("bernoulli", t).bernoulli(p)
 
 
 def product(shape: Iterable[int]) -> int:

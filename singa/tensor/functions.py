@@ -16,6 +16,7 @@ from singa.tensor.base import (
     _combined,
     _product,
     as_line,
+    checked,
     compared,
     float32,
     from_raw_tensor,
@@ -26,11 +27,6 @@ from singa.tensor.creation import zeros_like
 from singa.tensor.history import differentiable, reshape_result
 
 Operand = Tensor | float
-
-
-def _checked(what: str, t: Tensor) -> Tensor:
-    raw_of(what, t)
-    return t
 
 
 def _deliver(what: str, result: Tensor, out: Tensor | None) -> Tensor:
@@ -90,23 +86,23 @@ def _einsum(subscripts: str, *operands: Tensor) -> Tensor:
 
 
 def reshape(tensor: Tensor, shape: Iterable[int]) -> Tensor:
-    return _checked("reshape", tensor).reshape(shape)
+    return checked("reshape", tensor).reshape(shape)
 
 
 def transpose(t: Tensor, axes: Sequence[int] | None = None) -> Tensor:
-    return _checked("transpose", t).transpose(axes)
+    return checked("transpose", t).transpose(axes)
 
 
 def contiguous(tensor: Tensor) -> Tensor:
-    return _checked("contiguous", tensor).contiguous()
+    return checked("contiguous", tensor).contiguous()
 
 
 def repeat(t: Tensor, repeats: int | Sequence[int], axis: int | None = None) -> Tensor:
-    return _checked("repeat", t).repeat(repeats, axis)
+    return checked("repeat", t).repeat(repeats, axis)
 
 
 def concatenate(tensors: Iterable[Tensor], axis: int) -> Tensor:
-    return _joined(axis, *(_checked("concatenate", each) for each in tensors))
+    return _joined(axis, *(checked("concatenate", each) for each in tensors))
 
 
 # Element by element.
@@ -242,7 +238,7 @@ def sum_columns(M: Tensor) -> Tensor:
 
 def softmax(t: Tensor, out: Tensor | None = None) -> Tensor:
     """Along the last axis."""
-    return _deliver("softmax", _softmax(_checked("softmax", t)), out)
+    return _deliver("softmax", _softmax(checked("softmax", t)), out)
 
 
 # Matrices.
@@ -252,7 +248,7 @@ def mult(
     A: Tensor, B: Tensor, C: Tensor | None = None, alpha: float = 1.0, beta: float = 0.0
 ) -> Tensor:
     """A @ B; or, only if C is given, C = alpha * A @ B + beta * C."""
-    result = _product("mult", _checked("mult", A), _checked("mult", B))
+    result = _product("mult", checked("mult", A), checked("mult", B))
     if C is None:
         return result
     target = raw_of("mult", C)
@@ -264,7 +260,7 @@ def mult(
 
 def einsum(ops: str, *args: Tensor) -> Tensor:
     """NumPy's, for two tensors and subscripts with `->`."""
-    return _einsum(ops, *(_checked("einsum", each) for each in args))
+    return _einsum(ops, *(checked("einsum", each) for each in args))
 
 
 def tensordot(A: Tensor, B: Tensor, axes: Any = 2) -> Tensor:

@@ -1,13 +1,12 @@
 """Products and reductions."""
 
-import math
 import string
 from collections.abc import Callable
 
 import numpy as np
 
 from singa import autograd
-from singa.autograd.linalg import Einsum, spelled_out
+from singa.autograd.linalg import Einsum, Product, spelled_out
 from singa.backend.settings import Shape
 from singa.errors import ArgumentError
 from singa.sonnx.importers.registry import Numbers, axes_in, axis_in, imports
@@ -23,20 +22,14 @@ def matmul(a: Value, b: Value) -> Value:
     right = b.tensor if len(b.shape) > 1 else reshaped(b.tensor, (*b.shape, 1))
     stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     shape = stack + a.shape[-2:-1] + (b.shape[-1:] if len(b.shape) > 1 else ())
-    if len(stack) > 2:  # More than our matmul takes.
-        left, right = (
-            reshaped(
-                autograd.expand(each, stack + each.shape[-2:]), (math.prod(stack), *each.shape[-2:])
-            )
-            for each in (left, right)
-        )
     return a.shaped(shape, _product(left, right))
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
     suits_the_kernels = a.dtype != int32 and a.size() and b.size()
     if suits_the_kernels or a.shape[-1] != b.shape[-2]:
-        return autograd.matmul(a, b)
+        # `matmul` takes up to two leading axes.
+        return Product()(a, b)[0] if max(a.ndim(), b.ndim()) > 4 else autograd.matmul(a, b)
     terms = autograd.mul(autograd.unsqueeze(a, -1), autograd.unsqueeze(b, -3))
     return autograd.reduce_sum(terms, [-2], keepdims=0)
 
