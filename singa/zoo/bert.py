@@ -85,10 +85,8 @@ class Bert(Pretrained):
         config.only(position_embedding_type="absolute", is_decoder=False)
         self.width = width = config.count("hidden_size", 768)
         heads = config.divisor("num_attention_heads", width, 12)
-        depth, inner = (
-            config.depth("num_hidden_layers", 12),
-            config.count("intermediate_size", 3072),
-        )
+        depth = config.depth("num_hidden_layers", 12)
+        inner = config.count("intermediate_size", 3072)
         vocabulary, types = config.count("vocab_size", 30522), config.count("type_vocab_size", 2)
         self.max_length = config.count("max_position_embeddings", 512)
         rows = vocabulary + types + self.max_length

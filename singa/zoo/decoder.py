@@ -12,6 +12,7 @@ from singa.errors import ArgumentError
 from singa.layer.arguments import at_least
 from singa.tensor import Tensor, float32, to_numpy
 from singa.zoo.blocks import Block, Input, as_tensor, for_each_token, token_ids
+from singa.zoo.config import Config
 from singa.zoo.network import CLASSIFIER, LANGUAGE_MODEL, NO_HEAD, Pretrained
 
 
@@ -60,11 +61,14 @@ class Decoder(Pretrained):
     blocks: list[Block]
     norm: layer.Layer
     max_length: int
-    _tied: bool
-    _padding: int | None
     _window: int | None = None  # How many of the latest tokens a token sees, itself included.
-    _token_dropout: float
     _token_head: ClassVar[str]
+
+    def _configure_heads(self, config: Config, vocabulary: int, tied: bool) -> None:
+        self._tied = config.flag("tie_word_embeddings", tied)
+        self._padding = config.token("pad_token_id", vocabulary)
+        dropout = config.probability("hidden_dropout", 0.1)
+        self._token_dropout = config.probability("classifier_dropout", dropout)
 
     def forward(
         self,

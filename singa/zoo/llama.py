@@ -124,11 +124,7 @@ class Llama(Decoder):
         if kind == "mistral" and config.get("sliding_window") is not None:
             config.only(layer_types=None)
             self._window = config.count("sliding_window")
-        self._tied = config.flag("tie_word_embeddings", False)
-        self._padding = config.token("pad_token_id", vocabulary)
-        self._token_dropout = config.probability(
-            "classifier_dropout", config.probability("hidden_dropout", 0.1)
-        )
+        self._configure_heads(config, vocabulary, tied=False)
         bias = kind == "llama" and config.flag("mlp_bias", False)
         new_norm = partial(layer.RMSNorm, width, epsilon)
 

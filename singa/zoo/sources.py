@@ -45,10 +45,8 @@ class Files:
         """Of that file on the disk, where it may be absent."""
         if self._hub_name is None:
             return os.path.join(self._folder, name)
-        hub, (repository, revision) = (
-            require("huggingface_hub", "finetune"),
-            self._hub_name.groups(),
-        )
+        hub = require("huggingface_hub", "finetune")
+        repository, revision = self._hub_name.groups()
         try:
             return str(hub.hf_hub_download(repository, name, revision=revision))
         except Exception as error:  # Its errors, and those of its HTTP client, share no other base.
