@@ -8,6 +8,12 @@ from singa.autograd.pointwise import Pointwise
 from singa.ops import checks, reduction
 from singa.tensor import Tensor
 
+__all__ = [
+    "Elu", "Gelu", "HardSigmoid", "LeakyRelu", "PRelu", "ReLU", "SeLU", "SiLU", "Sigmoid",
+    "SoftMax", "SoftPlus", "SoftSign", "elu", "gelu", "hardsigmoid", "leakyrelu", "prelu", "relu",
+    "selu", "sigmoid", "silu", "softmax", "softplus", "softsign",
+]  # fmt: skip
+
 
 class ReLU(Builtin):
     what = "relu"

@@ -10,6 +10,11 @@ from singa.errors import ArgumentError
 from singa.ops import checks
 from singa.tensor import Tensor
 
+__all__ = [
+    "Add", "Div", "Max", "Mean", "Min", "Mul", "Pow", "Sub", "Sum", "add", "add_all", "div", "max",
+    "mean", "min", "mul", "pow", "sub", "sum",
+]  # fmt: skip
+
 
 class Binary(Builtin):
     """Subclasses give the gradient of each operand as if it had not been broadcast."""

@@ -13,6 +13,11 @@ from singa.errors import ArgumentError
 from singa.ops import checks
 from singa.tensor import Tensor
 
+__all__ = [
+    "Cast", "ConstantOfShape", "Identity", "NonZero", "OneHot", "Shape", "cast",
+    "constant_of_shape", "identity", "nonzero", "onehot", "shape",
+]  # fmt: skip
+
 
 class Identity(Builtin):
     what, gives_view = "identity", True

@@ -12,6 +12,8 @@ from singa.profiling import timing
 from singa.tensor import Tensor, from_raw_tensor
 from singa.tensor.history import Cut
 
+__all__ = ["backward", "gradients"]
+
 pass_listeners: list[Callable[[Sequence[Tensor]], None]] = []
 """Called with its parameters whenever a backward pass begins."""
 gradient_listeners: list[Callable[[Tensor, Raw], None]] = []

@@ -14,6 +14,8 @@ from singa.errors import ArgumentError
 from singa.ops import checks, sampling
 from singa.tensor import Tensor, unwrap
 
+__all__ = ["_BatchNorm2d", "_Conv2d", "_Pooling2d", "batchnorm_2d", "conv2d", "pooling_2d"]
+
 NO_PADDING = 0, 0, 0, 0
 
 

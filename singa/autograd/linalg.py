@@ -12,6 +12,8 @@ from singa.errors import ArgumentError
 from singa.ops import checks, linalg, reduction
 from singa.tensor import Tensor
 
+__all__ = ["AddBias", "CosSim", "Gemm", "Matmul", "add_bias", "cossim", "gemm", "matmul"]
+
 
 class Matmul(Builtin):
     what, is_product = "matmul", True

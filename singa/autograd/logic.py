@@ -7,6 +7,11 @@ from singa._core.tensor import combine
 from singa.autograd.operator import Constant
 from singa.tensor import Tensor
 
+__all__ = [
+    "And", "Equal", "Greater", "Less", "Not", "Or", "Xor", "_and", "_not", "_or", "_xor", "equal",
+    "greater", "less",
+]  # fmt: skip
+
 
 class _Comparison(Constant):
     def forward(self, x: Raw, y: Raw) -> Raw:

@@ -16,6 +16,11 @@ from singa.ops import checks, sampling
 from singa.tensor import history
 from singa.tensor.base import Tensor, raw_of, unwrap
 
+__all__ = [
+    "BinaryCrossEntropy", "CrossEntropy", "MeanSquareError", "RankingLoss", "SoftMaxCrossEntropy",
+    "binary_cross_entropy", "cross_entropy", "mse_loss", "ranking_loss", "softmax_cross_entropy",
+]  # fmt: skip
+
 _MARGIN = 1e-4  # What SINGA adds to a probability before it takes the logarithm.
 
 

@@ -9,6 +9,8 @@ from singa.errors import ArgumentError
 from singa.ops import checks
 from singa.tensor import Tensor
 
+__all__ = ["GroupNorm", "LayerNorm", "RMSNorm", "group_norm", "layer_norm", "rms_norm"]
+
 EPSILON = 1e-5
 
 

@@ -10,6 +10,14 @@ from singa.backend.formulas import FORMULAS
 from singa.ops import elementwise
 from singa.tensor import Tensor
 
+__all__ = [
+    "Abs", "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Ceil", "Clip", "Cos", "Cosh", "Erf",
+    "Exp", "Floor", "Log", "Negative", "Reciprocal", "Round", "Rounde", "Sign", "Sin", "Sinh",
+    "Sqrt", "Tan", "Tanh", "abs", "acos", "acosh", "asin", "asinh", "atan", "atanh", "ceil", "clip",
+    "cos", "cosh", "erf", "exp", "floor", "log", "negative", "reciprocal", "round", "rounde",
+    "sign", "sin", "sinh", "sqrt", "tan", "tanh",
+]  # fmt: skip
+
 
 class Pointwise(Builtin):
     """`what` names the formula."""

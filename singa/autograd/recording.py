@@ -5,6 +5,8 @@ from typing import Any
 
 from singa._core import mode
 
+__all__ = ["no_grad", "record"]
+
 
 class _Block(ContextDecorator):
     """Each also decorates a function."""

@@ -8,6 +8,8 @@ from singa.errors import ArgumentError
 from singa.ops import checks
 from singa.tensor import Tensor, unwrap
 
+__all__ = ["_RNN"]
+
 
 class _RNN(Builtin):
     """Takes (x, hx, cx, w), and gives the top layer's output at every step or only the last.

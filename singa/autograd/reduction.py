@@ -9,6 +9,8 @@ from singa.autograd.operator import Builtin
 from singa.ops import checks, elementwise, reduction
 from singa.tensor import Tensor
 
+__all__ = ["ReduceMean", "ReduceSum", "reduce_mean", "reduce_sum"]
+
 
 class ReduceSum(Builtin):
     """No axes means all. The result never has fewer than one axis."""

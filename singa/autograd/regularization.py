@@ -15,6 +15,8 @@ from singa.backend.cuda.memory import CupyBackend
 from singa.ops import checks, sampling
 from singa.tensor import Tensor
 
+__all__ = ["Dropout", "dropout"]
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 

@@ -10,6 +10,8 @@ from singa.errors import ArgumentError
 from singa.ops import checks
 from singa.tensor import Tensor
 
+__all__ = ["Expand", "Tile", "UpSample", "expand", "tile", "upsample"]
+
 
 class _Repeating(Builtin):
     """A reshape, a broadcast, and another reshape."""

@@ -12,6 +12,11 @@ from singa.errors import ArgumentError
 from singa.ops import checks, indexing
 from singa.tensor import Tensor
 
+__all__ = [
+    "Embedding", "Gather", "ScatterElements", "Where", "embedding", "gather", "scatter_elements",
+    "where",
+]  # fmt: skip
+
 
 class Gather(Builtin):
     """As `numpy.take`."""

@@ -10,6 +10,11 @@ from singa.errors import ArgumentError
 from singa.ops import checks
 from singa.tensor import Tensor
 
+__all__ = [
+    "DepthToSpace", "Flatten", "Reshape", "SpaceToDepth", "Squeeze", "Transpose", "Unsqueeze",
+    "depth_to_space", "flatten", "reshape", "space_to_depth", "squeeze", "transpose", "unsqueeze",
+]  # fmt: skip
+
 
 class _Reshaping(Builtin):
     gives_view = True

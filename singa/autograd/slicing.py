@@ -14,6 +14,8 @@ from singa.errors import ArgumentError
 from singa.ops import checks, indexing
 from singa.tensor import Tensor
 
+__all__ = ["Concat", "Pad", "Slice", "Split", "cat", "pad", "slice", "split"]
+
 
 def _pieces(x: Raw, axis: int, lengths: Iterable[int]) -> list[Raw]:
     bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))

@@ -12,6 +12,8 @@ from singa.ops import checks
 from singa.tensor import Tensor
 from singa.tensor.base import raw_of
 
+__all__ = ["ConvTranspose", "GlobalAveragePool", "conv_transpose2d", "globalaveragepool"]
+
 
 def _output_shape(what: str, x: Shape, channels: int, window: Window) -> Shape:
     dims = window.output_shape(x, channels)

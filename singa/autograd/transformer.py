@@ -16,6 +16,8 @@ from singa.errors import ArgumentError
 from singa.ops import checks, sampling
 from singa.tensor import Tensor, from_raw_tensor
 
+__all__ = ["Attention", "Rotary", "attention", "rotary"]
+
 
 class Attention(Builtin):
     """Its inputs are q, k and v, then the mask if it is `masked`, and then the bias if any."""

@@ -11,6 +11,8 @@ from singa._core.tensor import checked_shape
 from singa.autograd.operator import Operator
 from singa.ops import checks
 
+__all__ = ["axis_helper", "back_broadcast", "ctensor2numpy", "infer_dependency"]
+
 
 def axis_helper(y_shape: Sequence[int], x_shape: Sequence[int]) -> tuple[int, ...]:
     """The axes of y along which x was broadcast."""

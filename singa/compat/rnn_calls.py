@@ -9,6 +9,12 @@ from singa.autograd.recurrent_stack import RnnSettings, Unrolling
 from singa.errors import ArgumentError, GraphError
 from singa.ops import checks
 
+__all__ = [
+    "CudnnRNNHandle", "GpuRNNBackwardW", "GpuRNNBackwardWEx", "GpuRNNBackwardx",
+    "GpuRNNBackwardxEx", "GpuRNNForwardInference", "GpuRNNForwardInferenceEx",
+    "GpuRNNForwardTraining", "GpuRNNForwardTrainingEx",
+]  # fmt: skip
+
 _Three = tuple[Raw, Raw, Raw]
 
 

@@ -4,170 +4,26 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from singa import device as _device
-from singa._core.tensor import Tensor, kFloat16, kFloat32, kInt
-from singa.autograd.handles import BatchNormHandle, ConvHandle, PoolingHandle
+from singa._core.tensor import Tensor as Tensor
+from singa._core.tensor import kFloat16 as kFloat16
+from singa._core.tensor import kFloat32 as kFloat32
+from singa._core.tensor import kInt as kInt
+from singa.autograd.handles import BatchNormHandle as BatchNormHandle
+from singa.autograd.handles import ConvHandle as ConvHandle
+from singa.autograd.handles import PoolingHandle as PoolingHandle
 from singa.backend.cpu.backend import has_dnnl as _has_dnnl
-from singa.compat.rnn_calls import (
-    CudnnRNNHandle,
-    GpuRNNBackwardW,
-    GpuRNNBackwardWEx,
-    GpuRNNBackwardx,
-    GpuRNNBackwardxEx,
-    GpuRNNForwardInference,
-    GpuRNNForwardInferenceEx,
-    GpuRNNForwardTraining,
-    GpuRNNForwardTrainingEx,
-)
-from singa.device import Device
-from singa.singa_wrap.arithmetic import (
-    Abs,
-    Acos,
-    Acosh,
-    Add,
-    AddFloat,
-    AddFloatWithRet,
-    Asin,
-    Asinh,
-    Atan,
-    Atanh,
-    Axpy,
-    Bernoulli,
-    Ceil,
-    Cos,
-    Cosh,
-    Div,
-    DivFloat,
-    DivFloatWithRet,
-    EltwiseMult,
-    EltwiseMultFloatWithRet,
-    EQFloat,
-    Erf,
-    Exp,
-    Floor,
-    Gaussian,
-    GEFloat,
-    GTFloat,
-    LEFloat,
-    Log,
-    LTFloat,
-    MultFloat,
-    Pow,
-    PowFloat,
-    PowFloatWithRet,
-    PowWithRet,
-    Round,
-    RoundE,
-    Sigmoid,
-    Sign,
-    Sin,
-    Sinh,
-    Sqrt,
-    Square,
-    Sub,
-    SubFloat,
-    SubFloatWithRet,
-    Tan,
-    Tanh,
-    Uniform,
-    __add__,
-    __div__,
-    __eq__,
-    __ge__,
-    __gt__,
-    __le__,
-    __lt__,
-    __mul__,
-    __sub__,
-)
-from singa.singa_wrap.matrices import (
-    AddColumn,
-    AddColumnWithScale,
-    AddRow,
-    AddRowWithScale,
-    Average,
-    ConcatOn,
-    Contiguous,
-    CopyDataToFrom,
-    DefaultTranspose,
-    DivColumn,
-    DivRow,
-    Mult,
-    MultColumn,
-    MultRow,
-    MultWithRet,
-    MultWithScale,
-    Reshape,
-    SliceOn,
-    SubColumn,
-    SubRow,
-    Sum,
-    SumAll,
-    SumAsFloat,
-    SumColumns,
-    SumRows,
-    Transpose,
-    VecTensor,
-)
-from singa.singa_wrap.neural import (
-    CpuBatchNormBackwardx,
-    CpuBatchNormForwardInference,
-    CpuBatchNormForwardTraining,
-    CpuConvBackwardb,
-    CpuConvBackwardW,
-    CpuConvBackwardx,
-    CpuConvForward,
-    CpuPoolingBackward,
-    CpuPoolingForward,
-    CrossEntropyFwd,
-    CudnnBatchNormHandle,
-    CudnnConvHandle,
-    CudnnPoolingHandle,
-    GpuBatchNormBackward,
-    GpuBatchNormForwardInference,
-    GpuBatchNormForwardTraining,
-    GpuConvBackwardb,
-    GpuConvBackwardW,
-    GpuConvBackwardx,
-    GpuConvForward,
-    GpuPoolingBackward,
-    GpuPoolingForward,
-    ReLU,
-    ReLUBackward,
-    SoftMax,
-    SoftMaxBackward,
-    SoftmaxCrossEntropyBwd,
-)
-from singa.tensor import sizeof as SizeOf
+from singa.compat import rnn_calls as _rnn_calls
+from singa.compat.rnn_calls import *
+from singa.device import Device as Device
+from singa.singa_wrap import arithmetic, matrices, neural
+from singa.singa_wrap.arithmetic import *
+from singa.singa_wrap.matrices import *
+from singa.singa_wrap.neural import *
+from singa.tensor import sizeof as _sizeof
 
 if TYPE_CHECKING:
-    from singa.dist.communicator import Communicator
-    from singa.dist.launch.rendezvous import NcclIdHolder
-
-__all__ = [
-    "SINGA_VERSION", "USE_DIST", "USE_OPENCL", "Abs", "Acos", "Acosh", "Add", "AddColumn",
-    "AddColumnWithScale", "AddFloat", "AddFloatWithRet", "AddRow", "AddRowWithScale", "Asin",
-    "Asinh", "Atan", "Atanh", "Average", "Axpy", "BatchNormHandle", "Bernoulli", "Ceil",
-    "Communicator", "ConcatOn", "Contiguous", "ConvHandle", "CopyDataToFrom", "Cos", "Cosh",
-    "CpuBatchNormBackwardx", "CpuBatchNormForwardInference", "CpuBatchNormForwardTraining",
-    "CpuConvBackwardW", "CpuConvBackwardb", "CpuConvBackwardx", "CpuConvForward",
-    "CpuPoolingBackward", "CpuPoolingForward", "CrossEntropyFwd", "CudnnBatchNormHandle",
-    "CudnnConvHandle", "CudnnPoolingHandle", "CudnnRNNHandle", "DefaultTranspose", "Device", "Div",
-    "DivColumn", "DivFloat", "DivFloatWithRet", "DivRow", "EQFloat", "EltwiseMult",
-    "EltwiseMultFloatWithRet", "Erf", "Exp", "Floor", "GEFloat", "GTFloat", "Gaussian",
-    "GpuBatchNormBackward", "GpuBatchNormForwardInference", "GpuBatchNormForwardTraining",
-    "GpuConvBackwardW", "GpuConvBackwardb", "GpuConvBackwardx", "GpuConvForward",
-    "GpuPoolingBackward", "GpuPoolingForward", "GpuRNNBackwardW", "GpuRNNBackwardWEx",
-    "GpuRNNBackwardx", "GpuRNNBackwardxEx", "GpuRNNForwardInference", "GpuRNNForwardInferenceEx",
-    "GpuRNNForwardTraining", "GpuRNNForwardTrainingEx", "LEFloat", "LTFloat", "Log", "Mult",
-    "MultColumn", "MultFloat", "MultRow", "MultWithRet", "MultWithScale", "NcclIdHolder",
-    "Platform", "PoolingHandle", "Pow", "PowFloat", "PowFloatWithRet", "PowWithRet", "ReLU",
-    "ReLUBackward", "Reshape", "Round", "RoundE", "Sigmoid", "Sign", "Sin", "Sinh", "SizeOf",
-    "SliceOn", "SoftMax", "SoftMaxBackward", "SoftmaxCrossEntropyBwd", "Sqrt", "Square", "Sub",
-    "SubColumn", "SubFloat", "SubFloatWithRet", "SubRow", "Sum", "SumAll", "SumAsFloat",
-    "SumColumns", "SumRows", "Tan", "Tanh", "Tensor", "Transpose", "Uniform", "VecTensor",
-    "__add__", "__div__", "__eq__", "__ge__", "__gt__", "__le__", "__lt__", "__mul__", "__sub__",
-    "kFloat16", "kFloat32", "kInt", "synch",
-]  # fmt: skip
+    from singa.dist.communicator import Communicator as Communicator
+    from singa.dist.launch.rendezvous import NcclIdHolder as NcclIdHolder
 
 SINGA_VERSION = 5100
 """The release of SINGA whose interface this package follows."""
@@ -175,11 +31,19 @@ SINGA_VERSION = 5100
 USE_DIST = True
 USE_OPENCL = False
 
+SizeOf = _sizeof
+
 if TYPE_CHECKING:
     USE_CUDA: bool
     USE_CUDNN: bool
     USE_DNNL: bool
-else:
+else:  # A type checker cannot follow this list, and goes by the imports.
+    __all__ = [
+        "SINGA_VERSION", "USE_DIST", "USE_OPENCL", "BatchNormHandle", "Communicator", "ConvHandle",
+        "Device", "NcclIdHolder", "Platform", "PoolingHandle", "SizeOf", "Tensor", "kFloat16",
+        "kFloat32", "kInt", "synch",
+    ]  # fmt: skip
+    __all__ += arithmetic.__all__ + matrices.__all__ + neural.__all__ + _rnn_calls.__all__
 
     def __getattr__(name: str) -> Any:
         """What takes a library or a slow import to answer is answered only when asked."""
@@ -193,9 +57,8 @@ else:
             return _has_dnnl()
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
 
 
 class Platform:

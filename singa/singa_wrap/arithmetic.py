@@ -6,6 +6,16 @@ from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import combine
 from singa.ops import checks, elementwise, sampling
 
+__all__ = [
+    "Abs", "Acos", "Acosh", "Add", "AddFloat", "AddFloatWithRet", "Asin", "Asinh", "Atan", "Atanh",
+    "Axpy", "Bernoulli", "Ceil", "Cos", "Cosh", "Div", "DivFloat", "DivFloatWithRet", "EQFloat",
+    "EltwiseMult", "EltwiseMultFloatWithRet", "Erf", "Exp", "Floor", "GEFloat", "GTFloat",
+    "Gaussian", "LEFloat", "LTFloat", "Log", "MultFloat", "Pow", "PowFloat", "PowFloatWithRet",
+    "PowWithRet", "Round", "RoundE", "Sigmoid", "Sign", "Sin", "Sinh", "Sqrt", "Square", "Sub",
+    "SubFloat", "SubFloatWithRet", "Tan", "Tanh", "Uniform", "__add__", "__div__", "__eq__",
+    "__ge__", "__gt__", "__le__", "__lt__", "__mul__", "__sub__",
+]  # fmt: skip
+
 
 def _unary(name: str) -> Callable[[Raw], Raw]:
     return lambda x: elementwise.apply(name, x)

@@ -8,6 +8,13 @@ from singa.errors import ArgumentError
 from singa.ops import checks, elementwise, indexing, linalg, reduction
 from singa.ops.linalg import COLUMNS, ROWS
 
+__all__ = [
+    "AddColumn", "AddColumnWithScale", "AddRow", "AddRowWithScale", "Average", "ConcatOn",
+    "Contiguous", "CopyDataToFrom", "DefaultTranspose", "DivColumn", "DivRow", "Mult", "MultColumn",
+    "MultRow", "MultWithRet", "MultWithScale", "Reshape", "SliceOn", "SubColumn", "SubRow", "Sum",
+    "SumAll", "SumAsFloat", "SumColumns", "SumRows", "Transpose", "VecTensor",
+]  # fmt: skip
+
 
 def Mult(A: Raw, B: Raw) -> Raw:
     return linalg.matmul("Mult", A, B)

@@ -21,6 +21,16 @@ from singa.backend.array import LARGEST_LOSS
 from singa.backend.settings import Window
 from singa.ops import checks, reduction
 
+__all__ = [
+    "CpuBatchNormBackwardx", "CpuBatchNormForwardInference", "CpuBatchNormForwardTraining",
+    "CpuConvBackwardW", "CpuConvBackwardb", "CpuConvBackwardx", "CpuConvForward",
+    "CpuPoolingBackward", "CpuPoolingForward", "CrossEntropyFwd", "CudnnBatchNormHandle",
+    "CudnnConvHandle", "CudnnPoolingHandle", "GpuBatchNormBackward", "GpuBatchNormForwardInference",
+    "GpuBatchNormForwardTraining", "GpuConvBackwardW", "GpuConvBackwardb", "GpuConvBackwardx",
+    "GpuConvForward", "GpuPoolingBackward", "GpuPoolingForward", "ReLU", "ReLUBackward", "SoftMax",
+    "SoftMaxBackward", "SoftmaxCrossEntropyBwd",
+]  # fmt: skip
+
 _Three = tuple[Raw, Raw, Raw]
 
 # Activations and losses.

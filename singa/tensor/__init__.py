@@ -1,74 +1,15 @@
 """Tensors. Their operations are differentiated only inside `autograd.record()`."""
 
-from singa._core.tensor import Tensor as CTensor
-from singa.tensor.base import Tensor, float16, float32, from_raw_tensor, int32, unwrap
-from singa.tensor.creation import (
-    _call_singa_func,
-    bernoulli,
-    copy_data_to_from,
-    copy_from_numpy,
-    from_dlpack,
-    from_numpy,
-    from_raw_tensors,
-    gaussian,
-    ones,
-    ones_like,
-    product,
-    random,
-    sizeof,
-    to_host,
-    to_numpy,
-    uniform,
-    zeros,
-    zeros_like,
-)
-from singa.tensor.functions import (
-    abs,
-    add,
-    add_column,
-    add_row,
-    average,
-    axpy,
-    ceil,
-    concatenate,
-    contiguous,
-    div,
-    einsum,
-    eltwise_mult,
-    eq,
-    exp,
-    ge,
-    gt,
-    le,
-    log,
-    lt,
-    mult,
-    pow,
-    repeat,
-    reshape,
-    sigmoid,
-    sign,
-    softmax,
-    sqrt,
-    square,
-    sub,
-    sum,
-    sum_columns,
-    sum_rows,
-    tanh,
-    tensordot,
-    transpose,
-)
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "CTensor", "PlaceHolder", "Tensor", "_call_singa_func", "abs", "add", "add_column", "add_row",
-    "average", "axpy", "bernoulli", "ceil", "concatenate", "contiguous", "copy_data_to_from",
-    "copy_from_numpy", "div", "einsum", "eltwise_mult", "eq", "exp", "float16", "float32",
-    "from_dlpack", "from_numpy", "from_raw_tensor", "from_raw_tensors", "gaussian", "ge", "gt",
-    "int32", "le", "log", "lt", "mult", "ones", "ones_like", "pow", "product", "random", "repeat",
-    "reshape", "sigmoid", "sign", "sizeof", "softmax", "sqrt", "square", "sub", "sum",
-    "sum_columns", "sum_rows", "tanh", "tensordot", "to_host", "to_numpy", "transpose", "uniform",
-    "unwrap", "zeros", "zeros_like",
-]  # fmt: skip
+from singa._core.tensor import Tensor as _Raw
+from singa.tensor import base, creation, functions
+from singa.tensor.base import *
+from singa.tensor.creation import *
+from singa.tensor.functions import *
 
-PlaceHolder = Tensor
+CTensor = _Raw
+PlaceHolder = base.Tensor
+
+if not TYPE_CHECKING:  # A type checker cannot follow this, and goes by the imports.
+    __all__ = ["CTensor", "PlaceHolder", *base.__all__, *creation.__all__, *functions.__all__]

@@ -20,6 +20,8 @@ from singa.tensor import history
 from singa.tensor.history import differentiable
 from singa.tensor.lending import Lender
 
+__all__ = ["Tensor", "float16", "float32", "from_raw_tensor", "int32", "unwrap"]
+
 float32, float16, int32 = _raw.kFloat32, _raw.kFloat16, _raw.kInt
 
 

@@ -15,6 +15,12 @@ from singa.ops import checks, indexing
 from singa.tensor import history
 from singa.tensor.base import Tensor, checked, dtype_for, from_raw_tensor, raw_of
 
+__all__ = [
+    "_call_singa_func", "bernoulli", "copy_data_to_from", "copy_from_numpy", "from_dlpack",
+    "from_numpy", "from_raw_tensors", "gaussian", "ones", "ones_like", "product", "random",
+    "sizeof", "to_host", "to_numpy", "uniform", "zeros", "zeros_like",
+]  # fmt: skip
+
 
 def from_raw_tensors(tt: Iterable[Raw]) -> list[Tensor]:
     return [from_raw_tensor(t) for t in tt]

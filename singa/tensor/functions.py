@@ -26,6 +26,13 @@ from singa.tensor.base import (
 from singa.tensor.creation import zeros_like
 from singa.tensor.history import differentiable, reshape_result
 
+__all__ = [
+    "abs", "add", "add_column", "add_row", "average", "axpy", "ceil", "concatenate", "contiguous",
+    "div", "einsum", "eltwise_mult", "eq", "exp", "ge", "gt", "le", "log", "lt", "mult", "pow",
+    "repeat", "reshape", "sigmoid", "sign", "softmax", "sqrt", "square", "sub", "sum",
+    "sum_columns", "sum_rows", "tanh", "tensordot", "transpose",
+]  # fmt: skip
+
 Operand = Tensor | float
 
 
