@@ -41,7 +41,8 @@ TORCH = "ddp", "zero", "ddp-powersgd", "torch-alone"
 _DILOCO_SETTINGS = {"every": int, "delay": int, "lr": float, "momentum": float, "mix": float}
 
 Images = NDArray[np.float32]
-Labels = Tokens = NDArray[np.int32]
+Labels = NDArray[np.int32]
+Tokens = NDArray[np.int32]
 
 
 class Contender(Protocol):
@@ -143,19 +144,23 @@ def _strategy(row: str, args: argparse.Namespace) -> dist.Strategy:
     if row == "diloco":
         given = {name: vars(args)[f"diloco_{name}"] for name in _DILOCO_SETTINGS}
         return dist.DiLoCo(**{name: value for name, value in given.items() if value is not None})
-    return {"no-overlap": WithoutOverlap, "sharded": dist.Sharded}.get(row, dist.Dense)()
+    if row == "sharded":
+        return dist.Sharded()
+    return WithoutOverlap() if row == "no-overlap" else dist.Dense()
 
 
 class Ours:
     def __init__(self, row: str, work: Workload, lr: float, args: argparse.Namespace) -> None:
         usual = build_adamw() if work.gpt else opt.SGD(lr, MOMENTUM, 0, WEIGHT_DECAY)
         inner = UnfusedSgd(lr) if row == "no-fused-sgd" else usual
-        self.row, self.sgd = row, (sgd := opt.DistOpt(inner, strategy=_strategy(row, args)))
+        self.row, self._strategy = row, _strategy(row, args)
+        self.sgd = sgd = opt.DistOpt(inner, strategy=self._strategy)
         on_gpu = args.device == "cuda"
         self.dev = (
             device.create_cuda_gpu_on(sgd.local_rank) if on_gpu else device.create_cpu_device()
         )
         self.network = ours.build_network(work)
+        self._parameters = list(self.network.get_params().values())
         sparse = partial(sgd.backward_and_sparse_update, threshold=None)
         updates: dict[str, Callable[[Tensor], None]] = {
             "alone": inner.backward_and_update,
@@ -182,7 +187,7 @@ class Ours:
 
     def loss(self, batches: Iterable[tuple[Tokens, Tokens]]) -> float:
         autograd.training = False
-        own = [(each, each.clone()) for each in self.network.get_params().values()]
+        own = [(each, each.clone()) for each in self._parameters]
         self._reunite()
         mean = statistics.mean(self._loss(*batch).item() for batch in batches)
         for parameter, values in own:
@@ -202,7 +207,10 @@ class Ours:
         return tensor.to_numpy(self.network(tensor.from_numpy(images, self.dev)))
 
     def synchronize(self) -> None:
-        self.sgd.wait()
+        """Also for what a strategy leaves travelling after a step, or that would be free."""
+        changes = getattr(self._strategy, "changes", {})
+        for each in *self._parameters, *changes.values():
+            each.data.storage.settle()
         self.dev.Sync()
 
     def bytes_sent(self) -> float:
@@ -210,4 +218,4 @@ class Ours:
 
     def weights(self) -> list[NDArray[Any]]:
         self._reunite()
-        return [tensor.to_numpy(each) for each in self.network.get_params().values()]
+        return [tensor.to_numpy(each) for each in self._parameters]

@@ -40,7 +40,8 @@ class Point(NamedTuple):
 
 def read_windows(args: argparse.Namespace) -> tuple[Windows, Windows]:
     """Those for training and for validation, in the tokens of train_gpt.py."""
-    from train_gpt import new_tokenizer, read_text, windows
+    from text_common import read_text
+    from train_gpt import new_tokenizer, windows
 
     text = read_text(Path(args.text), args.encoding)
     cut = round(len(text) * (1 - VALIDATION))
@@ -123,6 +124,7 @@ def main() -> None:
     add("--steps", type=jobs.count, default=2000, help="of the whole schedule")
     add("--lr", type=float, default=3e-3, help="the highest rate")
     add("--seed", type=int, default=0, help="of the batches")
+    add("--turn", type=jobs.count, default=100, help="steps between evaluations")
     contenders.add_settings(of_a_run)
     parser = argparse.ArgumentParser(description=__doc__, parents=[of_a_run])
     add = parser.add_argument
@@ -136,7 +138,6 @@ def main() -> None:
     add("--encoding", default="utf-8-sig", help="of the text")
     add("--rate", help="run on two hosts joined at this rate, such as 100mbit; needs root")
     add("--batch", type=jobs.count, default=8, help="of each rank")
-    add("--turn", type=jobs.count, default=100, help="steps between evaluations")
     add("--json", type=Path, help="write the curves here")
     add_gpt_arguments(parser)
     parser.set_defaults(layers=2, width=128, heads=4, length=64, vocabulary=1024)
