@@ -18,6 +18,7 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[2]
+FLAGS = "-std=c++17 -O2 -Wall -shared -fPIC -U_FORTIFY_SOURCE -Wl,-soname,libcuda.so.1"
 
 
 def build():
@@ -25,14 +26,14 @@ def build():
     sources = sorted((HERE / "library").iterdir())
     headers = sorted((ROOT / "include/singa").glob("*.h"))
     digest = hashlib.sha256(b"".join(each.read_bytes() for each in sources + headers))
+    digest.update(FLAGS.encode())
     folder = ROOT / "build/simulator" / digest.hexdigest()[:16]
     if not (folder / "libcuda.so.1").exists():
         folder.mkdir(parents=True, exist_ok=True)
         # As one unit, which reads the standard headers once.
         unit = "".join(f'#include "{each}"\n' for each in sources if each.suffix == ".cpp")
         draft = folder / f"draft-{os.getpid()}"
-        flags = "-std=c++17 -O2 -Wall -shared -fPIC -U_FORTIFY_SOURCE -Wl,-soname,libcuda.so.1"
-        command = ["g++", *flags.split(), f"-I{ROOT / 'include'}", "-xc++", "-", "-o", draft]
+        command = ["g++", *FLAGS.split(), f"-I{ROOT / 'include'}", "-xc++", "-", "-o", draft]
         subprocess.run(command, input=unit, text=True, check=True)
         draft.replace(folder / "libcuda.so.1")
     return folder
