@@ -47,6 +47,11 @@ def imported(node, module):
         yield from imported(child, module)
 
 
+@cache
+def imports_of(path):
+    return set(imported(ast.parse(path.read_text()), path.relative_to(PACKAGE).as_posix()))
+
+
 def parts_in(names):
     return {name.split(".")[1] for name in names if name.startswith("singa.")}
 
@@ -61,9 +66,7 @@ def test_imports_point_down(part):
     paths = [*PACKAGE.glob(f"{part}.py"), *PACKAGE.glob(f"{part}/**/*.py")]
     assert paths
     for path in paths:
-        module = path.relative_to(PACKAGE).as_posix()
-        used = parts_in(imported(ast.parse(path.read_text()), module))
-        assert not {each for each in used if TIER[each] > TIER[part]}, module
+        assert not {each for each in parts_in(imports_of(path)) if TIER[each] > TIER[part]}, path
 
 
 def test_the_compiled_core_imports_nothing_above_it():
@@ -85,8 +88,7 @@ def dependencies():
     """The modules that each one imports, at its top or in a function."""
     paths, found = modules(), {}
     for module, path in paths.items():
-        names = imported(ast.parse(path.read_text()), path.relative_to(PACKAGE).as_posix())
-        used = {name if name in paths else name.rpartition(".")[0] for name in names}
+        used = {name if name in paths else name.rpartition(".")[0] for name in imports_of(path)}
         found[module] = used & paths.keys() - {module}
     return found
 
