@@ -1,9 +1,11 @@
-/* Matrix products on one thread, of factors with any strides.
+/* Matrix products, of factors with any strides.
 
    The loops are in products_loops.h, compiled once for each instruction set. Every sum runs along
    the depth in blocks of one length, so no result depends on the vector width or on which thread
    has which part. */
 #pragma once
+#include <sched.h>
+#include <stdatomic.h>
 #include <string.h>
 #include <sys/types.h>
 
@@ -17,21 +19,29 @@ typedef struct {
 
 #define SINGA_STRIP 16 /* Columns that fill whole vectors of either width. */
 
-/* A block of a stays in the second-level cache, and a panel of b in the first. */
-#define SINGA_BLOCK_DEPTH 384
-#define SINGA_BLOCK_ROWS 96
-#define SINGA_BLOCK_COLUMNS 1536
+/* A packed block of b stays in the second-level cache, while a passes by in bands of rows. */
+#define SINGA_BLOCK_DEPTH 192
+#define SINGA_BLOCK_COLUMNS 384
+#define SINGA_BAND 48
 #define SINGA_PACKED_ROW (SINGA_BLOCK_DEPTH + 8) /* So that rows do not meet in the cache. */
-#define SINGA_PRODUCT_SCRATCH (SINGA_PACKED_ROW * (SINGA_BLOCK_ROWS + SINGA_BLOCK_COLUMNS))
+#define SINGA_PRODUCT_SCRATCH (SINGA_PACKED_ROW * (SINGA_BAND + SINGA_BLOCK_COLUMNS))
+
+/* c = a b, where c has adjacent columns. Its tasks are each band of a times each block of b, which
+   any number of threads take in order. The counts of those start at 0. */
+typedef struct {
+  _Alignas(64) singa_matrix a;
+  singa_matrix b, c;
+  ssize_t rows, columns, depth;
+  _Atomic ssize_t taken, done;
+} singa_product;
 
 typedef struct {
   /* c = a b, or c += a b, of factors that are in the cache. b and c have adjacent columns, in whole
      strips. */
   void (*multiply_tiles)(singa_matrix a, singa_matrix b, singa_matrix c, ssize_t rows,
                          ssize_t columns, ssize_t depth, int adds);
-  /* c = a b, of any size. c has adjacent columns. */
-  void (*multiply)(singa_matrix a, singa_matrix b, singa_matrix c, ssize_t rows, ssize_t columns,
-                   ssize_t depth, float *scratch);
+  /* Does tasks until all are taken. Each thread has its own scratch memory. */
+  void (*work_on)(singa_product *product, float *scratch);
 } singa_products;
 
 SINGA_INLINE singa_matrix singa_from(singa_matrix m, ssize_t row, ssize_t column) {
@@ -44,6 +54,8 @@ SINGA_INLINE singa_matrix singa_transposed(singa_matrix m) {
 }
 
 SINGA_INLINE ssize_t singa_min(ssize_t a, ssize_t b) { return a < b ? a : b; }
+
+SINGA_INLINE ssize_t singa_blocks(ssize_t size, ssize_t block) { return (size + block - 1) / block; }
 
 #if defined(__x86_64__) && defined(__GNUC__)
 #include <immintrin.h>

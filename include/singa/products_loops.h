@@ -83,60 +83,65 @@ static TARGET void NAMED(pack_left)(singa_matrix a, ssize_t rows, ssize_t depth,
     const float *column = a.values + k * a.column;
     for (ssize_t i = 0; i < rows; i += 16) __builtin_prefetch(column + 12 * a.column + i);
     ssize_t i = 0;
+    for (; i + 8 <= rows; i += 6) memcpy(to + i * SINGA_PACKED_ROW + 6 * k, column + i, 32);
     for (; i + 6 <= rows; i += 6) memcpy(to + i * SINGA_PACKED_ROW + 6 * k, column + i, 24);
     for (ssize_t r = i; r < rows; r++) to[i * SINGA_PACKED_ROW + 6 * k + r - i] = column[r];
   }
 }
 
-/* A block of a times the packed panels of b. Each 6 rows of a start `step` after the last. */
-HELPER void NAMED(multiply_block)(singa_matrix a, ssize_t step, float *panels, singa_matrix c,
-                                  ssize_t rows, ssize_t columns, ssize_t depth, int adds) {
-  for (ssize_t j = 0; j < columns; j += PANEL) {
-    singa_matrix panel = {panels + j * depth, PANEL, 1}, left = a;
-    for (ssize_t i = 0; i < rows; i += 6, left.values += step) {
+/* A band of a times the packed panels of b. Each 6 rows of a start `step` after the last. */
+HELPER void NAMED(multiply_band)(singa_matrix a, ssize_t step, float *panels, singa_matrix c,
+                                 ssize_t rows, ssize_t columns, ssize_t depth, int adds) {
+  for (ssize_t i = 0; i < rows; i += 6, a.values += step)
+    for (ssize_t j = 0; j < columns; j += PANEL) {
+      singa_matrix panel = {panels + j * depth, PANEL, 1}, to = singa_from(c, i, j);
       ssize_t down = singa_min(6, rows - i), across = singa_min(PANEL, columns - j);
       if (down == 6 && across == PANEL) {
-        NAMED(tile)(left, panel, singa_from(c, i, j), depth, adds, 6, VECTORS);
-        continue;
+        NAMED(tile)(a, panel, to, depth, adds, 6, VECTORS);
+      } else if (across == PANEL) {
+        NAMED(multiply_tiles)(a, panel, to, down, PANEL, depth, adds);
+      } else {
+        float sums[6 * PANEL] = {0};
+        singa_matrix edge = {sums, PANEL, 1};
+        if (adds) singa_copy_matrix(to, edge, down, across, 1);
+        NAMED(multiply_tiles)(a, panel, edge, down, PANEL, depth, adds);
+        singa_copy_matrix(edge, to, down, across, 1);
       }
-      float sums[6 * PANEL] = {0};
-      singa_matrix edge = {sums, PANEL, 1};
-      if (adds) singa_copy_matrix(singa_from(c, i, j), edge, down, across, 1);
-      NAMED(multiply_tiles)(left, panel, edge, down, PANEL, depth, adds);
-      singa_copy_matrix(edge, singa_from(c, i, j), down, across, 1);
     }
+}
+
+static TARGET void NAMED(work_on)(singa_product *product, float *scratch) {
+  float *panels = scratch + SINGA_PACKED_ROW * SINGA_BAND;
+  ssize_t bands = singa_blocks(product->rows, SINGA_BAND), packed = -1;
+  ssize_t layers = singa_blocks(product->depth, SINGA_BLOCK_DEPTH);
+  ssize_t tasks = bands * layers * singa_blocks(product->columns, SINGA_BLOCK_COLUMNS);
+  for (ssize_t task; (task = product->taken++) < tasks; product->done++) {
+    ssize_t block = task / bands, i = task % bands * SINGA_BAND;
+    ssize_t j = block / layers * SINGA_BLOCK_COLUMNS, k = block % layers * SINGA_BLOCK_DEPTH;
+    ssize_t rows = singa_min(SINGA_BAND, product->rows - i);
+    ssize_t columns = singa_min(SINGA_BLOCK_COLUMNS, product->columns - j);
+    ssize_t depth = singa_min(SINGA_BLOCK_DEPTH, product->depth - k);
+    if (block != packed) NAMED(pack_right)(singa_from(product->b, k, j), depth, columns, panels);
+    packed = block;
+    while (product->done < block * bands) sched_yield(); /* This block adds to the last's sums. */
+    singa_matrix a = singa_from(product->a, i, k), c = singa_from(product->c, i, j);
+    if (a.row == 1) {
+      NAMED(pack_left)(a, rows, depth, scratch);
+      a = (singa_matrix){scratch, 1, 6};
+      NAMED(multiply_band)(a, 6 * SINGA_PACKED_ROW, panels, c, rows, columns, depth, k > 0);
+      continue;
+    }
+    if (a.column != 1) {
+      singa_matrix copy = {scratch, SINGA_PACKED_ROW, 1};
+      singa_copy_matrix(a, copy, rows, depth, 1);
+      a = copy;
+    }
+    a.column = 1; /* Which the compiler then knows. */
+    NAMED(multiply_band)(a, 6 * a.row, panels, c, rows, columns, depth, k > 0);
   }
 }
 
-static TARGET void NAMED(multiply)(singa_matrix a, singa_matrix b, singa_matrix c, ssize_t rows,
-                                   ssize_t columns, ssize_t depth, float *scratch) {
-  float *panels = scratch + SINGA_PACKED_ROW * SINGA_BLOCK_ROWS;
-  for (ssize_t j = 0; j < columns; j += SINGA_BLOCK_COLUMNS)
-    for (ssize_t k = 0; k < depth; k += SINGA_BLOCK_DEPTH) {
-      ssize_t across = singa_min(SINGA_BLOCK_COLUMNS, columns - j);
-      ssize_t deep = singa_min(SINGA_BLOCK_DEPTH, depth - k);
-      NAMED(pack_right)(singa_from(b, k, j), deep, across, panels);
-      for (ssize_t i = 0; i < rows; i += SINGA_BLOCK_ROWS) {
-        ssize_t down = singa_min(SINGA_BLOCK_ROWS, rows - i);
-        singa_matrix left = singa_from(a, i, k), to = singa_from(c, i, j);
-        if (a.row == 1) {
-          NAMED(pack_left)(left, down, deep, scratch);
-          left = (singa_matrix){scratch, 1, 6};
-          NAMED(multiply_block)(left, 6 * SINGA_PACKED_ROW, panels, to, down, across, deep, k > 0);
-          continue;
-        }
-        if (a.column != 1 || a.row % 1024 == 0) { /* Such rows share their sets of the cache. */
-          singa_matrix packed = {scratch, SINGA_PACKED_ROW, 1};
-          singa_copy_matrix(left, packed, down, deep, 1);
-          left = packed;
-        }
-        left.column = 1;
-        NAMED(multiply_block)(left, 6 * left.row, panels, to, down, across, deep, k > 0);
-      }
-    }
-}
-
-static const singa_products NAMED(products) = {NAMED(multiply_tiles), NAMED(multiply)};
+static const singa_products NAMED(products) = {NAMED(multiply_tiles), NAMED(work_on)};
 
 #undef HELPER
 #undef UNROLLED

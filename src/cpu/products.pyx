@@ -6,7 +6,9 @@ No result depends on the number of threads or on the vector width.
 
 from cython.parallel cimport prange, threadid
 
-from singa._core.matrices cimport PRODUCT_SCRATCH, Matrix, Products, products_for, starting_at
+from singa._core.matrices cimport (
+    PRODUCT_SCRATCH, Matrix, Product, Products, products_for, starting_at,
+)
 from singa._core.memory cimport HostBlock
 from singa._core.tensor cimport Tensor
 
@@ -62,14 +64,24 @@ def multiply(Tensor a, Tensor b, Tensor out, int lanes, int threads):
             down, least = i, rows // i + columns * i // parts
     cdef Py_ssize_t across = parts // down
     cdef Py_ssize_t height = share_of(rows, down, 6), width = share_of(columns, across, 16)
-    cdef Py_ssize_t task, top, first
-    for task in prange(count * parts, nogil=True, num_threads=threads):
-        i, top, first = task // parts, task % parts // across * height, task % across * width
-        if top < rows and first < columns:
-            products.multiply(
-                starting_at(moved(left, (<Py_ssize_t*>left_offsets.pointer)[i]), top, 0),
-                starting_at(moved(right, (<Py_ssize_t*>right_offsets.pointer)[i]), 0, first),
-                Matrix(result + (i * rows + top) * columns + first, columns, 1),
-                min(height, rows - top), min(width, columns - first), depth,
-                <float*>scratch.pointer + <Py_ssize_t>threadid() * PRODUCT_SCRATCH,
-            )
+    cdef Py_ssize_t number, top, first, total = count * parts
+    cdef HostBlock table = HostBlock(total * sizeof(Product))
+    cdef Product* part = <Product*>table.pointer
+    for number in range(total):
+        i, top, first = number // parts, number % parts // across * height, number % across * width
+        part[number] = Product(
+            starting_at(moved(left, (<Py_ssize_t*>left_offsets.pointer)[i]), top, 0),
+            starting_at(moved(right, (<Py_ssize_t*>right_offsets.pointer)[i]), 0, first),
+            Matrix(result + (i * rows + top) * columns + first, columns, 1),
+            max(0, min(height, rows - top)), max(0, min(width, columns - first)), depth, 0, 0,
+        )
+    # Cores differ in speed, so a thread that finds no part left helps with the last ones.
+    cdef Py_ssize_t helped = min(total, threads) if threads > 1 else 0
+    cdef int _run = total // (16 * threads) + 1
+    for number in prange(
+        total + helped, nogil=True, num_threads=threads, schedule="dynamic", chunksize=_run
+    ):
+        products.work_on(
+            part + (number if number < total else number - helped),
+            <float*>scratch.pointer + <Py_ssize_t>threadid() * PRODUCT_SCRATCH,
+        )

@@ -6,8 +6,10 @@ cdef extern from "singa/products.h" nogil:
     ctypedef struct Matrix "singa_matrix":
         float* values
         Py_ssize_t row, column
+    ctypedef struct Product "singa_product":
+        Matrix a, b, c
+        Py_ssize_t rows, columns, depth, taken, done
     ctypedef struct Products "singa_products":
-        void (*multiply)(
-            Matrix, Matrix, Matrix, Py_ssize_t, Py_ssize_t, Py_ssize_t, float*) noexcept nogil
+        void (*work_on)(Product*, float*) noexcept nogil
     const Products* products_for "singa_products_for"(int)
     Matrix starting_at "singa_from"(Matrix, Py_ssize_t, Py_ssize_t)
