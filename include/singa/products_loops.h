@@ -3,17 +3,20 @@
 #define UNROLLED _Pragma("GCC unroll 6")
 #define PANEL (VECTORS * LANES)
 
-/* Up to 6 rows of a few vectors. Both counts are constants, so that the sums are registers. */
+/* Up to 6 rows of a few vectors. Both counts are constants, so that the sums are registers.
+   If b `streams` from the second-level cache, its next rows are fetched early. */
 HELPER void NAMED(tile)(singa_matrix a, singa_matrix b, singa_matrix c, ssize_t depth, int adds,
-                        int rows, int vectors) {
+                        int rows, int vectors, int streams) {
   Vector sums[6][VECTORS];
   UNROLLED for (int i = 0; i < rows; i++) {
     UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] = INTRINSIC(setzero)();
     UNROLLED for (int j = 0; j < vectors * LANES; j += 16)
       __builtin_prefetch(c.values + i * c.row + j, 1);
   }
-  _Pragma("GCC unroll 4") for (ssize_t k = 0; k < depth; k++) {
+  _Pragma("GCC unroll 2") for (ssize_t k = 0; k < depth; k++) {
     Vector right[VECTORS];
+    if (streams)
+      for (int j = 0; j < vectors * LANES; j += 16) __builtin_prefetch(b.values + 6 * b.row + j);
     UNROLLED for (int j = 0; j < vectors; j++) right[j] = INTRINSIC(loadu)(b.values + j * LANES);
     UNROLLED for (int i = 0; i < rows; i++) {
       Vector left = INTRINSIC(set1)(a.values[i * a.row]);
@@ -35,7 +38,7 @@ HELPER void NAMED(tiles_down)(singa_matrix a, singa_matrix b, singa_matrix c, ss
   ssize_t i = 0;
 #define ROWS(count)                       \
   for (; i + count <= rows; i += count) \
-  NAMED(tile)(singa_from(a, i, 0), b, singa_from(c, i, 0), depth, adds, count, vectors)
+  NAMED(tile)(singa_from(a, i, 0), b, singa_from(c, i, 0), depth, adds, count, vectors, 0)
   ROWS(6);
   ROWS(4);
   ROWS(2);
@@ -89,15 +92,31 @@ static TARGET void NAMED(pack_left)(singa_matrix a, ssize_t rows, ssize_t depth,
   }
 }
 
-/* A band of a times the packed panels of b. Each 6 rows of a start `step` after the last. */
-HELPER void NAMED(multiply_band)(singa_matrix a, ssize_t step, float *panels, singa_matrix c,
-                                 ssize_t rows, ssize_t columns, ssize_t depth, int adds) {
-  for (ssize_t i = 0; i < rows; i += 6, a.values += step)
+/* Each tile asks for a little of the rows of a that come next, so that none waits for memory. */
+HELPER void NAMED(fetch_ahead)(singa_matrix a, ssize_t i, ssize_t j, int is_packed) {
+  for (ssize_t at = j; at < j + PANEL; at += 16)
+    if (is_packed) {
+      ssize_t k = (i / 6 * SINGA_BLOCK_COLUMNS + at) / 16;
+      for (int row = 0; row < SINGA_BAND; row += 16)
+        __builtin_prefetch(singa_from(a, SINGA_BAND + row, k).values, 0, 2);
+    } else if (at < SINGA_BLOCK_DEPTH) {
+      for (int row = 6; row < 12; row++) __builtin_prefetch(singa_from(a, i + row, at).values);
+    }
+}
+
+/* A band of a times the packed panels of b. If it `is_packed` too, that copy is in `scratch`. */
+HELPER void NAMED(multiply_band)(singa_matrix band, float *scratch, float *panels, singa_matrix c,
+                                 ssize_t rows, ssize_t columns, ssize_t depth, int adds,
+                                 int is_packed) {
+  for (ssize_t i = 0; i < rows; i += 6)
     for (ssize_t j = 0; j < columns; j += PANEL) {
+      singa_matrix a = is_packed ? (singa_matrix){scratch + i * SINGA_PACKED_ROW, 1, 6}
+                                 : (singa_matrix){band.values + i * band.row, band.row, 1};
       singa_matrix panel = {panels + j * depth, PANEL, 1}, to = singa_from(c, i, j);
       ssize_t down = singa_min(6, rows - i), across = singa_min(PANEL, columns - j);
+      NAMED(fetch_ahead)(band, i, j, is_packed);
       if (down == 6 && across == PANEL) {
-        NAMED(tile)(a, panel, to, depth, adds, 6, VECTORS);
+        NAMED(tile)(a, panel, to, depth, adds, 6, VECTORS, !is_packed);
       } else if (across == PANEL) {
         NAMED(multiply_tiles)(a, panel, to, down, PANEL, depth, adds);
       } else {
@@ -127,8 +146,7 @@ static TARGET void NAMED(work_on)(singa_product *product, float *scratch) {
     singa_matrix a = singa_from(product->a, i, k), c = singa_from(product->c, i, j);
     if (a.row == 1) {
       NAMED(pack_left)(a, rows, depth, scratch);
-      a = (singa_matrix){scratch, 1, 6};
-      NAMED(multiply_band)(a, 6 * SINGA_PACKED_ROW, panels, c, rows, columns, depth, k > 0);
+      NAMED(multiply_band)(a, scratch, panels, c, rows, columns, depth, k > 0, 1);
       continue;
     }
     if (a.column != 1) {
@@ -136,8 +154,7 @@ static TARGET void NAMED(work_on)(singa_product *product, float *scratch) {
       singa_copy_matrix(a, copy, rows, depth, 1);
       a = copy;
     }
-    a.column = 1; /* Which the compiler then knows. */
-    NAMED(multiply_band)(a, 6 * a.row, panels, c, rows, columns, depth, k > 0);
+    NAMED(multiply_band)(a, scratch, panels, c, rows, columns, depth, k > 0, 0);
   }
 }
 
