@@ -55,10 +55,19 @@ SINGA_INLINE singa_matrix singa_transposed(singa_matrix m) {
 
 SINGA_INLINE ssize_t singa_min(ssize_t a, ssize_t b) { return a < b ? a : b; }
 
-SINGA_INLINE ssize_t singa_blocks(ssize_t size, ssize_t block) { return (size + block - 1) / block; }
+SINGA_INLINE ssize_t singa_blocks(ssize_t size, ssize_t each) { return (size + each - 1) / each; }
 
 #if defined(__x86_64__) && defined(__GNUC__)
 #include <immintrin.h>
+
+/* It spins for about as long as a task takes, and then lets other threads have the core. */
+static void singa_wait_for(_Atomic ssize_t *count, ssize_t least) {
+  for (ssize_t spins = 0; *count < least; spins++)
+    if (spins < 5000)
+      _mm_pause();
+    else
+      sched_yield();
+}
 
 /* to = from * factor. */
 SINGA_INLINE void singa_copy_matrix(singa_matrix from, singa_matrix to, ssize_t rows,
@@ -75,6 +84,7 @@ SINGA_INLINE void singa_copy_matrix(singa_matrix from, singa_matrix to, ssize_t 
       ssize_t j = 0;
       for (; j + 16 <= columns; j += 16) { /* The CPU does not foresee the jump to another row. */
         __builtin_prefetch(source + 4 * from.row + j);
+        __builtin_prefetch(target + 4 * to.row + j, 1);
         for (int k = 0; k < 16; k++) target[j + k] = source[j + k] * factor;
       }
       for (; j < columns; j++) target[j] = source[j] * factor;

@@ -134,7 +134,7 @@ static TARGET void NAMED(work_on)(singa_product *product, float *scratch) {
   ssize_t bands = singa_blocks(product->rows, SINGA_BAND), packed = -1;
   ssize_t layers = singa_blocks(product->depth, SINGA_BLOCK_DEPTH);
   ssize_t tasks = bands * layers * singa_blocks(product->columns, SINGA_BLOCK_COLUMNS);
-  for (ssize_t task; (task = product->taken++) < tasks; product->done++) {
+  for (ssize_t task; (task = product->taken) < tasks;) {
     ssize_t block = task / bands, i = task % bands * SINGA_BAND;
     ssize_t j = block / layers * SINGA_BLOCK_COLUMNS, k = block % layers * SINGA_BLOCK_DEPTH;
     ssize_t rows = singa_min(SINGA_BAND, product->rows - i);
@@ -142,19 +142,20 @@ static TARGET void NAMED(work_on)(singa_product *product, float *scratch) {
     ssize_t depth = singa_min(SINGA_BLOCK_DEPTH, product->depth - k);
     if (block != packed) NAMED(pack_right)(singa_from(product->b, k, j), depth, columns, panels);
     packed = block;
-    while (product->done < block * bands) sched_yield(); /* This block adds to the last's sums. */
+    /* This block adds to the last one's sums. A thread holds no task while it waits for those,
+       or on a busy host two threads would wait for each other's time slices in turn. */
+    singa_wait_for(&product->done, block * bands);
+    if (!atomic_compare_exchange_strong(&product->taken, &task, task + 1)) continue;
     singa_matrix a = singa_from(product->a, i, k), c = singa_from(product->c, i, j);
     if (a.row == 1) {
       NAMED(pack_left)(a, rows, depth, scratch);
       NAMED(multiply_band)(a, scratch, panels, c, rows, columns, depth, k > 0, 1);
-      continue;
-    }
-    if (a.column != 1) {
+    } else {
       singa_matrix copy = {scratch, SINGA_PACKED_ROW, 1};
-      singa_copy_matrix(a, copy, rows, depth, 1);
-      a = copy;
+      if (a.column != 1) singa_copy_matrix(a, copy, rows, depth, 1), a = copy;
+      NAMED(multiply_band)(a, scratch, panels, c, rows, columns, depth, k > 0, 0);
     }
-    NAMED(multiply_band)(a, scratch, panels, c, rows, columns, depth, k > 0, 0);
+    product->done++;
   }
 }
 
