@@ -32,10 +32,15 @@ SINGA_INLINE ssize_t singa_strips(ssize_t columns) {
   return (columns + SINGA_STRIP - 1) / SINGA_STRIP * SINGA_STRIP;
 }
 
+/* Floats, for the gradients of one head's keys and values. */
+static ssize_t singa_key_sums(const singa_attending *how) {
+  return how->keys * (singa_strips(how->width) + singa_strips(how->value_width));
+}
+
 /* Floats, for one thread. */
 static ssize_t singa_attention_scratch(const singa_attending *how, int backward) {
   ssize_t widths = singa_strips(how->width) + singa_strips(how->value_width);
-  ssize_t rows = 3 * SINGA_QUERIES + (backward ? 2 * how->keys : SINGA_KEYS);
+  ssize_t rows = 3 * SINGA_QUERIES + (backward ? how->keys : SINGA_KEYS);
   return rows * widths + 2 * SINGA_KEYS * SINGA_QUERIES;
 }
 
@@ -150,25 +155,34 @@ static SINGA_WIDE void singa_attend(const singa_attending *how, const singa_head
   }
 }
 
-/* The keys and values of one key head, and their gradients so far, in scratch memory. */
+/* The keys and values of one key head, in scratch memory, and their gradients so far. */
 typedef struct {
   singa_matrix k, v, dk, dv;
   float *rest;
 } singa_keys;
 
 static SINGA_WIDE void singa_fetch_keys(const singa_attending *how, const singa_head *head,
-                                        float *scratch, singa_keys *keys) {
+                                        float *scratch, float *sums, singa_keys *keys) {
   keys->k = singa_fetch(&scratch, head->k, how->keys, how->width, 1);
   keys->v = singa_fetch(&scratch, head->v, how->keys, how->value_width, 1);
-  singa_clear(keys->dk = singa_take(&scratch, how->keys, how->width), how->keys);
-  singa_clear(keys->dv = singa_take(&scratch, how->keys, how->value_width), how->keys);
+  singa_clear(keys->dk = singa_take(&sums, how->keys, how->width), how->keys);
+  singa_clear(keys->dv = singa_take(&sums, how->keys, how->value_width), how->keys);
   keys->rest = scratch;
 }
 
-static SINGA_WIDE void singa_store_keys(const singa_attending *how, const singa_keys *keys,
-                                        singa_matrix dk, singa_matrix dv) {
-  singa_copy_matrix(keys->dk, dk, how->keys, how->width, 1);
-  singa_copy_matrix(keys->dv, dv, how->keys, how->value_width, 1);
+/* dk and dv of `rows` keys from `key`. `sums` has those of each part of the queries, in turn. */
+static SINGA_WIDE void singa_store_keys(const singa_attending *how, float *sums, ssize_t parts,
+                                        ssize_t key, ssize_t rows, singa_matrix dk,
+                                        singa_matrix dv) {
+  for (int is_value = 0; is_value < 2; is_value++) {
+    ssize_t width = is_value ? how->value_width : how->width;
+    singa_matrix total = singa_from(singa_take(&sums, how->keys, width), key, 0);
+    for (ssize_t part = 1; part < parts; part++) {
+      const float *more = total.values + part * singa_key_sums(how);
+      for (ssize_t i = 0; i < rows * total.row; i++) total.values[i] += more[i];
+    }
+    singa_copy_matrix(total, singa_from(is_value ? dv : dk, key, 0), rows, width, 1);
+  }
 }
 
 /* dq of the tile of queries that starts at `query`, and its share of dk and dv. */

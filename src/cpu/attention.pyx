@@ -16,6 +16,7 @@ from singa._core.threaded cimport team, wide
 cdef extern from "singa/attention.h" nogil:
     enum:
         QUERIES "SINGA_QUERIES"
+        KEYS "SINGA_KEYS"
     ctypedef struct Attending "singa_attending":
         const Products* products
         Py_ssize_t queries, keys, width, value_width, tile
@@ -28,11 +29,17 @@ cdef extern from "singa/attention.h" nogil:
         uint32_t number
     ctypedef struct Keys "singa_keys":
         pass
+    Py_ssize_t singa_key_sums(const Attending*)
     Py_ssize_t singa_attention_scratch(const Attending*, bint)
     void singa_attend(const Attending*, const Head*, Py_ssize_t, float*)
-    void singa_fetch_keys(const Attending*, const Head*, float*, Keys*)
+    void singa_fetch_keys(const Attending*, const Head*, float*, float*, Keys*)
     void singa_attend_grad(const Attending*, const Head*, const Keys*, Py_ssize_t)
-    void singa_store_keys(const Attending*, const Keys*, Matrix, Matrix)
+    void singa_store_keys(
+        const Attending*, float*, Py_ssize_t, Py_ssize_t, Py_ssize_t, Matrix, Matrix)
+
+cdef enum:
+    BACKWARD_TASKS = 16  # Fewer key heads than this have their queries divided into parts.
+    LEAST_PART = 256  # Queries, for a part's own sums to cost little.
 
 
 cdef struct Heads:
@@ -137,17 +144,28 @@ def forward(
         )
 
 
-cdef void attend_grad(const Problem* p, Py_ssize_t key_head, float* scratch) noexcept nogil:
-    cdef Py_ssize_t number, tile, first = key_head * p.group
-    cdef Py_ssize_t example = first // p.heads, h = first % p.heads // p.group
-    cdef Head head = head_of(p, first)
+cdef void attend_grad(
+    const Problem* p, Py_ssize_t key_head, Py_ssize_t part, Py_ssize_t parts, float* scratch,
+    float* sums,
+) noexcept nogil:
+    cdef Py_ssize_t tiles = (p.how.queries + p.how.tile - 1) // p.how.tile
+    cdef Head head = head_of(p, key_head * p.group)
     cdef Keys keys
-    singa_fetch_keys(&p.how, &head, scratch, &keys)
-    for number in range(first, first + p.group):
-        head = head_of(p, number)
-        for tile in range((p.how.queries + p.how.tile - 1) // p.how.tile):
-            singa_attend_grad(&p.how, &head, &keys, tile * p.how.tile)
-    singa_store_keys(&p.how, &keys, one(&p.dk, example, h), one(&p.dv, example, h))
+    singa_fetch_keys(&p.how, &head, scratch, sums, &keys)
+    cdef Py_ssize_t tile
+    for tile in range(p.group * tiles):
+        # The parts take turns, so that each has early and late causal queries.
+        if (tile // tiles + tile % tiles) % parts == part:
+            head = head_of(p, key_head * p.group + tile // tiles)
+            singa_attend_grad(&p.how, &head, &keys, tile % tiles * p.how.tile)
+
+
+cdef void store_keys(
+    const Problem* p, Py_ssize_t key_head, float* sums, Py_ssize_t parts, Py_ssize_t key,
+    Py_ssize_t rows,
+) noexcept nogil:
+    cdef Py_ssize_t example = key_head * p.group // p.heads, h = key_head % (p.heads // p.group)
+    singa_store_keys(&p.how, sums, parts, key, rows, one(&p.dk, example, h), one(&p.dv, example, h))
 
 
 def backward(
@@ -161,12 +179,29 @@ def backward(
     p.dq = writing(places[0][0], places[0][1], q.dims)
     p.dk = writing(places[1][0], places[1][1], k.dims)
     p.dv = writing(places[2][0], places[2][1], v.dims)
-    cdef Py_ssize_t task, tasks = k.dims[0] * k.dims[1]
-    cdef Py_ssize_t size = singa_attention_scratch(&p.how, True)
-    threads = team(threads, q.size * p.how.keys // 16)
+    cdef Py_ssize_t task, key, key_heads = k.dims[0] * k.dims[1], keys = p.how.keys
+    # The shapes alone decide the parts, since the order of the sums follows from them.
+    cdef Py_ssize_t parts = max(
+        1, min(BACKWARD_TASKS // key_heads, p.group * p.how.queries // LEAST_PART))
+    cdef Py_ssize_t size = singa_attention_scratch(&p.how, True), each = singa_key_sums(&p.how)
+    cdef Py_ssize_t tasks = key_heads * parts, blocks = (keys + KEYS - 1) // KEYS
+    threads = team(threads, q.size * keys // 16)
     cdef HostBlock scratch = HostBlock(threads * size * sizeof(float))
+    cdef HostBlock all_sums = HostBlock((tasks if parts > 1 else threads) * each * sizeof(float))
+    cdef float* sums
     for task in prange(tasks, nogil=True, num_threads=threads, schedule="dynamic"):
-        attend_grad(&p, task, <float*>scratch.pointer + threadid() * size)
+        sums = <float*>all_sums.pointer + (task if parts > 1 else threadid()) * each
+        attend_grad(
+            &p, task // parts, task % parts, parts, <float*>scratch.pointer + threadid() * size,
+            sums,
+        )
+        if parts == 1:
+            store_keys(&p, task, sums, 1, 0, keys)
+    if parts > 1:
+        for task in prange(key_heads * blocks, nogil=True, num_threads=threads):
+            sums = <float*>all_sums.pointer + task // blocks * parts * each
+            key = task % blocks * KEYS
+            store_keys(&p, task // blocks, sums, parts, key, min(<Py_ssize_t>KEYS, keys - key))
 
 
 cdef wide rotate_head(
