@@ -76,9 +76,7 @@ class Dropout(Builtin):
             self.save(key, self.ratio)
             return cuda_random.dropout(x, key, self.ratio)
         mask = x.empty_like()
-        mask.copy_from_array(x.device().noise().random(x.size, "f") < 1 - self.ratio)
-        if self.ratio < 1:
-            mask /= 1 - self.ratio
+        x.backend.draw_dropout_mask(mask, x.device().noise(), self.ratio)
         self.save(mask)
         return combine("multiply", x, mask)
 

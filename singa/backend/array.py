@@ -131,6 +131,12 @@ class ArrayBackend(Backend):
         """The gradient of a tensor that was used twice."""
         return combine("add", first, second)
 
+    def draw_dropout_mask(self, mask: Raw, generator: np.random.Generator, ratio: float) -> None:
+        """Seeded programs and checkpoints rely on one float32 for each element, in row order."""
+        mask.copy_from_array(generator.random(mask.size, "f") < 1 - ratio)
+        if ratio < 1:
+            mask /= 1 - ratio
+
     def sum_to(self, x: Raw, dims: Shape) -> Raw:
         """Sum over the axes along which `dims` was broadcast to x's shape."""
         if x.dims == dims:

@@ -73,6 +73,23 @@ def test_attention(lanes, heads, queries, keys, width, wide, causal, ratio, span
     agree(lambda dev: attend(dev, q, k, v, bias, how, order))
 
 
+@pytest.mark.parametrize(
+    ("batch", "heads", "queries", "keys", "causal"),
+    [(1, (1, 1), 800, 800, True), (2, (8, 2), 150, 100, True), (1, (9, 1), 60, 200, False)],
+)
+def test_attention_with_few_key_heads(monkeypatch, lanes, batch, heads, queries, keys, causal):
+    """Backward then divides the queries among the threads."""
+    q = normal(batch, heads[0], queries, 20)
+    k, v = normal(batch, heads[1], keys, 20, seed=1), normal(batch, heads[1], keys, 7, seed=2)
+    how, found = Attending(causal, 0.2, 0.3, Key(5)), []
+    for threads in 1, 3:
+        monkeypatch.setattr(cores, "_threads", threads)
+        found.append(attend(TUNED, q, k, v, None, how))
+    agree(lambda dev: found[0] if dev is TUNED else attend(dev, q, k, v, None, how))
+    for one, three in zip(found[0][:4], found[1][:4], strict=True):
+        assert_equal(one.to_array(), three.to_array())
+
+
 @settings(max_examples=40)
 @given(
     st.sampled_from([((), ()), ((3,), (3,)), ((2, 1), (3,)), ((), (2,)), ((2, 5), (2, 5))]),
@@ -91,6 +108,19 @@ def test_products(lanes, batches, sizes, first, second):
         results.append(out.to_array())
     assert_close(results[0], expected, rtol=0, atol=1e-5 * math.sqrt(sizes[1]))
     assert_equal(*results)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_threads_that_help_with_a_product_change_no_bit(lanes, transposed):
+    """There are more threads than cores, so some finish long before the others."""
+    a, b = raw(normal(500, 1000), order=(1, 0) if transposed else (0, 1)), raw(normal(1000, 800))
+    found = []
+    for threads in 1, 3, 7, 7:
+        out = raw(np.full((500, 800), np.nan, "f"))
+        products.multiply(a, b, out, products.VECTOR_WIDTHS[0], threads)
+        found.append(out.to_array())
+        assert_equal(found[-1], found[0])
+    assert_close(found[0], a.to_array().astype("d") @ b.to_array(), rtol=0, atol=3e-4)
 
 
 @pytest.mark.parametrize("shapes", [((4, 90, 70), (70, 80)), ((2, 3, 70, 64), (3, 64, 70))])
@@ -287,6 +317,23 @@ def test_deferred_parts_are_copies_to_a_program(monkeypatch):
     assert_equal(x, values)
     x.set_value(0)
     assert_equal(second, values[..., 6:])
+
+
+@settings(max_examples=30)
+@given(
+    st.sampled_from([np.random.PCG64, np.random.PCG64, np.random.PCG64DXSM]), st.integers(0, 2**70),
+    st.integers(0, 1), st.sampled_from([2, 3]), st.sampled_from([1e-9, 0.1, 0.5, 1]), orders,
+)  # fmt: skip
+def test_dropout_draws_what_numpy_does(kind, seed, earlier, batch, ratio, order):
+    mask = raw(np.full((batch, 5, 61, 77), np.nan, "f"), order=order)
+    ours, numpys = (np.random.Generator(kind(seed)) for _ in range(2))
+    for generator in ours, numpys:
+        generator.random(earlier, "f")  # It may leave half of a draw, which outlasts a whole one.
+        generator.random()
+    TUNED.backend.draw_dropout_mask(mask, ours, ratio)
+    kept = numpys.random(mask.dims, "f") < 1 - ratio
+    assert_equal(mask.to_array(), kept / np.float32(1 - ratio or 1))
+    assert_equal(ours.random(5, "f"), numpys.random(5, "f"))
 
 
 def test_embedding_gradient():

@@ -6,7 +6,7 @@ import itertools
 
 import numpy as np
 
-from singa._core import attention, groupnorm, pointwise, products, recipes, rows
+from singa._core import attention, dropout, groupnorm, pointwise, products, recipes, rows
 from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import empty, kFloat32, kInt, row_major, tunable
 from singa._runtime.cores import threads
@@ -34,6 +34,25 @@ class CpuTransformer(ArrayBackend):
         dx = at.empty_like()
         pointwise.apply(name, dy.with_strides(at.strides), *_less_bias(at), dx, threads())
         return dx
+
+    def draw_dropout_mask(self, mask: Raw, generator: np.random.Generator, ratio: float) -> None:
+        bits = generator.bit_generator
+        if not (tunable(mask) and mask.size >= _SMALL and type(bits) is np.random.PCG64):
+            super().draw_dropout_mask(mask, generator, ratio)
+            return
+        drawn = mask if mask.is_row_major() else empty(self, mask.dims, kFloat32)
+        # A draw is two elements. NumPy keeps the spare half of one, so it does the ends.
+        start = bits.state["has_uint32"]
+        stop = mask.size - (mask.size - start) % 2
+        super().draw_dropout_mask(drawn.window(0, (start,)), generator, ratio)
+        with bits.lock:
+            state = bits.state["state"]
+            bits.advance((stop - start) // 2)
+        middle = drawn.window(start, (stop - start,))
+        dropout.fill(middle, state["state"], state["inc"], 1 - ratio, threads())
+        super().draw_dropout_mask(drawn.window(stop, (mask.size - stop,)), generator, ratio)
+        if drawn is not mask:
+            self.copy(mask, drawn)
 
     def embedding_grad(self, dy: Raw, indices: Raw, table: Shape, out: Raw | None = None) -> Raw:
         if not tunable(dy):

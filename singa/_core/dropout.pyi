@@ -1,0 +1,3 @@
+from singa._core.tensor import Tensor
+
+def fill(mask: Tensor, state: int, increment: int, kept: float, threads: int) -> None: ...
