@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from singa._core.driver import Context
@@ -10,9 +10,26 @@ INPUT_GRAD: int
 WEIGHT_GRAD: int
 
 class Handle:
+    @property
+    def version(self) -> int: ...
     def __init__(self, context: Context, scratch: Callable[[int], Any]) -> None: ...
 
-class Convolution:
+class Descriptor:
+    def __init__(self, kind: int, *attributes: tuple[int, int, Sequence[Any]]) -> None: ...
+
+class Plan:
+    def __init__(
+        self,
+        cudnn: Handle,
+        operations: Sequence[Descriptor],
+        problem: str,
+        banned_notes: Sequence[int] = (),
+        banned_engines: Sequence[int] = (),
+    ) -> None: ...
+    def builds(self) -> bool: ...
+    def launch(self, tensors: tuple[int, ...]) -> None: ...
+
+class Convolution(Plan):
     def __init__(
         self,
         cudnn: Handle,

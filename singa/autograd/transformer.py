@@ -46,6 +46,7 @@ class Attention(Builtin):
             1 / math.sqrt(q.dims[3]) if self.scale is None else self.scale,
             self.dropout if drops else 0.0,
             q.device().random_key() if drops else None,
+            only_masked=bias is None,
         )
         addend = _addend(mask, bias, scores)
         y, statistics = q.backend.attention(q, k, v, addend, self.how)

@@ -6,9 +6,10 @@ is a `Flow`: the sum of two gradients, then ReLU's mask, which batch norm or the
 gate computes a recipe when its tensor is used in any other way, or before an input is overwritten.
 
 A device's activations and layer norm may take in a bias and a residual too, which they find with
-`recipes.biased_rows`. If its attention reads `Columns` in place, it defers splitting heads too.
+`recipes.biased_rows`. Splitting heads is deferred too, as `Columns`, which attention reads there.
 """
 
+from collections.abc import Sequence
 from functools import cached_property
 
 from singa._core import recipes
@@ -70,6 +71,18 @@ class Fusion(ArrayBackend):
         if type(x.recipe) is not Flow:
             return super().channel_sum(x, out)
         return self.flow_sum(x, out)
+
+    def cut(self, x: Raw, region: tuple[slice, ...]) -> Raw:
+        """A part of the last axis of a batch of sequences may be heads for attention."""
+        if len(x.dims) == len(region) == 3:
+            *leading, last = (range(n)[each] for n, each in zip(x.dims, region, strict=True))
+            if leading == [range(n) for n in x.dims[:2]] and last.step == 1:
+                return recipes.defer_columns(x, last.start, last.stop) or super().cut(x, region)
+        return super().cut(x, region)
+
+    def join_gradients(self, parts: Sequence[Raw], axis: int) -> Raw:
+        joined = recipes.joined_columns(parts) if axis == len(parts[0].dims) - 1 else None
+        return joined or super().join_gradients(parts, axis)
 
     def follow(self, recipe: Affine | Flow | Columns) -> Raw:
         if isinstance(recipe, Columns):

@@ -28,6 +28,8 @@ class Attending(NamedTuple):
     scale: float
     dropout: float = 0.0
     key: Key | None = None
+    only_masked: bool = False
+    """Whether all that is added to the scores is 0 or minus infinity."""
 
     @property
     def least_kept(self) -> int:

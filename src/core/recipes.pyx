@@ -54,7 +54,7 @@ cdef class Columns:
     def __cinit__(self, Tensor matrix not None, Py_ssize_t start, Py_ssize_t width):
         self.dims, self.matrix, self.start = (matrix.dims[0], width), matrix, start
 
-    cdef tuple strides_of(self, Tensor view):
+    cpdef tuple strides_of(self, Tensor view):
         """Those by which a view of the deferred tensor steps through the matrix, or None."""
         cdef Py_ssize_t width = self.dims[1], row = self.matrix.dims[1]
         reach = sum([(n - 1) * step for n, step in zip(view.dims, view.strides) if step % width])

@@ -1,10 +1,11 @@
-"""cuDNN 9's graph API: the three passes of a channels-last convolution.
+"""cuDNN 9's graph API: descriptors, plans, and the three passes of a channels-last convolution.
 
 The calls that may reach the driver release the GIL, for the reason that driver.pyx gives.
 """
 
 import os
 from array import array
+from itertools import chain
 from threading import RLock
 
 from libc.stdint cimport int64_t
@@ -59,8 +60,10 @@ cdef extern from "singa/cudnn.h" nogil:
         CUDNN_ATTR_TENSOR_UNIQUE_ID, CUDNN_ATTR_TENSOR_IS_VIRTUAL
         CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS
         CUDNN_ATTR_VARIANT_PACK_WORKSPACE, CUDNN_ATTR_ENGINE_GLOBAL_INDEX
-        CUDNN_ATTR_ENGINE_NUMERICAL_NOTE
+        CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, CUDNN_TYPE_DOUBLE, CUDNN_TYPE_POINTWISE_MODE
+        CUDNN_TYPE_REDUCTION_OPERATOR_TYPE, CUDNN_TYPE_RNG_DISTRIBUTION
     const char* singa_load_cudnn(const char*)
+    size_t cudnnGetVersion()
     void cudnnGetLastErrorString(char*, size_t)
     const char* cudnnGetErrorString(int)
     int cudnnCreate(void**)
@@ -113,14 +116,20 @@ cdef dict ELEMENTS = {
     CUDNN_TYPE_HANDLE: "Q", CUDNN_TYPE_VOID_PTR: "Q", CUDNN_TYPE_BACKEND_DESCRIPTOR: "Q",
     CUDNN_TYPE_BOOLEAN: "B", CUDNN_TYPE_INT64: "q", CUDNN_TYPE_FLOAT: "f",
     CUDNN_TYPE_DATA_TYPE: "i", CUDNN_TYPE_CONVOLUTION_MODE: "i", CUDNN_TYPE_HEUR_MODE: "i",
-    CUDNN_TYPE_NUMERICAL_NOTE: "i",
+    CUDNN_TYPE_NUMERICAL_NOTE: "i", CUDNN_TYPE_DOUBLE: "d", CUDNN_TYPE_POINTWISE_MODE: "i",
+    CUDNN_TYPE_REDUCTION_OPERATOR_TYPE: "i", CUDNN_TYPE_RNG_DISTRIBUTION: "i",
 }
+
+cdef tuple IMPRECISE = (
+    CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS, CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION
+)
 
 cdef enum:
     LARGEST_WORKSPACE = 1 << 30
     # Off by 4e-4 in plain float32, with no numerical note (cuDNN 9.19).
     INEXACT_WEIGHT_GRAD_ENGINE = 17
     PACKS_KEPT = 64
+    MOST_TENSORS = 32
 
 
 cdef int check(int status, str call) except -1:
@@ -152,10 +161,12 @@ cdef class Handle:
     cdef object scratch
     cdef object lock  # Two threads may not use one handle at once, even to make plans.
     cdef void* stream
+    cdef readonly size_t version  # 91900 for 9.19.0.
 
     def __init__(self, Context context, scratch):
         cdef int status
         self.context, self.scratch, self.lock = context, scratch, RLock()
+        self.version = cudnnGetVersion()
         context.activate()
         with nogil:
             status = cudnnCreate(&self.handle)
@@ -240,7 +251,7 @@ cdef Descriptor describe_tensor(int uid, tuple dims, int element):
     )
 
 
-cdef Descriptor describe_graph(Handle cudnn, int direction, tuple shapes, window, int element):
+cdef Descriptor describe_convolution(int direction, tuple shapes, window, int element):
     """cuDNN takes the number of groups from the channels of x and w. It sums in float32."""
     geometry = Descriptor(
         CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR,
@@ -253,7 +264,7 @@ cdef Descriptor describe_graph(Handle cudnn, int direction, tuple shapes, window
         (CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS, CUDNN_TYPE_INT64, window.padding[0::2]),
     )
     kind, alpha, beta, geometry_name, x, w, y = PASSES[direction]
-    operation = Descriptor(
+    return Descriptor(
         kind,
         (alpha, CUDNN_TYPE_FLOAT, [1]),
         (beta, CUDNN_TYPE_FLOAT, [0]),
@@ -262,10 +273,13 @@ cdef Descriptor describe_graph(Handle cudnn, int direction, tuple shapes, window
         (w, CUDNN_TYPE_BACKEND_DESCRIPTOR, [describe_tensor(1, shapes[1], element)]),
         (y, CUDNN_TYPE_BACKEND_DESCRIPTOR, [describe_tensor(2, shapes[2], element)]),
     )
+
+
+cdef Descriptor describe_graph(Handle cudnn, operations):
     return Descriptor(
         CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR,
         (CUDNN_ATTR_OPERATIONGRAPH_HANDLE, CUDNN_TYPE_HANDLE, [<size_t>cudnn.handle]),
-        (CUDNN_ATTR_OPERATIONGRAPH_OPS, CUDNN_TYPE_BACKEND_DESCRIPTOR, [operation]),
+        (CUDNN_ATTR_OPERATIONGRAPH_OPS, CUDNN_TYPE_BACKEND_DESCRIPTOR, operations),
     )
 
 
@@ -288,34 +302,29 @@ cdef Descriptor describe_plan(Handle cudnn, Descriptor config):
 cdef Descriptor describe_pack(tuple tensors, size_t workspace):
     """Filled from C arrays, since a step whose addresses vary makes one for each convolution."""
     cdef Descriptor pack = Descriptor(CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR)
-    cdef int64_t[3] uids = [0, 1, 2]
-    cdef size_t[3] pointers = tensors
-    pack.set(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, CUDNN_TYPE_INT64, 3, uids)
-    pack.set(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, CUDNN_TYPE_VOID_PTR, 3, pointers)
+    cdef int64_t[MOST_TENSORS] uids
+    cdef size_t[MOST_TENSORS] pointers
+    cdef int i, count = len(tensors)
+    if count > MOST_TENSORS:
+        raise ValueError(f"a graph cannot take {count} tensors")
+    for i in range(count):
+        uids[i], pointers[i] = i, tensors[i]
+    pack.set(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, CUDNN_TYPE_INT64, count, uids)
+    pack.set(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, CUDNN_TYPE_VOID_PTR, count, pointers)
     pack.set(CUDNN_ATTR_VARIANT_PACK_WORKSPACE, CUDNN_TYPE_VOID_PTR, 1, &workspace)
     pack.finalize()
     return pack
 
 
-cdef bint acceptable(Descriptor config, int direction, bint strict) except -1:
-    """Deterministic, which costs nothing on the shapes measured, and precise enough."""
+cdef bint acceptable(Descriptor config, banned_notes, banned_engines) except -1:
     cdef Descriptor engine = config.children(
         CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_BACKEND_ENGINE_DESCRIPTOR, 1)[0]
-    banned = {
-        CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS,
-        CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION,
-        CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC,
-    }
-    if strict:
-        banned.add(CUDNN_NUMERICAL_NOTE_TENSOR_CORE)
-        index, = engine.get(CUDNN_ATTR_ENGINE_GLOBAL_INDEX, CUDNN_TYPE_INT64, [0])
-        if direction == GIVES_W and index == INEXACT_WEIGHT_GRAD_ENGINE:
-            return False
-    return banned.isdisjoint(
-        engine.get(CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, CUDNN_TYPE_NUMERICAL_NOTE, [0] * 16))
+    index, = engine.get(CUDNN_ATTR_ENGINE_GLOBAL_INDEX, CUDNN_TYPE_INT64, [0])
+    notes = engine.get(CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, CUDNN_TYPE_NUMERICAL_NOTE, [0] * 16)
+    return index not in banned_engines and set(notes).isdisjoint(banned_notes)
 
 
-def plans(Handle cudnn, Descriptor graph, int direction, bint strict):
+def plans(Handle cudnn, Descriptor graph, banned_notes, banned_engines):
     """Each acceptable plan that cuDNN can build, with its workspace's size, best first."""
     cdef Descriptor heuristic, plan
     for mode in CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK:
@@ -329,7 +338,7 @@ def plans(Handle cudnn, Descriptor graph, int direction, bint strict):
             continue
         for config in configs:
             try:
-                if not acceptable(config, direction, strict):
+                if not acceptable(config, banned_notes, banned_engines):
                     continue
                 plan = describe_plan(cudnn, config)
                 size, = plan.get(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, CUDNN_TYPE_INT64, [0])
@@ -339,39 +348,38 @@ def plans(Handle cudnn, Descriptor graph, int direction, bint strict):
                 yield plan, size
 
 
-cdef class Convolution:
-    """The first acceptable plan in cuDNN's order that builds and runs. Timing the others gains 1%,
-    and could choose differently in each run.
-
-    With the precision "bf16" all three tensors are bfloat16, and otherwise float32.
+cdef class Plan:
+    """For a graph of operations, the first acceptable plan in cuDNN's order that builds and runs.
+    Timing the others gains 1% for convolutions, and could choose differently in each run.
     """
 
     cdef Handle cudnn
     cdef Descriptor graph, plan
-    cdef object workspace_size
-    cdef int direction
-    cdef bint strict
+    cdef object workspace_size, candidates
     cdef str problem
     cdef dict packs
+    cdef tuple banned
 
     def __init__(
-        self, Handle cudnn, int direction, tuple x, tuple w, tuple y, window, str precision
+        self, Handle cudnn not None, operations, str problem, banned_notes=(), banned_engines=()
     ):
-        cdef int element = CUDNN_DATA_BFLOAT16 if precision == "bf16" else CUDNN_DATA_FLOAT
-        self.cudnn, self.direction, self.packs = cudnn, direction, {}
-        self.strict = precision == "fp32"
-        self.problem = f"{precision} plan to convolve {x} with {w} over {window}"
+        self.cudnn, self.problem, self.packs = cudnn, problem, {}
         cudnn.context.activate()
         with cudnn.lock:
-            self.graph = describe_graph(cudnn, direction, (x, w, y), window, element)
+            self.graph = describe_graph(cudnn, operations)
+        self.banned = (*IMPRECISE, *banned_notes), banned_engines
 
-    def __call__(self, Tensor x, Tensor w, Tensor y):
-        """Queue the one of x, w and y that this pass gives from the other two."""
-        tensors = (
-            <size_t>(x.write_pointer() if self.direction == GIVES_X else x.read_pointer()),
-            <size_t>(w.write_pointer() if self.direction == GIVES_W else w.read_pointer()),
-            <size_t>(y.write_pointer() if self.direction == GIVES_Y else y.read_pointer()),
-        )
+    def builds(self):
+        """Whether cuDNN has any plan. The first one is kept for `launch`."""
+        self.cudnn.context.activate()
+        with self.cudnn.lock:
+            found = plans(self.cudnn, self.graph, *self.banned)
+            first = next(found, None)
+            self.candidates = first and chain([first], found)
+        return first is not None
+
+    cpdef launch(self, tuple tensors):
+        """These are the addresses of the tensors whose ids are 0, 1 and so on."""
         step = recording()
         if step is not None:  # A plan may own its kernels, and a cache may drop it.
             step.keep(self)
@@ -383,9 +391,9 @@ cdef class Convolution:
 
     cdef int choose_plan(self, tuple tensors) except -1:
         """A plan that has run once is kept, so a later failure never changes the rounding."""
-        failure = None
+        failure, candidates, self.candidates = None, self.candidates, None
         self.cudnn.context.activate()
-        for plan, workspace_size in plans(self.cudnn, self.graph, self.direction, self.strict):
+        for plan, workspace_size in candidates or plans(self.cudnn, self.graph, *self.banned):
             try:
                 self.run(plan, workspace_size, tensors)
             except OutOfMemoryError:  # The choice must not depend on what else is in memory.
@@ -407,3 +415,35 @@ cdef class Convolution:
                 self.packs.clear()
             pack = self.packs[addresses] = describe_pack(tensors, workspace.ptr)
         return self.cudnn.execute(plan, pack)
+
+
+cdef class Convolution(Plan):
+    """With the precision "bf16" all three tensors are bfloat16, and otherwise float32.
+
+    It is deterministic, which costs nothing on the shapes measured.
+    """
+
+    cdef int direction
+
+    def __init__(
+        self, Handle cudnn, int direction, tuple x, tuple w, tuple y, window, str precision
+    ):
+        cdef int element = CUDNN_DATA_BFLOAT16 if precision == "bf16" else CUDNN_DATA_FLOAT
+        notes, engines = [CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC], []
+        if precision == "fp32":
+            notes.append(CUDNN_NUMERICAL_NOTE_TENSOR_CORE)
+            if direction == GIVES_W:
+                engines.append(INEXACT_WEIGHT_GRAD_ENGINE)
+        self.direction = direction
+        super().__init__(
+            cudnn, [describe_convolution(direction, (x, w, y), window, element)],
+            f"{precision} plan to convolve {x} with {w} over {window}", notes, engines,
+        )
+
+    def __call__(self, Tensor x, Tensor w, Tensor y):
+        """Queue the one of x, w and y that this pass gives from the other two."""
+        self.launch((
+            <size_t>(x.write_pointer() if self.direction == GIVES_X else x.read_pointer()),
+            <size_t>(w.write_pointer() if self.direction == GIVES_W else w.read_pointer()),
+            <size_t>(y.write_pointer() if self.direction == GIVES_Y else y.read_pointer()),
+        ))

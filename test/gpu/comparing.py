@@ -49,3 +49,12 @@ def rounded(array):
     """To bfloat16's values, by arithmetic rather than by the bits that the kernels use."""
     fraction, exponent = np.frexp(array.astype(np.float64))
     return np.ldexp(np.rint(fraction * 256) / 256, exponent).astype(np.float32)
+
+
+def assert_within(error, actual, expected, name):
+    """On average, which finds too low a precision, and at worst, which finds one wrong tile."""
+    actual = actual if isinstance(actual, np.ndarray) else actual.to_array()
+    assert actual.shape == expected.shape, name
+    misses, scale = np.abs(actual - expected), np.sqrt(np.mean(expected**2))
+    assert np.sqrt(np.mean(misses**2)) <= error * scale, name
+    assert (misses <= error * (8 * scale + np.abs(expected))).all(), name

@@ -13,6 +13,14 @@ def gpu():
 
 
 @pytest.fixture
+def mixed(gpu, monkeypatch):
+    if gpu.backend.capability < 80:
+        pytest.skip("this GPU has no bfloat16")
+    monkeypatch.setattr(gpu.backend, "precision", "bf16")
+    return gpu
+
+
+@pytest.fixture
 def replays(monkeypatch):
     made, replay = [], Graph.replay
     monkeypatch.setattr(Graph, "replay", lambda graph: (made.append(None), replay(graph)))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from gpu.comparing import BFLOAT16_ERROR, raw, rounded
+from gpu.comparing import BFLOAT16_ERROR, assert_within, raw, rounded
 from support.arrays import normal
 
 from singa import autograd, tensor, zoo
@@ -82,15 +82,6 @@ def backend(gpu, monkeypatch, precision):
         pytest.skip("this GPU lacks TF32 and bfloat16")
     monkeypatch.setattr(gpu.backend, "precision", precision)
     return gpu.backend
-
-
-def assert_within(error, actual, expected, name):
-    """On average, which finds too low a precision, and at worst, which finds one wrong tile."""
-    actual = actual if isinstance(actual, np.ndarray) else actual.to_array()
-    assert actual.shape == expected.shape, name
-    misses, scale = np.abs(actual - expected), np.sqrt(np.mean(expected**2))
-    assert np.sqrt(np.mean(misses**2)) <= error * scale, name
-    assert (misses <= error * (8 * scale + np.abs(expected))).all(), name
 
 
 def padded(x, by, value=0):

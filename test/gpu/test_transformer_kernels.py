@@ -13,14 +13,6 @@ from singa.errors import ArgumentError
 pytestmark = pytest.mark.gpu
 
 
-@pytest.fixture
-def mixed(gpu, monkeypatch):
-    if gpu.backend.capability < 80:
-        pytest.skip("this GPU has no bfloat16")
-    monkeypatch.setattr(gpu.backend, "precision", "bf16")
-    return gpu
-
-
 def on_both(gpu, compute):
     """`compute` takes a device, and gives raw tensors or Nones."""
     return [[each.to_array() for each in compute(dev) if each] for dev in (gpu, PLAIN)]

@@ -23,4 +23,4 @@ cdef class Columns:
     cdef readonly Tensor matrix
     cdef readonly Py_ssize_t start
 
-    cdef tuple strides_of(self, Tensor view)
+    cpdef tuple strides_of(self, Tensor view)

@@ -7,7 +7,6 @@ import os
 import platform
 import sys
 import warnings
-from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache, cached_property
 from typing import Any
@@ -15,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from singa._core import batchnorm, dnnl, loops, pooling, products, recipes
+from singa._core import batchnorm, dnnl, loops, pooling, products
 from singa._core.memory import HostBlock
 from singa._core.recipes import Affine, Norm
 from singa._core.tensor import Tensor as Raw
@@ -286,18 +285,6 @@ class UnfusedCpuBackend(CpuTransformer, Float16, NumpyBackend):
 
 
 class CpuBackend(Fusion, UnfusedCpuBackend):
-    def cut(self, x: Raw, region: tuple[slice, ...]) -> Raw:
-        """A part of the last axis of a batch of sequences may be heads for attention."""
-        if len(x.dims) == len(region) == 3:
-            *leading, last = (range(n)[each] for n, each in zip(x.dims, region, strict=True))
-            if leading == [range(n) for n in x.dims[:2]] and last.step == 1:
-                return recipes.defer_columns(x, last.start, last.stop) or super().cut(x, region)
-        return super().cut(x, region)
-
-    def join_gradients(self, parts: Sequence[Raw], axis: int) -> Raw:
-        joined = recipes.joined_columns(parts) if axis == len(parts[0].dims) - 1 else None
-        return joined or super().join_gradients(parts, axis)
-
     def affine(self, recipe: Affine) -> Raw:
         y = self.result(recipe.dims)
         y.storage.signs = batchnorm.affine(recipe, y, threads())

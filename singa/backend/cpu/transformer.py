@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
-
 import numpy as np
 
 from singa._core import attention, dropout, groupnorm, pointwise, products, recipes, rows
 from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import empty, kFloat32, kInt, row_major, tunable
 from singa._runtime.cores import threads
+from singa.backend import heads
 from singa.backend.array import ArrayBackend, heads_inside
 from singa.backend.settings import Attending, OutPair, Shape, Weighing
 
@@ -127,28 +126,10 @@ class CpuTransformer(ArrayBackend):
     ) -> tuple[Raw, Raw, Raw, Raw | None]:  # fmt: skip
         if statistics is None or bias_learns or not tunable(dy):
             return super().attention_grad(dy, q, k, v, bias, y, statistics, how, bias_learns)
-        places, lanes = self._places_of_gradients(q, k, v), products.VECTOR_WIDTHS[0]
+        places, lanes = heads.places_of_gradients(q, k, v), products.VECTOR_WIDTHS[0]
         attention.backward(dy, q, k, v, bias, y, statistics, places, how, lanes, threads())
-        dq, dk, dv = (self._heads_at(*at, x.dims) for at, x in zip(places, (q, k, v), strict=True))
+        dq, dk, dv = (heads.at(*at, x.dims) for at, x in zip(places, (q, k, v), strict=True))
         return dq, dk, dv, None
-
-    def _places_of_gradients(self, *inputs: Raw) -> list[tuple[Raw, int]]:
-        """A matrix and a first column for each. What was split is likely to be joined again."""
-        shapes = [(x.dims[0] * x.dims[2], x.dims[1] * x.dims[3]) for x in inputs]
-        heights, widths = zip(*shapes, strict=True)
-        if len(set(heights)) > 1 or type(inputs[2].storage.recipe) is not recipes.Columns:
-            return [(self.result(shape), 0) for shape in shapes]
-        *starts, total = itertools.accumulate(widths, initial=0)
-        matrix = self.result((heights[0], total))
-        return [(matrix, start) for start in starts]
-
-    def _heads_at(self, matrix: Raw, start: int, dims: Shape) -> Raw:
-        width = dims[1] * dims[3]
-        if width < matrix.dims[1]:
-            matrix = self.cut(
-                matrix.reshaped((1, *matrix.dims)), np.s_[:, :, start : start + width]
-            )
-        return matrix.window(0, dims, heads_inside(dims))
 
     def rotate(self, x: Raw, cos: Raw, sin: Raw, backwards: bool) -> Raw:
         if not tunable(x, cos, sin):

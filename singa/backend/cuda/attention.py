@@ -1,4 +1,5 @@
-"""Attention on a GPU, a tile of queries at a time: cuBLAS's products around attention.cu.
+"""Attention on a GPU. What flash.py does not take goes a tile of queries at a time, through
+cuBLAS's products around attention.cu.
 
 A batched product needs its matrices equally far apart, so each tensor is first stacked as (batch *
 key heads, length * group, width), where a group is the query heads that share a key head. That
@@ -14,7 +15,7 @@ from singa._core.operands import operand, published
 from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import empty, kBFloat16, kFloat32, tunable
 from singa.backend.array import ArrayBackend, heads_inside
-from singa.backend.cuda import grids
+from singa.backend.cuda import flash, grids
 from singa.backend.cuda.kernels import Variant
 from singa.backend.cuda.memory import CupyBackend
 from singa.backend.settings import Attending, Shape
@@ -27,6 +28,8 @@ _ALIGNED = 8  # Tensor cores and wide accesses want rows that start at multiples
 def attention(
     gpu: CupyBackend, q: Raw, k: Raw, v: Raw, bias: Raw | None, how: Attending
 ) -> tuple[Raw, Raw | None]:
+    if fused := flash.forward(gpu, q, k, v, bias, how):
+        return fused
     if not tunable(q, k, v):
         return ArrayBackend.attention(gpu, q, k, v, bias, how)
     run, dims = _Run(gpu, q, k, v, bias, how), (*q.dims[:3], v.dims[3])
@@ -44,6 +47,8 @@ def attention_grad(
     gpu: CupyBackend, dy: Raw, q: Raw, k: Raw, v: Raw, bias: Raw | None, y: Raw,
     statistics: Raw | None, how: Attending, bias_learns: bool = False,
 ) -> tuple[Raw, Raw, Raw, Raw | None]:  # fmt: skip
+    if statistics and (fused := flash.backward(gpu, dy, q, k, v, bias, y, statistics, how)):
+        return *fused, None
     if bias_learns or not tunable(dy, q, k, v):
         return ArrayBackend.attention_grad(gpu, dy, q, k, v, bias, y, statistics, how, bias_learns)
     run, multiply = _Run(gpu, q, k, v, bias, how), gpu.cublas.multiply

@@ -71,6 +71,8 @@ class CupyBackend(ArrayBackend):
         self._complaint[:] = 0
         self.complaint_address: int = self._complaint_memory.ptr
         """Host memory in which a kernel reports bad input."""
+        self.odd_attention_shapes: set[tuple[Shape, Shape]] = set()
+        """Those of queries and keys, of no round length, for which cuDNN has compiled kernels."""
         self.kernels_for = {each: Kernels(cupy, self.context, each) for each in VARIANTS}
         self.kernels = self.kernels_for[VARIANTS[0]]
         out_of_memory.backends[device.id()] = self

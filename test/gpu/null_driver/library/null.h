@@ -29,6 +29,12 @@ static int64_t handles;
 #define MAKES(name) GIVES(name, void *, HANDLE)
 #define NAMES(name) const char *name(int status) { return describe(status); }
 
+/* A library's handle points to its stream. */
+#define HAS_STREAM(create, set_stream)              \
+  GIVES(create, void *, calloc(1, sizeof(void *)))  \
+  int set_stream(void **handle, void *stream) { *handle = stream; return 0; }
+#define QUEUES(name, field) int name(void **handle) { return queue(*handle, &null_state.field); }
+
 static const char *describe(int status) {
   switch (status) {
     case cudaErrorMemoryAllocation: return "out of memory";

@@ -1,4 +1,4 @@
-// cuDNN's graph API, for graphs of one convolution. It is compiled after cublas.cpp.
+// cuDNN's graph API, and graphs of one convolution. It is compiled after cublas.cpp.
 #include "simulator.h"
 
 using Numbers = std::vector<int64_t>;
@@ -37,7 +37,7 @@ static size_t element_size(int type) {
   switch (type) {
     case CUDNN_TYPE_BOOLEAN: return 1;
     case CUDNN_TYPE_HANDLE: case CUDNN_TYPE_INT64: case CUDNN_TYPE_VOID_PTR:
-    case CUDNN_TYPE_BACKEND_DESCRIPTOR: return 8;
+    case CUDNN_TYPE_BACKEND_DESCRIPTOR: case CUDNN_TYPE_DOUBLE: return 8;
     default: return 4;
   }
 }
@@ -47,6 +47,7 @@ const char* cudnnGetErrorString(int status) {
 }
 
 void cudnnGetLastErrorString(char* text, size_t size) { snprintf(text, size, "%s", fault.c_str()); }
+size_t cudnnGetVersion() { return 92900; }
 int cudnnCreate(void** handle) { return cublasCreate_v2(handle); }
 int cudnnSetStream(void* handle, void* stream) { return cublasSetStream_v2(handle, stream); }
 
@@ -166,18 +167,22 @@ static bool runs(void* plan) {
   return ENGINES[config[ENGINE]].index != FAILING_ENGINE && !getenv("SIMULATOR_NO_ENGINE_RUNS");
 }
 
+// In cudnn_operations.cpp.
+static int run_operations(const Descriptor& graph, const Descriptor& pack, LibraryHandle& library);
+
 int cudnnBackendExecute(void* handle, void* plan, void* variants) {
   ENTER;
   auto& config = static_cast<Descriptor*>(plan)->child(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG);
   auto& operation = config.child(GRAPH).child(CUDNN_ATTR_OPERATIONGRAPH_OPS);
   auto& pack = *static_cast<Descriptor*>(variants);
-  auto& pass = PASSES.at(operation.kind);
-  auto& geometry = operation.child(pass.geometry);
   auto& engine = ENGINES[config[ENGINE]];
   auto workspace = reinterpret_cast<void*>(pack[CUDNN_ATTR_VARIANT_PACK_WORKSPACE]);
   auto& library = *static_cast<LibraryHandle*>(handle);
   REQUIRE(library.gpu == current_gpu, "the handle is another GPU's");
   REQUIRE(on_gpu(workspace, engine.workspace), "the workspace is too small");
+  if (!PASSES.count(operation.kind)) return run_operations(config.child(GRAPH), pack, library);
+  auto& pass = PASSES.at(operation.kind);
+  auto& geometry = operation.child(pass.geometry);
   REQUIRE(operation[pass.alpha] == 0x3f800000 && !operation[pass.beta], "not simulated");
   REQUIRE(geometry[CUDNN_ATTR_CONVOLUTION_CONV_MODE] == CUDNN_CROSS_CORRELATION, "not simulated");
   REQUIRE(geometry[CUDNN_ATTR_CONVOLUTION_COMP_TYPE] == CUDNN_DATA_FLOAT, "not simulated");

@@ -157,7 +157,7 @@ int cudnnBackendExecute(void* handle, void* plan, void* variants) {
   auto library = *static_cast<LibraryHandle*>(handle);
   auto run = [=, pack = *static_cast<Descriptor*>(variants)](void* on) mutable {
     library.stream = on;
-    return run_convolution(&library, plan, &pack);
+    return run_plan(&library, plan, &pack);
   };
   CAPTURE(library.stream, run);
   return run(library.stream);

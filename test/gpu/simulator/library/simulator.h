@@ -78,7 +78,7 @@ int invalidate(Graph* graph, const std::string& why, int status = 0);
 
 // These compute at once. graphs.cpp has the functions that programs call, which may be captured.
 #define cublasGemmEx run_gemm
-#define cudnnBackendExecute run_convolution
+#define cudnnBackendExecute run_plan
 
 // With `check`, it only checks the pointers among the arguments.
 using KernelEntry = void (*)(void** arguments, bool check);
