@@ -86,7 +86,9 @@ class Checkpointer:
     def _note(self, number: int, _: object) -> None:
         if os.getpid() == self._process:
             self._signals.add(number)
-        else:  # A forked worker takes no steps, so nothing could ever terminate it.
+        # A forked worker takes no steps, so nothing else could terminate it. It must outlive
+        # SIGUSR1, which Slurm sends to every process of the job.
+        elif number == signal.SIGTERM:
             self._give_back_signals()
             signal.raise_signal(number)
 

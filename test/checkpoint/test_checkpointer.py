@@ -61,11 +61,12 @@ def test_one_ranks_save_in_the_background_needs_no_further_call(tmp_path, make):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_forked_worker_can_be_terminated(tmp_path):
+def test_a_forked_worker_outlives_sigusr1_and_can_be_terminated(tmp_path):
     forking = multiprocessing.get_context("fork")
     started = forking.Event()
 
     def work():
+        signal.raise_signal(signal.SIGUSR1)
         started.set()
         for _ in range(300):
             time.sleep(0.1)
