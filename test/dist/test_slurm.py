@@ -1,8 +1,11 @@
 """Jobs under a real Slurm, which by default lets a step go on when one of its tasks has ended."""
 
+import os
 import re
 import sys
+from pathlib import Path
 
+import numpy as np
 import pytest
 from support import jobs, slurm
 
@@ -74,3 +77,32 @@ def test_tasks_that_mpi_does_not_connect_are_refused(cluster):
     status, output = jobs.python("import singa; singa.opt.DistOpt()", *cluster, *srun)
     assert status != 0
     assert "the launcher started 2 ranks but MPI sees 1" in output
+
+
+def test_the_manuals_batch_script_goes_on_by_itself_with_the_same_bits(cluster, tmp_path):
+    manual, here = (jobs.TESTS.parent / "docs/checkpoints.md").read_text(), Path(__file__).parent
+    text = re.search("#!/bin/bash[^`]*", manual)[0].replace("per-node=4", "per-node=1")
+    (script := tmp_path / "script").write_text(text.replace("--exclusive", ""))  # Side by side.
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    variables = {"PATH": path, "SINGA_DEVICE": "cpu", "OMP_NUM_THREADS": "1"}
+    mishaps = "scontrol requeue", "scancel --signal=TERM", "kill"
+    for mishap in mishaps:
+        (folder := tmp_path / mishap).mkdir()
+        (folder / "train.py").symlink_to(here / "requeued_job.py")
+        options = "--job-name=requeued", "--nodes=2", f"--chdir={folder}", "--output=log"
+        status, output = jobs.run(
+            [*cluster, "sbatch", *options, script], MISHAP=mishap, **variables
+        )
+        assert status == 0, output
+    alone = *jobs.mpiexec(2), sys.executable, here / "preempted_job.py", tmp_path, 1, 0
+    assert jobs.run(alone, **variables)[0] == 0
+    slurm.finish(cluster, "requeued")
+    expected = np.load(tmp_path / "0.npz")
+    for mishap in mishaps:
+        log = (tmp_path / mishap / "log").read_text()
+        attempts = re.findall(r"<a step of attempt (\d+)>", log)
+        assert 0 < len(attempts) - attempts.count("0") < 50, log  # Of the epoch's 50 steps.
+        assert mishap == "kill" or len(attempts) == 50, log
+        result = np.load(tmp_path / mishap / "1.npz")
+        for name in expected:
+            assert result[name].tobytes() == expected[name].tobytes(), (mishap, name)

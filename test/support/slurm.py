@@ -1,6 +1,7 @@
 """A Slurm cluster of two nodes, in a network namespace that has nothing but a loopback."""
 
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -22,6 +23,8 @@ SlurmctldPidFile={folder}/slurmctld.pid
 SlurmdPidFile={folder}/%n.pid
 SlurmdSpoolDir={folder}/%n
 SlurmdParameters=config_overrides
+KillWait=4
+SchedulerParameters=sched_interval=1,batch_sched_delay=0
 MailProg=/bin/true
 ProctrackType=proctrack/linuxproc
 JobAcctGatherType=jobacct_gather/linux
@@ -72,3 +75,18 @@ def cluster():
         cleanup.callback(jobs.run, [*inside, "scancel", "--partition=all"])
         wait_until(lambda: jobs.run([*inside, "sinfo", "-h", "-o", "%D %t"])[1] == "2 idle\n")
         yield inside
+
+
+def finish(inside, name):
+    """Wait for the jobs of this name, and spare a requeued one the two minutes' delay."""
+    folder = Path(inside[-1].removeprefix("SLURM_CONF=")).parent
+    give_up, before = time.monotonic() + jobs.DEADLINE, set()
+    while queued := jobs.run([*inside, "squeue", f"--name={name}", "-h", "--format=%i %r"])[1]:
+        assert time.monotonic() < give_up, queued
+        held = re.findall(r"(\d+) BeginTime", queued)
+        # A step that is still ending would remove the next one's socket, which has the same name.
+        ended = {job for job in held if not any(folder.glob(f"node*/sock.pmi2.{job}.*"))}
+        for job in ended - before:
+            jobs.run([*inside, "scontrol", "update", f"JobId={job}", "StartTime=now+1"])
+        before = ended
+        time.sleep(0.2)
