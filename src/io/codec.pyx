@@ -4,9 +4,12 @@
 They run beside backward, on the exchange thread alone. float16 comes as uint16.
 """
 
+from libc.math cimport INFINITY
 from libc.stdint cimport int32_t, uint16_t, uint32_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy, memset
+
+from singa._core.threaded cimport wide
 
 cdef extern from "singa/half.h" nogil:
     uint32_t singa_bits(float)
@@ -49,34 +52,46 @@ cdef inline float power_of_two(int exponent) noexcept nogil:
     return singa_float((127 + exponent) << 23)
 
 
+cdef wide bound_block(const float* values, Py_ssize_t n, float limit, float* bound) noexcept nogil:
+    cdef int32_t size, largest = 0
+    cdef Py_ssize_t i
+    for i in range(n):
+        size = magnitude(clipped(values[i], limit))
+        size = size if size < INFINITE else 0
+        largest = size if size > largest else largest
+    bound[0] = singa_float(largest)
+
+
+cdef wide scale_block(
+    const float* values, Py_ssize_t n, float limit, float scale, float* scaled
+) noexcept nogil:
+    cdef Py_ssize_t i
+    for i in range(n):
+        scaled[i] = clipped(values[i], limit) * scale
+
+
 def find_bounds(const float[::1] values, float limit, float[::1] bounds):
-    cdef Py_ssize_t block, i
-    cdef int32_t largest, size
+    cdef Py_ssize_t block, size
     with nogil:
         for block in range(bounds.shape[0]):
-            largest = 0
-            for i in range(block * BLOCK, min((block + 1) * BLOCK, values.shape[0])):
-                size = magnitude(clipped(values[i], limit))
-                size = size if size < INFINITE else 0
-                largest = size if size > largest else largest
-            bounds[block] = singa_float(largest)
+            size = min(<Py_ssize_t>BLOCK, values.shape[0] - block * BLOCK)
+            bound_block(&values[block * BLOCK], size, limit, &bounds[block])
 
 
 def to_half(const float[::1] values, float limit, const float[::1] bounds, uint16_t[::1] halves):
-    cdef Py_ssize_t block, i, size
+    cdef Py_ssize_t block, size
     cdef float scale
     cdef float scaled[BLOCK]
     with nogil:
         for block in range(bounds.shape[0]):
             size = min(<Py_ssize_t>BLOCK, values.shape[0] - block * BLOCK)
             scale = power_of_two(-exponent_for(bounds[block]))
-            for i in range(size):
-                scaled[i] = clipped(values[block * BLOCK + i], limit) * scale
+            scale_block(&values[block * BLOCK], size, limit, scale, scaled)
             singa_to_half(scaled, &halves[block * BLOCK], size)
 
 
 def widen(const uint16_t[::1] halves, const float[::1] bounds, float[::1] values):
-    cdef Py_ssize_t block, i, size
+    cdef Py_ssize_t block, size
     cdef float scale
     cdef float scaled[BLOCK]
     with nogil:
@@ -84,8 +99,7 @@ def widen(const uint16_t[::1] halves, const float[::1] bounds, float[::1] values
             size = min(<Py_ssize_t>BLOCK, values.shape[0] - block * BLOCK)
             scale = power_of_two(exponent_for(bounds[block]))
             singa_widen(&halves[block * BLOCK], scaled, size)
-            for i in range(size):
-                values[block * BLOCK + i] = scaled[i] * scale
+            scale_block(scaled, size, INFINITY, scale, &values[block * BLOCK])
 
 
 def sum_halves(const uint16_t[:, ::1] terms, uint16_t[::1] total):
