@@ -39,7 +39,7 @@ class _Supervised(_Loss):
     """Called as `Loss(t)(x)`, or by classic programs as `Loss()(x, t)`."""
 
     _target: Tensor | None = None
-    _target_learns = _dropped_target = False
+    _target_learns = False
 
     def __init__(self, t: Tensor | Raw | None = None) -> None:
         self.t: Raw | None = unwrap(t)
@@ -50,21 +50,19 @@ class _Supervised(_Loss):
 
     def __call__(self, *xs: Tensor) -> tuple[Tensor, ...]:
         target = xs[1] if len(xs) == 2 else self._target
-        if target is None or not history.has_history(target):
-            self._target_learns = False
-        elif mode.records():
-            self._target_learns = True
-            xs = xs[0], target
-        else:
-            self._target_learns = False
-            check_constant(self.what, "target", target)
-            xs = xs if len(xs) == 1 else (xs[0], target.detach())
+        self._target_learns = False
+        if target is not None and history.has_history(target):
+            if mode.records():
+                xs, self._target_learns = (xs[0], target), True
+            else:
+                check_constant(self.what, "target", target)
+                xs = xs if len(xs) == 1 else (xs[0], target.detach())
         return super().__call__(*xs)
 
     def once(self, x: Tensor) -> Tensor:
         """A loss that is kept for a log must not keep its target."""
         (loss,) = self(x)
-        self._target, self.t, self._dropped_target = None, None, True
+        self._target = self.t = None
         return loss
 
     def loss_and_gradient(self, x: Raw, t: Raw) -> tuple[Raw, Raw]:
@@ -81,17 +79,13 @@ class _Supervised(_Loss):
         checks.same_floats(self.what, x)
         bring_together(self.what, x, target)
         loss, dx = self.loss_and_gradient(x, target)
-        if self._target_learns:
-            self.save(dx, self.target_gradient(x, target, dx))
-        else:
-            self.save(dx)
+        dt = self.target_gradient(x, target, dx) if self._target_learns else None
+        self.save(dx, dt) if dt or self.t is None else self.save(dx)
         return loss
 
     def backward(self, dy: Raw | float = 1.0) -> Raw | tuple[Raw | None, ...]:
-        if self._target_learns:
-            return tuple(self.scaled(each, dy) for each in self.saved)
-        dx = self.scaled(self.saved[0], dy)
-        return (dx, None) if self.t is None and not self._dropped_target else dx
+        dx, *dt = (each and self.scaled(each, dy) for each in self.saved)
+        return (dx, *dt) if dt else dx
 
 
 class SoftMaxCrossEntropy(_Supervised):
