@@ -30,7 +30,10 @@ class Shared:
     """All ranks hold the same value. After `join()` they take it from the one that went on longest.
 
     If they have drifted apart, another number of ranks gets the mean of the tensors.
+    Without `saved`, checkpoints leave it out: they have it by another name, or do not need it.
     """
+
+    saved: bool = True
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,7 @@ class Undeclared:
 
 
 Kind = Shared | PerRank | Sharded | Undeclared
+UNSAVED = Shared(saved=False)
 
 
 class Owner(Protocol):
@@ -72,7 +76,7 @@ def is_owner(value: object) -> bool:
     return hasattr(type(value), "declare_state")
 
 
-def declared(owner: Owner) -> dict[str, Kind]:
+def declared(owner: Owner, unsaved: bool = False) -> dict[str, Kind]:
     """The declarations of its class and all its bases, so that no subclass drops any."""
     kinds: dict[str, Kind] = {}
     for base in reversed(type(owner).__mro__):
@@ -84,7 +88,7 @@ def declared(owner: Owner) -> dict[str, Kind]:
                 f"{type(owner).__name__}.declare_state: {name} must be state.Shared(),"
                 f" state.PerRank() or state.Sharded(), not {kind!r}"
             )
-    return kinds
+    return {name: kind for name, kind in kinds.items() if unsaved or kind != UNSAVED}
 
 
 def present(owner: Owner, name: str) -> Any:

@@ -45,51 +45,44 @@ def contributors() -> int:
 
 def barrier() -> None:
     """Wait until every rank has called this. It does not wait for a GPU."""
-    collectives = Collectives.current()
-    with collectives.stats.waiting(), collectives.all_or_nothing("barrier", []):
-        pass
+    Collectives.current().propose("barrier")
 
 
 def broadcast(t: Tensor, root: int = 0) -> None:
     """Overwrite `t` with that of the rank `root`."""
-    collectives = Collectives.current()
-    with collectives.checking("broadcast"):
-        raw, root = raw_of(t), _checked_root(root)
-    collectives.broadcast([raw], root, "broadcast")
+    with Collectives.current().checking("broadcast") as collectives:
+        collectives.broadcast([raw_of(t)], _checked_root(root), "broadcast")
 
 
 def all_reduce(t: Tensor, op: str = "sum") -> None:
     """Replace `t` by the "sum", "mean", "max" or "min" of the ranks' tensors."""
-    collectives = Collectives.current()
-    with collectives.checking("all_reduce"):
+    with Collectives.current().checking("all_reduce") as collectives:
         raw = raw_of(t)
         _check_op(op, ("sum", "mean", "max", "min"), raw)
-    if op == "sum":
-        collectives.sum([raw], "all_reduce")
-        _note_sum(raw)
-    elif op == "mean":
-        collectives.mean(raw, "all_reduce (mean)")
-    else:
-        collectives.extreme(raw, f"{op}imum", f"all_reduce ({op})")
+        if op == "sum":
+            collectives.sum([raw], "all_reduce")
+            _note_sum(raw)
+        elif op == "mean":
+            collectives.mean(raw, "all_reduce (mean)")
+        else:
+            collectives.extreme(raw, f"{op}imum", f"all_reduce ({op})")
 
 
 def all_reduce_local(t: Tensor) -> None:
     """Sum `t` in place among the ranks of each host. All ranks call it; no data leaves a host."""
-    collectives = Collectives.current()
-    with collectives.checking("all_reduce_local"):
+    with Collectives.current().checking("all_reduce_local") as collectives:
         check_floats([raw := raw_of(t)])
-    collectives.sum_local(raw, "all_reduce_local")
+        collectives.sum_local(raw, "all_reduce_local")
 
 
 def all_reduce_half(t: Tensor, clip: float | None = None) -> None:
     """Sum `t` in place, sending float16. Each rank's magnitudes are first limited to `clip`."""
-    collectives = Collectives.current()
-    with collectives.checking("all_reduce_half"):
+    with Collectives.current().checking("all_reduce_half") as collectives:
         check_floats([raw := raw_of(t)])
         if clip is not None and not (isinstance(clip, Real) and clip > 0):
             raise ArgumentError(f"clip must be a positive number, not {clip!r}")
-    collectives.sum([raw], "all_reduce_half", True, math.inf if clip is None else float(clip))
-    _note_sum(raw)
+        collectives.sum([raw], "all_reduce_half", True, math.inf if clip is None else float(clip))
+        _note_sum(raw)
 
 
 def all_reduce_sparse(
@@ -103,8 +96,7 @@ def all_reduce_sparse(
 
     `residual` is added to `t` first, and then gets what was not sent.
     """
-    collectives = Collectives.current()
-    with collectives.checking("all_reduce_sparse"):
+    with Collectives.current().checking("all_reduce_sparse") as collectives:
         raw, rest = raw_of(t), None if residual is None else raw_of(residual)
         check_floats([raw], rest, "residual")
         if (top is None) == (threshold is None):
@@ -113,10 +105,10 @@ def all_reduce_sparse(
             raise ArgumentError(f"top is a number of entries, 1 or more, not {top!r}")
         if threshold is not None and not (isinstance(threshold, Real) and threshold >= 0):
             raise ArgumentError(f"threshold is a magnitude, 0 or more, not {threshold!r}")
-    count = None if top is None else min(int(top), raw.size)
-    exchange = SparseSum(count, float(threshold or 0))
-    collectives.sum_sparse([raw], rest, exchange, "all_reduce_sparse")
-    _note_sum(raw)
+        count = None if top is None else min(int(top), raw.size)
+        exchange = SparseSum(count, float(threshold or 0))
+        collectives.sum_sparse([raw], rest, exchange, "all_reduce_sparse")
+        _note_sum(raw)
 
 
 def all_gather(t: Tensor, out: Tensor | None = None) -> Tensor:
@@ -124,12 +116,11 @@ def all_gather(t: Tensor, out: Tensor | None = None) -> Tensor:
 
     `out` may have any shape of that size, and `t` may be this rank's own part of it.
     """
-    collectives = Collectives.current()
-    with collectives.checking("all_gather"):
+    with Collectives.current().checking("all_gather") as collectives:
         own = raw_of(t)
         rows = _result(own, (collectives.group.size, *(own.dims or (0,))), out)
-    collectives.gather(own, rows, "all_gather")
-    return from_raw_tensor(rows) if out is None else out
+        collectives.gather(own, rows, "all_gather")
+        return from_raw_tensor(rows) if out is None else out
 
 
 def reduce_scatter(t: Tensor, op: str = "sum", out: Tensor | None = None) -> Tensor:
@@ -137,33 +128,29 @@ def reduce_scatter(t: Tensor, op: str = "sum", out: Tensor | None = None) -> Ten
 
     `out` may have any shape of that size, and may be this rank's own part of `t`.
     """
-    collectives = Collectives.current()
-    with collectives.checking("reduce_scatter"):
+    with Collectives.current().checking("reduce_scatter") as collectives:
         raw, ranks = raw_of(t), collectives.group.size
         _check_op(op, ("sum", "mean"), raw)
         length, *others = raw.dims or (0,)
         if length % ranks:
             raise ArgumentError(f"the first axis of {raw.dims} does not divide among {ranks} ranks")
         own = _result(raw, (length // ranks, *others), out)
-    collectives.scatter_sum(raw, own, op == "mean", f"reduce_scatter ({op})")
-    return from_raw_tensor(own) if out is None else out
+        collectives.scatter_sum(raw, own, op == "mean", f"reduce_scatter ({op})")
+        return from_raw_tensor(own) if out is None else out
 
 
 def broadcast_object(value: Any, root: int = 0) -> Any:
     """A copy of the value of the rank `root`, which is made of JSON values and NumPy arrays."""
-    collectives = Collectives.current()
-    with collectives.checking("broadcast_object"):
+    with Collectives.current().checking("broadcast_object") as collectives:
         root = _checked_root(root)
         parcel = objects.pack(value if root == collectives.group.rank else None)
-    return objects.share(collectives, parcel, "broadcast_object", root)[root]
+        return objects.share(collectives, parcel, "broadcast_object", root)[root]
 
 
 def all_gather_object(value: Any) -> list[Any]:
     """Copies of all ranks' values, which are made of JSON values and NumPy arrays."""
-    collectives = Collectives.current()
-    with collectives.checking("all_gather_object"):
-        parcel = objects.pack(value)
-    return objects.share(collectives, parcel, "all_gather_object")
+    with Collectives.current().checking("all_gather_object") as collectives:
+        return objects.share(collectives, objects.pack(value), "all_gather_object")
 
 
 def _note_sum(raw: Raw) -> None:

@@ -5,8 +5,7 @@ All but sums of integers return at once, and each storage's gate orders every la
 
 import hashlib
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Any, ClassVar
 
@@ -17,10 +16,10 @@ from singa._core.tensor import NUMPY_TYPES, combine, empty, from_array, kFloat32
 from singa._core.tensor import Tensor as Raw
 from singa.device import create_cpu_device
 from singa.dist import uneven
-from singa.dist.control.group import Group, Round
+from singa.dist.control.group import Round
 from singa.dist.control.history import naming
 from singa.dist.job import Job, join_launched
-from singa.dist.staging import Packed, by_kind, copy_unless_same, gate, is_same, then
+from singa.dist.staging import Packed, copy_unless_same, gate, is_same, then
 from singa.dist.transport import exchanges, tracing
 from singa.dist.transport.base import Stats, Work
 from singa.dist.transport.codec import BLOCK
@@ -34,17 +33,23 @@ def fingerprint(description: object) -> str:
     return hashlib.blake2b(repr(description).encode(), digest_size=6).hexdigest()
 
 
-class _Checking(tuple[Group, str]):
+class _Checking(tuple["Collectives", str, int]):
     """A generator would take longer than a small sum does."""
 
-    def __enter__(self) -> None:
-        pass
+    def __enter__(self) -> "Collectives":
+        return self[0]
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        if isinstance(error, ArgumentError):
-            group, what = self
-            if group.size > 1 and not group.failure:
-                group.refuse(f"{what} with a bad argument ({error})")
+        if error is None:
+            return
+        group, (_, what, proposed) = self[0].group, self
+        if group.rounds.added != proposed:  # The others have met it in a round.
+            return
+        is_argument = isinstance(error, ArgumentError)
+        if group.size > 1 and not group.failure:
+            cause = "a bad argument" if is_argument else type(error).__name__
+            group.refuse(f"{what} with {cause} ({error})")
+        if is_argument:
             raise ArgumentError(f"{what}: {error}") from None
 
 
@@ -52,7 +57,7 @@ class Collectives:
     newest: ClassVar["Collectives | None"] = None
     """The last one made, though not one of a world of one while a job with more ranks runs."""
     open: ClassVar["tuple[Collectives, Round] | None"] = None
-    """The outermost `all_or_nothing` that the program is in, such as a training step's."""
+    """Those that the program is taking a training step with, and the step's round."""
 
     def __init__(self, job: Job) -> None:
         self.job, self.group = job, job.group
@@ -81,34 +86,30 @@ class Collectives:
         """How many ranks added to the latest sums: all, except within `join()`."""
         return self._active if self.job.uneven else self.group.size
 
-    def checking(self, what: str) -> "_Checking":
-        """Around checks of arguments, so that ranks whose own are good do not wait for this one."""
-        return _Checking((self.group, what))
+    def checking(self, what: str) -> _Checking:
+        """Around a collective call. If it raises before its round, it refuses that round.
 
-    @contextmanager
-    def all_or_nothing(
-        self, topic: str, tensors: Sequence[Raw], value: Any = None
-    ) -> Iterator[Round]:
-        """Propose some exchanges. A rank that starts only part of them is out of step for good."""
-        for device in dict.fromkeys(each.device() for each in tensors):
-            self.job.transport(device)  # Opening one takes rounds of its own.
-        outer, within = Collectives.open, self._enclosing_round()
+        Otherwise the other ranks would wait for this one, or take its next call for this call.
+        """
+        return _Checking((self, what, self.group.rounds.added))
+
+    def propose(self, topic: str, tensors: Sequence[Raw] = (), value: Any = None) -> Round:
+        """A round for exchanges of these tensors. With none, it waits for the other ranks."""
+        for each in tensors:
+            self.job.transport(each.device())  # Opening one takes rounds of its own.
+        within = self._enclosing_round()
         agreement = self.group.propose(topic, value, optional=True)
         agreement.within = within
         if self.job.uneven:
             self._active = len(agreement.active())
-        try:
-            Collectives.open = outer or (self, agreement)
-            yield agreement
-        except BaseException as error:
-            if self.group.size > 1:  # A rank that is alone has nobody to be out of step with.
-                rank, kind = self.group.rank, type(error).__name__
-                self.group.abandon(f"rank {rank} raised {kind} in {topic}: {error}")
-            raise
-        finally:
-            Collectives.open = outer
-        if not tensors:
-            agreement.confirm()
+        if tensors:  # So that the exchange does not begin with a wait for the network.
+            self.group.send_ahead(agreement.number)
+        else:
+            self.stats.wait_for(agreement.confirm)
+        return agreement
+
+    def _begin(self, what: str, tensors: Sequence[Raw]) -> Round:
+        return self.propose(_topic(what, tensors), tensors)
 
     def _enclosing_round(self) -> Round | None:
         if Collectives.open is None or Collectives.open[0].job is not self.job:
@@ -139,46 +140,37 @@ class Collectives:
             uneven.announce(self.job, exchange, vectors[0])
         for each in vectors:
             each.storage.prepare_write()
-        traced = tracing.traced(exchange, vectors[0])
-        start = partial(transport.start, traced, [*vectors, *sources], agreement)
+        run, tensors = tracing.traced(exchange, vectors[0]), [*vectors, *sources]
         if timing.times_operations():
-            name = f"exchange of {vectors[0].size} elements"
-            with timing.operation(name, communication=True):
-                work = start(stats)
-                work.wait()
+            with timing.operation(f"exchange of {vectors[0].size} elements", communication=True):
+                (work := transport.start(run, tensors, agreement, stats)).wait()
         else:
-            work = start(stats)
+            work = transport.start(run, tensors, agreement, stats)
         if self.group.size > 1:
             self.stats.exchanges += 1
         return gate(work, vectors, sources)
 
     def sum(
         self, tensors: Sequence[Raw], what: str, half: bool = False, clip: float = math.inf
-    ) -> list[Work]:
+    ) -> None:
         """One exchange for each device and type.
 
         Integers stay exact, even with `half`. If a sum of theirs does not fit, all ranks raise, and
         no tensor changes.
         """
         if len(tensors) == 1 and not half and self._sum_at_once(tensors[0], what):
-            return []
-        counts = [each for each in tensors if each.dtype == kInt and self.group.size > 1]
-        others = [each for each in tensors if each.dtype != kInt] if counts else tensors
-        with self.all_or_nothing(f"{what} of {_describe(tensors)}", tensors) as agreement:
-            totals = self._wide_sums(counts, agreement)
-            misfits = [
-                misfit for total in totals for misfit in total[total != total.astype(np.int32)][:1]
-            ]
-            if not misfits:
-                for each, total in zip(counts, totals, strict=True):
-                    each.copy_from_array(total)
-                works = self._start_sums(others, agreement, half, clip)
-        if misfits:
-            raise ArgumentError(
-                f"{what}: a sum over the ranks is {misfits[0]:,}, which does not fit in int32."
-                " Count in larger units, or in float32"
-            )
-        return works
+            return
+        counts = [each for each in tensors if each.dtype == kInt]
+        with self._begin(what, tensors) as agreement:
+            if not counts or (misfit := self._sum_counts(counts, agreement)) is None:
+                floats = [each for each in tensors if each.dtype != kInt] if counts else tensors
+                exchange = exchanges.HalfSum(clip) if half else exchanges.dense
+                self._start_each(exchange, floats, agreement, half)
+                return
+        raise ArgumentError(
+            f"{what}: a sum over the ranks is {misfit:,}, which does not fit in int32."
+            " Count in larger units, or in float32"
+        )
 
     def _sum_at_once(self, tensor: Raw, what: str) -> bool:
         """On this thread, if the tensor is small and the other ranks of the host are ready."""
@@ -190,45 +182,42 @@ class Collectives:
             return False
         self._enclosing_round()
         tensor.storage.settle()
-        if not self.group.offer(_sum_topic(what, tensor.dims, tensor.dtype), board.offer, tensor):
+        topic = _topic_of_one(what, tensor.dims, tensor.dtype, False)
+        if not self.group.offer(topic, board.offer, tensor):
             return False
         self.stats.exchanges += 1
         self.stats.bytes_sent += 4 * tensor.size
         return True
 
-    def _start_sums(
-        self, tensors: Sequence[Raw], agreement: Round, half: bool = False, clip: float = math.inf
-    ) -> list[Work]:
-        works = []
-        for dtype, alike in by_kind(tensors, widen=half):
-            is_half = half and dtype != kInt
-            # With blocks of its own, a tensor is rounded as it would be alone.
-            packed = Packed(alike, dtype, BLOCK if is_half else 1)
-            exchange: Described = exchanges.HalfSum(clip) if is_half else exchanges.dense
-            works.append(self._start_packed(exchange, [packed], agreement))
-        return works
-
-    def _wide_sums(self, tensors: Sequence[Raw], agreement: Round) -> list[NDArray[np.int64]]:
-        """The true sums of int32 tensors, for which the host waits.
+    def _sum_counts(self, tensors: Sequence[Raw], agreement: Round) -> int | None:
+        """The host waits for the sums. If one does not fit in int32, it only returns that one.
 
         The upper and lower 16 bits are summed apart, which cannot wrap on up to 32,768 ranks.
         """
+        if self.group.size == 1:
+            return None
         arrays = [each.to_array().reshape(-1) for each in tensors]
         halves = [
             from_array([array >> 16, array & 0xFFFF], each.device(), kInt)
             for each, array in zip(tensors, arrays, strict=True)
         ]
-        self._start_sums(halves, agreement)
+        self._start_each(exchanges.dense, halves, agreement)
         sums = [each.to_array().astype(np.int64) for each in halves]
-        return [(upper << 16) + lower for upper, lower in sums]
+        totals = [(upper << 16) + lower for upper, lower in sums]
+        for total in totals:
+            if (misfits := total[total != total.astype(np.int32)]).size:
+                return int(misfits[0])
+        for each, total in zip(tensors, totals, strict=True):
+            each.copy_from_array(total)
+        return None
 
     def mean(self, tensor: Raw, what: str) -> None:
         """In float32, since float16 may hold a mean and not the sum."""
         if self._sum_at_once(tensor, what):
             tensor /= self.group.size
             return
-        with self.all_or_nothing(f"{what} of {_describe([tensor])}", [tensor]) as agreement:
-            packed, ranks = Packed([tensor], kFloat32, 1), self.contributors
+        with self._begin(what, [tensor]) as agreement:
+            packed, ranks = Packed([tensor], kFloat32), self.contributors
 
             def divide() -> None:
                 packed.vector /= ranks
@@ -238,16 +227,13 @@ class Collectives:
 
     def sum_local(self, tensor: Raw, what: str) -> None:
         """Among the ranks of this host. All ranks agree on it, so a mismatch fails them all."""
-        with self.all_or_nothing(f"{what} of {_describe([tensor])}", [tensor]) as agreement:
+        with self._begin(what, [tensor]) as agreement:
             self.require_active(agreement, range(self.group.size))
-            packed = Packed([tensor], tensor.dtype, 1)
-            work = self.start(exchanges.dense, [packed.vector], agreement, local=True)
-            if packed.copies:
-                then(work, packed.unpack, [packed.own])
+            self._start_packed(exchanges.dense, [Packed([tensor], tensor.dtype)], agreement, True)
 
     def extreme(self, tensor: Raw, function: str, what: str) -> None:
         """Each rank compares all the tensors, because NCCL and MPI may each lose a NaN."""
-        with self.all_or_nothing(f"{what} of {_describe([tensor])}", [tensor]) as agreement:
+        with self._begin(what, [tensor]) as agreement:
             own = Raw(tensor)
             rows = empty(own.backend, (self.group.size * own.size,), own.dtype)
             ranks = agreement.active() if self.job.uneven else range(self.group.size)
@@ -262,20 +248,16 @@ class Collectives:
 
     def sum_sparse(
         self, tensors: Sequence[Raw], residual: Raw | None, exchange: SparseSum, what: str
-    ) -> list[Work]:
+    ) -> None:
         """The tensors count as one vector. The ranks' thresholds may differ."""
         choice = "by threshold" if exchange.top is None else f"top {exchange.top}"
-        with self.all_or_nothing(
-            f"{what} ({choice}) of {_describe(tensors)}", tensors
-        ) as agreement:
-            if not tensors:
-                return []
-            lists = [tensors] if residual is None else [tensors, [residual]]
-            packs = [Packed(each, kFloat32, 1) for each in lists]
-            return [self._start_packed(exchange, packs, agreement)]
+        with self._begin(f"{what} ({choice})", tensors) as agreement:
+            if tensors:
+                lists = [tensors] if residual is None else [tensors, [residual]]
+                self._start_packed(exchange, [Packed(each, kFloat32) for each in lists], agreement)
 
     def gather(self, own: Raw, rows: Raw, what: str) -> None:
-        with self.all_or_nothing(f"{what} of {_describe([own])}", [own]) as agreement:
+        with self._begin(what, [own]) as agreement:
             self._start_gather(own, rows, agreement)
 
     def _start_gather(self, own: Raw, rows: Raw, agreement: Round) -> Work:
@@ -288,9 +270,9 @@ class Collectives:
             self.sum([total := terms.Clone()], what)
             own.CopyData(total.as_row_major().window(rank * own.size, own.dims))
             return
-        with self.all_or_nothing(f"{what} of {_describe([terms])}", [terms]) as agreement:
+        with self._begin(what, [terms]) as agreement:
             self.require_active(agreement, range(ranks))
-            terms = Packed([terms], kFloat32 if mean else terms.dtype, 1).vector
+            terms = Packed([terms], kFloat32 if mean else terms.dtype).vector
             part = terms.window(rank * own.size, own.dims)
             total = own
             if ranks == 1:
@@ -304,11 +286,9 @@ class Collectives:
 
     def broadcast(self, tensors: Sequence[Raw], root: int, what: str) -> None:
         """Overwrite the tensors with those of one rank."""
-        topic = f"{what} from rank {root} of {_describe(tensors)}"
-        with self.all_or_nothing(topic, tensors) as agreement:
+        with self._begin(f"{what} from rank {root}", tensors) as agreement:
             self.require_active(agreement, [root])
-            for dtype, alike in by_kind(tensors):
-                self._start_packed(exchanges.Broadcast(root), [Packed(alike, dtype, 1)], agreement)
+            self._start_each(exchanges.Broadcast(root), tensors, agreement)
 
     def broadcast_array(self, array: NDArray[Any], root: int, what: str) -> None:
         """The same for a row-major host array of any type."""
@@ -319,12 +299,24 @@ class Collectives:
         self.broadcast([words], root, what)
         content[:] = words.read().view(np.uint8)[: array.nbytes]
 
-    def _start_packed(self, exchange: Described, packs: list["Packed"], agreement: Round) -> Work:
-        work = self.start(exchange, [pack.vector for pack in packs], agreement)
+    def _start_each(
+        self, exchange: Described, tensors: Sequence[Raw], agreement: Round, half: bool = False
+    ) -> None:
+        """Once for each device and type. With `half`, float16 tensors go with float32 ones."""
+        kinds: dict[tuple[object, int], list[Raw]] = {}
+        for each in tensors:
+            kinds.setdefault((each.backend, kFloat32 if half else each.dtype), []).append(each)
+        for (_, dtype), alike in kinds.items():
+            # With blocks of its own, a tensor is rounded as it would be alone.
+            self._start_packed(exchange, [Packed(alike, dtype, BLOCK if half else 1)], agreement)
+
+    def _start_packed(
+        self, exchange: Described, packs: list[Packed], agreement: Round, local: bool = False
+    ) -> None:
+        work = self.start(exchange, [pack.vector for pack in packs], agreement, local=local)
         for pack in packs:
             if pack.copies:
                 work = then(work, pack.unpack, [own for own, _ in pack.copies])
-        return work
 
 
 def raw_of(tensor: Any) -> Raw:
@@ -350,18 +342,13 @@ def check_floats(tensors: list[Raw], residual: Raw | None = None, name: str = ""
 
 
 @lru_cache(256)
-def _sum_topic(what: str, dims: tuple[int, ...], dtype: int) -> str:
-    return f"{what} of {_describe_one(dims, dtype, False)}"
+def _topic_of_one(what: str, dims: tuple[int, ...], dtype: int, on_gpu: bool) -> str:
+    return f"{what} of {NUMPY_TYPES[dtype].name} {dims} on {'a GPU' if on_gpu else 'the CPU'}"
 
 
-@lru_cache(256)
-def _describe_one(dims: tuple[int, ...], dtype: int, on_gpu: bool) -> str:
-    return f"{NUMPY_TYPES[dtype].name} {dims} on {'a GPU' if on_gpu else 'the CPU'}"
-
-
-def _describe(tensors: Sequence[Raw]) -> str:
+def _topic(what: str, tensors: Sequence[Raw]) -> str:
     shapes = [(t.dims, t.dtype, t.device().id() >= 0) for t in tensors]
     if len(tensors) == 1:
-        return _describe_one(*shapes[0])
+        return _topic_of_one(what, *shapes[0])
     size = sum(each.size for each in tensors)
-    return f"{len(tensors)} tensors, {size} elements, shapes #{fingerprint(shapes)}"
+    return f"{what} of {len(tensors)} tensors, {size} elements, shapes #{fingerprint(shapes)}"

@@ -72,32 +72,35 @@ class Communicator:
 
     def _sum(self, what: str, tensor: AnyTensor, half: bool) -> None:
         with self.collectives.checking(what):
-            raw = raw_of(tensor)
-        self._note([raw], self.collectives.sum([raw], what, half))
+            self.collectives.sum(raws := [raw_of(tensor)], what, half)
+        self._note(raws)
 
     def _sum_fused(self, what: str, tensors: Iterable[AnyTensor], send: bool, half: bool) -> None:
         with self.collectives.checking(what):
             self._staged |= _distinct(tensors)
-        if send:
-            staged, self._staged = list(self._staged.values()), {}
-            self._note(staged, self.collectives.sum(staged, what, half))
+            if send:
+                staged, self._staged = list(self._staged.values()), {}
+                self.collectives.sum(staged, what, half)
+                self._note(staged)
 
     def _sum_sparse(self, what: str, tensors: Iterable[AnyTensor], args: tuple[Any, ...]) -> None:
-        if len(args) not in (2, 3):
-            raise TypeError(f"{what} takes (t[, accumulation], spars, topK)")
-        accumulation, spars, top = args[0] if len(args) == 3 else None, args[-2], args[-1]
         with self.collectives.checking(what):
+            if len(args) not in (2, 3):
+                raise TypeError(f"{what} takes (t[, accumulation], spars, topK)")
+            accumulation, spars, top = args[0] if len(args) == 3 else None, args[-2], args[-1]
             distinct, sparse = _distinct(tensors), Sparse(spars, top)
             residual = None if accumulation is None else raw_of(accumulation)
             check_floats(raws := list(distinct.values()), residual, "accumulation")
-        self._staged = {key: each for key, each in self._staged.items() if key not in distinct}
-        size = sum(each.size for each in raws)
-        exchange = SparseSum(sparse.count(size)) if top else SparseSum(None, sparse.spars)
-        self._note(raws, self.collectives.sum_sparse(raws, residual, exchange, what))
+            self._staged = {key: each for key, each in self._staged.items() if key not in distinct}
+            size = sum(each.size for each in raws)
+            exchange = SparseSum(sparse.count(size)) if top else SparseSum(None, sparse.spars)
+            self.collectives.sum_sparse(raws, residual, exchange, what)
+        self._note(raws)
 
-    def _note(self, tensors: list[Raw], works: list[Work]) -> None:
+    def _note(self, tensors: list[Raw]) -> None:
         sums.note_sum(tensors)
-        self._running += works
+        works: list[Any] = [each.storage.pending for each in tensors]
+        self._running += dict.fromkeys(filter(None, works))
         while self._running and self._running[0].done():  # Programs need never call `wait`.
             self._running.popleft().wait()
 

@@ -5,7 +5,6 @@ import multiprocessing.util
 import operator
 import os
 import socket
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -15,7 +14,8 @@ from singa._core.shm import Board
 from singa._runtime import cores, environment
 from singa.backend.cuda.backend import CudaBackend
 from singa.device import Device, create_cpu_device
-from singa.dist.control.group import Alone, Channel, Group
+from singa.dist.control.channel import Alone, Channel
+from singa.dist.control.group import Group
 from singa.dist.control.watchdog import GRACE_SECONDS, Watchdog
 from singa.dist.launch import exits, launcher
 from singa.dist.launch.mpi import MpiChannel
@@ -31,6 +31,7 @@ from singa.dist.transport.mpi_wire import Mpi
 from singa.dist.transport.nccl import NcclTransport
 from singa.dist.transport.network import Hosts, Network
 from singa.dist.transport.shared_memory import SharedMemory, open_board
+from singa.dist.transport.signatures import Signatures
 from singa.errors import ArgumentError, DistributedError
 
 
@@ -67,14 +68,13 @@ class Job:
             self._open_host()
 
     def _open_host(self) -> None:
-        """Signatures have a wire of their own, so that they need not queue behind data."""
         host = create_cpu_device()
         transport = self.transports[host] = HostTransport(self.group, self._wire())
         if isinstance(transport.wire, SharedMemory):
             self.group.comparer = board = open_board(self.group)
             self.shortcut = host, transport, board
         else:
-            self.group.comparer = self._wire()
+            self.group.comparer = Signatures(self.group, self._network(True))
 
     def transport(self, device: Device) -> Transport:
         """All ranks open a GPU's together, on first use."""
@@ -120,16 +120,17 @@ class Job:
             return SharedMemory(group, range(group.size))
         if wanted == "shm":
             raise DistributedError(f"SINGA_TRANSPORT=shm, but the job runs on {hosts} hosts")
-        network: Callable[[bool], Network]
-        if isinstance(group.channel, MpiChannel):
-            network = partial(Mpi, group, group.channel)
-        elif isinstance(group.channel, GlooChannel) and wanted != "mpi":
-            network = partial(Gloo, group, group.channel)
-        else:
-            raise DistributedError("SINGA_TRANSPORT=mpi, but the job was not started by mpiexec")
         if wanted == "mpi" or hosts == group.size:
-            return network(True)
-        return Hosts(group, network, self.hosts)
+            return self._network(True)
+        return Hosts(group, self._network, self.hosts)
+
+    def _network(self, takes_part: bool) -> Network:
+        channel = self.group.channel
+        if isinstance(channel, MpiChannel):
+            return Mpi(self.group, channel, takes_part)
+        if isinstance(channel, GlooChannel) and environment.host_transport() != "mpi":
+            return Gloo(self.group, channel, takes_part)
+        raise DistributedError("SINGA_TRANSPORT=mpi, but the job was not started by mpiexec")
 
     def _leave(self) -> None:
         if self._pid != os.getpid():

@@ -60,6 +60,6 @@ def share(collectives: Collectives, own: Parcel, what: str, root: int | None = N
         return tree
 
     topic = what if root is None else f"{what} from rank {root}"
-    with collectives.all_or_nothing(topic, [], [own.tree]) as agreement:
+    with collectives.propose(topic, value=[own.tree]) as agreement:
         collectives.require_active(agreement, [] if root is None else [root])
         return [said and decode(said[0], owner) for owner, said in enumerate(agreement.values())]

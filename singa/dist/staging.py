@@ -5,7 +5,7 @@ from itertools import accumulate
 
 from singa._core.storage import recording
 from singa._core.tensor import Tensor as Raw
-from singa._core.tensor import empty, kFloat32, kInt
+from singa._core.tensor import empty
 from singa.dist.transport.base import Work
 
 
@@ -22,7 +22,7 @@ def lay_out(tensors: Sequence[Raw], dtype: int, alignment: int) -> tuple[Raw, li
 class Packed:
     """Tensors as one vector, in logical order: the tensor itself where it can be, else a copy."""
 
-    def __init__(self, tensors: Sequence[Raw], dtype: int, alignment: int) -> None:
+    def __init__(self, tensors: Sequence[Raw], dtype: int, alignment: int = 1) -> None:
         self.vector = self.own = Raw(tensors[0])
         self.copies: list[tuple[Raw, Raw]] = []
         if len(tensors) > 1 or self.vector.dtype != dtype or not self.vector.is_row_major():
@@ -36,15 +36,6 @@ class Packed:
     def unpack(self) -> None:
         for original, copy in self.copies:
             original.CopyData(copy)
-
-
-def by_kind(tensors: Sequence[Raw], widen: bool = False) -> list[tuple[int, list[Raw]]]:
-    """Those of each device and type together. With `widen`, float16 counts as float32."""
-    kinds: dict[tuple[object, int], list[Raw]] = {}
-    for each in tensors:
-        dtype = kFloat32 if widen and each.dtype != kInt else each.dtype
-        kinds.setdefault((each.backend, dtype), []).append(each)
-    return [(dtype, alike) for (_, dtype), alike in kinds.items()]
 
 
 def is_same(tensor: Raw, other: Raw) -> bool:

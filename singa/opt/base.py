@@ -106,6 +106,16 @@ class Optimizer(Declaration):
         others = (n for n in vars(self) if not (n in self.state_names or is_bookkeeping(n)))
         return dict.fromkeys(others, state.Undeclared())
 
+    @property
+    def _steps_taken(self) -> int:
+        return self.iter
+
+    @_steps_taken.setter
+    def _steps_taken(self, steps: int) -> None:
+        while (earlier := self.iter) < steps:
+            self.step()  # A subclass refreshes its schedules there.
+            self.iter = max(self.iter, earlier + 1)
+
     def device_check(self, *inputs: Tensor) -> None:
         """Move the others, in place, to the first one's device."""
         follow_first(inputs)

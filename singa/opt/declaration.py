@@ -46,6 +46,7 @@ class Declaration(State):
             "_lr_until_next_step": state.Shared(),
             "_skipped": state.Shared(),
             "half_applied": state.PerRank(),
+            **dict.fromkeys(("_steps_taken", "names", *self.state_names), state.UNSAVED),
         }
 
     _saved_names = property(lambda self: dict(self.names), lambda self, new: self.rename(new))

@@ -32,7 +32,7 @@ from singa.layer import replication
 from singa.layer.discovery import held_states
 from singa.opt.attributes import Checked, programs_names
 from singa.opt.base import Optimizer, Pairs, check_pair
-from singa.opt.joining import Members
+from singa.opt.joining import members_of
 from singa.opt.overrides import wrap_overrides
 from singa.opt.schedules import DecayScheduler
 from singa.opt.sgd import SGD
@@ -120,7 +120,6 @@ class DistOpt(Checked):
         self._residuals, self._partial = state.PerParameter(), dist.Partial()
         self._agreed_pass: int | None = None
         self._updated: set[int] = set()
-        self._updating_ranks = self.world_size
         self._made_at, self._latest_mode = time.perf_counter(), type(self._strategy).__name__
 
     def _is_forwarded(self, name: str) -> bool:
@@ -234,7 +233,7 @@ class DistOpt(Checked):
             backward = self.opt._backward_pass(loss)
         parameters: Sequence[Tensor] = backward.parameters
         differentiate: Differentiate = partial(backward.run, None, retain_graph=retain_graph)
-        Members.of(self.communicator.job).note_step(self)
+        members_of(self.communicator.job).note_step(self)
         if self._accumulation.deferring:
             with timing.phase("backward"):
                 self._accumulation.add(parameters, differentiate)
@@ -272,9 +271,8 @@ class DistOpt(Checked):
             return 1 / (self._accumulation.batches + 1)
         if recorded := recording():
             recorded.fall_back("its batches have weights")
-        asked = self._collectives.group.propose("a step of batches with weights", own, True)
-        with self._collectives.stats.waiting():
-            weights = [each for each in asked.values() if each is not None]
+        said = self._collectives.propose("a step of batches with weights", value=own).values()
+        weights = [each for each in said if each is not None]
         if not any(weights):
             self._accumulation.clear()
             raise ArgumentError("accumulate: all the batches of this step have a weight of 0")
@@ -291,15 +289,14 @@ class DistOpt(Checked):
             )
         if not self.opt._takes_alone(param, "update"):
             return
-        Members.of(self.communicator.job).note_step(self)
+        members_of(self.communicator.job).note_step(self)
         self._agree_on_updates(param)
-        gradient, ranks = grad.data, self._updating_ranks
+        gradient = grad.data
         if summing := not sums.is_summed(param, gradient, self._collectives.group):
             gradient, is_half = gradient.AsType(float32), grad.dtype == float16
             what = f"update, for parameter {self.replicas.number(param)},"
             self._collectives.sum([gradient], what, half=is_half)
-            ranks = self._collectives.contributors
-        scale = 1 / ranks
+        scale = 1 / self._collectives.contributors
         if summing and param.dtype == float16:  # It may hold the mean and not the sum.
             gradient *= scale
             scale = 1
@@ -316,12 +313,8 @@ class DistOpt(Checked):
                 chosen = [each for each in chosen if each in self.opt._chosen]
             numbers = list(map(self.replicas.number, chosen))
             topic = f"updates of {len(numbers)} parameters, #{fingerprint(numbers)}"
-            consistency = self.scheduler.consistency
-            report = consistency.report(self.opt.shared_settings, chosen)
-            agreement = self._collectives.group.propose(topic, report, optional=True)
-            consistency.check(agreement)
+            self.scheduler.agree(topic, self.opt.shared_settings, chosen)
             self._agreed_pass, self._updated = sums.current.serial, set()
-            self._updating_ranks = len(agreement.active())
         self._updated.add(id(parameter))
 
     def step(self) -> None:
@@ -360,7 +353,7 @@ class DistOpt(Checked):
         parameters and the optimizers' state of the rank that went on longest.
         """
         job = self.communicator.job
-        members = Members.of(job)
+        members = members_of(job)
         _require_joinable(self._strategy)
         if self in members.joining:
             raise ArgumentError("join() cannot be nested")
@@ -369,7 +362,7 @@ class DistOpt(Checked):
             if job.uneven:  # The outer block serves all the job's optimizers.
                 yield
                 return
-            members.begin_join()
+            members.before.clear()
             job.uneven = True
             try:
                 yield
@@ -395,15 +388,23 @@ class DistOpt(Checked):
             tensors = [each.data for each in held_states(model).values() if each.dtype != int32]
             if not tensors:
                 raise ArgumentError(f"the {type(model).__name__} holds no parameters")
-        totals = [each.AsType(float32) for each in tensors]
-        self._collectives.sum(totals, "average")
+            totals = [each.AsType(float32) for each in tensors]
+            self._collectives.sum(totals, "average")
         for own, total in zip(tensors, totals, strict=True):
             total /= self._collectives.contributors
             own.CopyData(total)
 
     def declare_state(self) -> dict[str, state.Kind]:
         shared = dict.fromkeys(("opt", "_strategy", "_partial", "_unapplied"), state.Shared())
-        return {**shared, "_residuals": state.PerRank()}
+        return {**shared, "_residuals": state.PerRank(), "_reports": state.UNSAVED}
+
+    @property
+    def _reports(self) -> int:
+        return self.scheduler.consistency.steps
+
+    @_reports.setter
+    def _reports(self, count: int) -> None:
+        self.scheduler.consistency.steps = count
 
     @property
     def _unapplied(self) -> None:

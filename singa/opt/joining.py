@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 import zlib
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cache, partial
 from itertools import count
 from numbers import Real
 from operator import setitem
@@ -27,8 +27,8 @@ if TYPE_CHECKING:
 class _Entry(NamedTuple):
     value: Any
     assign: Callable[[Any], None]
-    declared: bool
-    """Anything else counts as shared only if the steps change it."""
+    declaration: state.Kind
+    """What is undeclared counts as shared only if the steps change it."""
 
     def kind(self) -> str:
         if isinstance(self.value, Real):
@@ -45,23 +45,14 @@ class _Entry(NamedTuple):
 class Members:
     """The DistOpts of one job, numbered by their first steps, which all ranks take together."""
 
-    _of_job: WeakIdDict[Job, Members] = WeakIdDict()
-
-    def __init__(self) -> None:
+    def __init__(self, job: Job) -> None:
         self.numbers: WeakIdDict[DistOpt, int] = WeakIdDict()
         self.joining: list[DistOpt] = []
         """Those whose `join()` the program is in."""
         self._next_number = count()
-        self._before: dict[int, dict[str, object]] = {}
+        self.before: dict[int, dict[str, object]] = {}
         """Of those that have stepped in this `join()`: the digests of what they held before."""
-
-    @classmethod
-    def of(cls, job: Job) -> Members:
-        members: Members | None = cls._of_job.get(job)
-        if members is None:
-            members = cls._of_job[job] = cls()
-            job.group.on_abort = members._mark_half_applied
-        return members
+        job.group.on_abort = self._mark_half_applied
 
     def _mark_half_applied(self) -> None:
         """Their steps returned once the updates were queued, and those now get unfinished sums."""
@@ -72,38 +63,34 @@ class Members:
         number = self.numbers.get(member)
         if number is None:
             number = self.numbers[member] = next(self._next_number)
-        if self.joining and number not in self._before:
-            entries = _entries(member).items()
-            self._before[number] = {path: e.digest() for path, e in entries if not e.declared}
-
-    def begin_join(self) -> None:
-        self._before = {}
+        if self.joining and number not in self.before:
+            entries = _entries(member, state.Undeclared()).items()
+            self.before[number] = {path: each.digest() for path, each in entries}
 
     def stepped(self) -> list[DistOpt]:
-        return [member for member, number in self.numbers.items() if number in self._before]
+        return [member for member, number in self.numbers.items() if number in self.before]
 
     def follow(self, leader: int, group: Group) -> None:
         """All ranks call this."""
         alive = {number: member for member, number in self.numbers.items()}
-        said = group.gather("catching up", [list(alive), list(self._before), Group.step])
+        said = group.gather("catching up", [list(alive), list(self.before), Group.step])
         stepped = {number for _, numbers, _ in said for number in numbers}
         # The garbage collectors free a dropped optimizer at different moments.
         for number in sorted(stepped.intersection(*(numbers for numbers, _, _ in said))):
-            _follow(alive[number], leader, self._before.get(number, {}))
+            _follow(alive[number], leader, self.before.get(number, {}))
         Group.step = said[leader][2]
 
 
+members_of = cache(Members)
+
+
 def _follow(member: DistOpt, leader: int, before: dict[str, object]) -> None:
-    collectives, optimizer = member.communicator.collectives, member.opt
-    consistency = member.scheduler.consistency
-    parameters = [each.data for each in member.replicas.shared()]
-    collectives.broadcast(parameters, leader, "catching up")
-    said = collectives.group.gather("catching up", [optimizer.iter, consistency.steps])
-    steps, consistency.steps = said[leader]
-    while optimizer.iter < steps:  # A subclass refreshes its schedules there.
-        earlier = optimizer.iter
-        optimizer.step()
-        optimizer.iter = max(optimizer.iter, earlier + 1)
+    collectives = member.communicator.collectives
+    collectives.broadcast([each.data for each in member.replicas.shared()], leader, "catching up")
+    # These first: an optimizer takes the steps that it has missed, which may change the rest.
+    unsaved = _entries(member, state.UNSAVED).items()
+    counts = {path: each for path, each in unsaved if each.kind() == "number"}
+    _copy_state(collectives, counts, leader, before)
     _copy_state(collectives, _entries(member), leader, before)
 
 
@@ -114,7 +101,7 @@ def _copy_state(
     offer = {
         path: [each.kind(), np.asarray(each.value).item() if each.kind() == "number" else None]
         for path, each in entries.items()
-        if not leads or each.declared or each.digest() != before.get(path)
+        if not leads or each.declaration != state.Undeclared() or each.digest() != before.get(path)
     }
     said = collectives.group.gather("catching up", offer)
     tensors = []
@@ -132,12 +119,12 @@ def _copy_state(
     collectives.broadcast(tensors, leader, "catching up")
 
 
-def _entries(member: DistOpt) -> dict[str, _Entry]:
+def _entries(member: DistOpt, only: state.Kind | None = None) -> dict[str, _Entry]:
     """The tensors, arrays and numbers that the ranks share, by paths that mean the same on all."""
     names: dict[Any, Any] = member.opt.names.by_id
     entries, seen = dict[str, _Entry](), dict[int, object]()
 
-    def visit(path: str, value: Any, assign: Any, declared: bool) -> None:
+    def visit(path: str, value: Any, assign: Any, declared: state.Kind) -> None:
         if isinstance(value, Real) and assign:
             entries[path] = _Entry(value, assign, declared)
         if id(value) in seen:
@@ -146,10 +133,10 @@ def _entries(member: DistOpt) -> dict[str, _Entry]:
         if _is_data(value):
             entries[path] = _Entry(value, assign, declared)
         elif state.is_owner(value):
-            for name, kind in state.declared(value).items():
+            for name, kind in state.declared(value, unsaved=True).items():
                 if isinstance(kind, state.Shared | state.Undeclared):
                     own, put = state.present(value, name), partial(object.__setattr__, value, name)
-                    visit(f"{path}/{name}", own, put, kind == state.Shared())
+                    visit(f"{path}/{name}", own, put, kind)
         elif isinstance(value, Mapping | list | tuple):
             for key, each in list(
                 value.items() if isinstance(value, Mapping) else enumerate(value)
@@ -162,8 +149,8 @@ def _entries(member: DistOpt) -> dict[str, _Entry]:
 
     with warnings.catch_warnings():  # An optimizer may have outlived one model and met another.
         warnings.filterwarnings("ignore", ".* has dropped its state")
-        visit("", member, None, True)
-    return entries
+        visit("", member, None, state.Shared())
+    return {path: each for path, each in entries.items() if only in (None, each.declaration)}
 
 
 def _is_data(value: object) -> bool:

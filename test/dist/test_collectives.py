@@ -1,7 +1,6 @@
 """What SINGA's own collectives add to those of test_contract.py."""
 
 import os
-import queue
 
 import numpy as np
 import pytest
@@ -228,10 +227,12 @@ def test_waiting_within_an_exchange_is_an_error_and_no_hang(doomed_ranks):
             def sum(self, values, check):
                 tensor.to_numpy(second)  # As a signal handler might.
 
-        transport.wire, transport._calls = Interrupted(), queue.SimpleQueue()  # The thread sleeps.
+        transport.wire = Interrupted()
+        transport._bell.ring, ring = lambda: None, transport._bell.ring  # The thread sleeps.
         sgd.all_reduce(first)
         sgd.all_reduce(second)
         with pytest.raises(DistributedError, match="signal handler"):
             tensor.to_numpy(first)
+        transport._bell.ring = ring
 
     doomed_ranks(interrupted)

@@ -11,7 +11,7 @@ from support.exchange import assert_identical, loss_with, normal, selected, valu
 from support.ranks import TRANSPORTS, worlds
 
 from singa import autograd, dist, tensor
-from singa.dist.control.group import Deadline
+from singa.dist.control.waiting import Deadline
 from singa.dist.host import HostTransport, Wire
 from singa.dist.transport import network, poll
 from singa.errors import ArgumentError, DistributedError
@@ -427,6 +427,34 @@ def test_a_local_sum_that_differs_on_one_host_is_an_error_on_the_other_too(doome
 )
 def test_other_calls_are_an_error_on_every_rank(doomed_ranks, usual, odd, message):
     doomed_ranks(mismatch(usual, odd, message))
+
+
+@worlds(2, transports=["shm"])
+@pytest.mark.parametrize("place", ["a collective's checks", "a strategy's description"])
+def test_a_rank_that_survives_an_error_is_not_a_call_behind(doomed_ranks, place):
+    class Fragile(dist.Dense):
+        def describe(self, buckets):
+            return f"a step of {1 / self.divisor}"
+
+    def behind(rank):
+        strategy = Fragile()
+        sgd, p = rank.optimizer(strategy=strategy), rank.parameter([0.0])
+
+        def call(divisor):
+            strategy.divisor = divisor
+            if place == "a strategy's description":
+                sgd(loss_with([p], [np.float32([1])]))
+            else:
+                sgd.fused_all_reduce(rank.tensor([1 / divisor]) for _ in range(1))
+                sgd.wait()
+
+        if rank.index:
+            with pytest.raises(ZeroDivisionError):
+                call(0)
+        with pytest.raises(DistributedError, match=r"rank 1 began .* with ZeroDivisionError"):
+            call(1)
+
+    doomed_ranks(behind)
 
 
 @worlds(2, 3, transports=["shm", "mpi"])

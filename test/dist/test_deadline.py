@@ -2,13 +2,13 @@ from itertools import count
 
 import pytest
 
-from singa.dist.control.group import Deadline
+from singa.dist.control.waiting import Deadline
 
 
 def test_a_warning_that_named_no_rank_is_repeated_once_it_can(monkeypatch):
     monkeypatch.setenv("SINGA_TIMEOUT", "10")
     monkeypatch.setattr(
-        "singa.dist.control.group.time", type("Clock", (), {"monotonic": count().__next__})
+        "singa.dist.control.waiting.time", type("Clock", (), {"monotonic": count().__next__})
     )
     deadline = Deadline(0, "a sum")
     with pytest.warns(RuntimeWarning) as caught:

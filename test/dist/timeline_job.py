@@ -31,7 +31,7 @@ def train(**place):
     def last_gradient():
         """It outlasts the first exchange, unless that is held back until backward has ended."""
         transport = sgd.communicator.job.transport(parameters[0].device)
-        while transport.tasks:
+        while transport.tasks.undone:
             time.sleep(0.001)
         return np.ones(5, np.float32)
 

@@ -3,30 +3,79 @@
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+import warnings
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import cached_property
+
+from singa._runtime import environment
+from singa.dist.control.history import naming
+from singa.errors import DistributedError
 
 POLL_SECONDS = 0.02
 EXCHANGE_THREAD = "singa-exchange"
-program_waits = bytearray(1)
-"""A flag that compiled code can read without the GIL."""
 
 _TRIES_BETWEEN_NAPS = 8  # MPI moves only some tens of kilobytes at a try.
-# Released when the program begins to wait. An Event is not safe in signal handlers, and
-# SimpleQueue.get can miss a short timeout and block for good.
-_nap = threading.Lock()
+_LONGEST_GAP_SECONDS = 1
 
 
-@contextmanager
-def program_waiting() -> Iterator[None]:
-    program_waits[0] = True
-    if _nap.locked():
-        with suppress(RuntimeError):  # Another thread was quicker.
-            _nap.release()
-    try:
-        yield
-    finally:
-        program_waits[0] = False
+class Bell:
+    """Ends a thread's nap, or else its next. An Event is not safe in signal handlers."""
+
+    def __init__(self) -> None:
+        self._silent = threading.Lock()
+
+    def ring(self) -> None:
+        if self._silent.locked():
+            with suppress(RuntimeError):  # Another thread was quicker.
+                self._silent.release()
+
+    def nap(self, seconds: float) -> None:
+        self._silent.acquire(timeout=min(max(seconds, 0), threading.TIMEOUT_MAX))
+
+
+program_waits = bytearray(1)
+"""A flag that compiled code can read without the GIL."""
+program_begins_to_wait = Bell()
+
+
+class Deadline:
+    """Warns after a tenth of SINGA_TIMEOUT, and raises after all of it.
+
+    A warning that could name no rank is repeated once it can.
+    """
+
+    def __init__(self, rank: int, topic: str) -> None:
+        self._rank, self._topic = rank, topic
+        self._checked, self._waited = time.monotonic(), 0.0
+        self._warned = self._named = False
+
+    @cached_property
+    def _limit(self) -> float:
+        return environment.timeout()
+
+    @property
+    def expired(self) -> bool:
+        return self._waited >= self._limit
+
+    @property
+    def is_long(self) -> bool:
+        """Well before the warning, so that the ranks can first say where they are."""
+        return self._waited >= min(self._limit / 40, 1)
+
+    def check(self, awaited: Iterable[int] = ()) -> None:
+        # Checks are frequent, so in a long gap this process was suspended, and not waiting.
+        before, self._checked = self._checked, time.monotonic()
+        waited = self._waited = self._waited + min(self._checked - before, _LONGEST_GAP_SECONDS)
+        told = self._named if awaited else self._warned
+        if waited < self._limit / 10 or (told and waited < self._limit):
+            return
+        others = naming(awaited) if awaited else "the other ranks"
+        report = f"rank {self._rank} has waited {waited:.1f} s for {others} in {self._topic}"
+        if self.expired:
+            raise DistributedError(f"{report}. If such waits are normal, raise SINGA_TIMEOUT.")
+        self._warned, self._named = True, bool(awaited)
+        warnings.warn(report, RuntimeWarning, stacklevel=1)
 
 
 def poll(
@@ -50,7 +99,7 @@ def poll(
         if beside_program and not program_waits[0]:
             if any(finished() for _ in range(_TRIES_BETWEEN_NAPS)):
                 return
-            _nap.acquire(timeout=min(max((now - start) / 16, 3e-4), 1e-3))
+            program_begins_to_wait.nap(min(max((now - start) / 16, 3e-4), 1e-3))
         elif now - start < 5e-4:
             os.sched_yield()
         else:

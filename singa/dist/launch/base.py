@@ -3,7 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 
-from singa.dist.control.group import Channel
+from singa.dist.control.channel import Channel
 
 RANK_PID = "_SINGA_RANK_PID"
 """A rank's children inherit the launcher's variables, and by this one know that they are none."""

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable
 
-from singa.dist.control.group import Alone, Channel
+from singa.dist.control.channel import Alone, Channel
 from singa.dist.launch.base import RANK_PID, Launcher, number
 from singa.dist.launch.hydra import Hydra
 from singa.dist.launch.mpi import MpiLauncher

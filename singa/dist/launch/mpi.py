@@ -12,7 +12,7 @@ from typing import Any
 
 from singa._core.process import cancel_alarms, override_exit_status, set_alarm
 from singa._runtime import environment
-from singa.dist.control.group import Channel
+from singa.dist.control.channel import Channel
 from singa.dist.control.waiting import POLL_SECONDS, poll
 from singa.dist.launch.base import RANK_PID, Launcher, number
 from singa.dist.launch.exits import fatal_exception

@@ -16,10 +16,10 @@ import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from singa.dist.control.group import Channel, Deadline
+from singa.dist.control.channel import Channel
 from singa.dist.control.history import naming
 from singa.dist.control.processes import has_ended, parent_has_ended, peer_pid
-from singa.dist.control.waiting import POLL_SECONDS
+from singa.dist.control.waiting import POLL_SECONDS, Deadline
 from singa.dist.launch import supervisor
 from singa.errors import DistributedError
 

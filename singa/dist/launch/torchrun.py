@@ -14,8 +14,8 @@ from importlib import import_module
 from typing import Any
 
 from singa._runtime import environment
-from singa.dist.control.group import Channel, Deadline
-from singa.dist.control.waiting import POLL_SECONDS
+from singa.dist.control.channel import Channel
+from singa.dist.control.waiting import POLL_SECONDS, Deadline
 from singa.dist.launch.base import RANK_PID, Launcher, number
 from singa.errors import DistributedError
 
@@ -97,9 +97,8 @@ class GlooChannel(Channel):
         self._store = distributed.PrefixStore(_this_attempt(store, self.rank, self.size), store)
         self._groups = 0
         self._gloo = self.new_group(list(range(self.size)))
-        # Not a SimpleQueue, whose `get` can miss a short timeout and block for good.
         self._arrived: queue.Queue[tuple[int, bytes | None]] = queue.Queue()
-        self._sends: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._sends: queue.Queue[Any] = queue.Queue()
         self._peers = [peer for peer in range(self.size) if peer != self.rank]
         self._sender = _start(self._finish_sends)
         self._receivers = [_start(self._receive_from, peer) for peer in self._peers]

@@ -55,49 +55,52 @@ class Scheduler:
         threshold: float | None,
     ) -> None:
         """`differentiate` fills the slots that it is given, in the order of `parameters`."""
-        threshold = threshold if strategy.threshold is None else strategy.threshold
-        shards = self._collectives.group.size if strategy.shards_state else 1
-        plan = self._plan(parameters, threshold, strategy.alignment, shards)
-        topic = f"{strategy.describe(plan.buckets)} of {plan.description}"
-        buffers = [bucket.buffer for bucket in plan.buckets]
-        stats, self.last = self._collectives.stats, None
+        collectives, self.last = self._collectives, None
+        with collectives.checking("a training step"):
+            threshold = threshold if strategy.threshold is None else strategy.threshold
+            shards = collectives.group.size if strategy.shards_state else 1
+            plan = self._plan(parameters, threshold, strategy.alignment, shards)
+            topic = f"{strategy.describe(plan.buckets)} of {plan.description}"
+            consistency, report = self.consistency, None
+            if strategy.keeps_ranks_alike or strategy.keeps_local_ranks_alike:
+                consistency.hosts = () if strategy.keeps_ranks_alike else collectives.job.hosts
+                report = consistency.report(updater.settings, parameters)
+            else:
+                consistency.watches_parameters = False
+            agreement = collectives.propose(topic, [each.buffer for each in plan.buckets], report)
+        stats, outer = collectives.stats, Collectives.open
         exchanges, bytes_sent = stats.exchanges, stats.bytes_sent
-        report = None
-        if strategy.keeps_ranks_alike or strategy.keeps_local_ranks_alike:
-            self.consistency.hosts = (
-                () if strategy.keeps_ranks_alike else self._collectives.job.hosts
-            )
-            report = self.consistency.report(updater.settings, parameters)
-        else:
-            self.consistency.watches_parameters = False
-        with self._collectives.all_or_nothing(topic, buffers, report) as agreement:
-            prepare = partial(self._prepare, agreement)
-            step = Step(plan.buckets, self._collectives, updater, prepare)
-            filled = differentiate(dict(zip(parameters, plan.windows, strict=True)))
-            if updater.skip and not strategy.spreads_nonfinite:
-                filled = iter(list(filled))
+        try:
+            Collectives.open = outer or (collectives, agreement)
+            with agreement:
+                prepare = partial(self._prepare, agreement)
+                step = Step(plan.buckets, collectives, updater, prepare)
+                filled = differentiate(dict(zip(parameters, plan.windows, strict=True)))
+                if updater.skip and not strategy.spreads_nonfinite:
+                    filled = iter(list(filled))
+                    prepare(parameters)
+                    if not self._all_are_finite(plan):
+                        updater.skip()
+                        return
+                unrecorded = mode.no_grad()
+                for parameter, _ in filled:
+                    if bucket := plan.filled_by.get(id(parameter)):
+                        step.sent[bucket] = None  # It may be updated from now on.
+                        with unrecorded:
+                            step.sent[bucket] = strategy.send(bucket, step)
                 prepare(parameters)
-                if not self._all_are_finite(plan):
-                    updater.skip()
-                    return
-            unrecorded = mode.no_grad()
-            for parameter, _ in filled:
-                if bucket := plan.filled_by.get(id(parameter)):
-                    step.sent[bucket] = None  # It may be updated from now on.
-                    with unrecorded:
-                        step.sent[bucket] = strategy.send(bucket, step)
-            prepare(parameters)
-            with unrecorded:
-                step.finishing = True
-                strategy.finish(step)
-        if strategy.capturable and not self._collectives.job.uneven:
+                with unrecorded:
+                    step.finishing = True
+                    strategy.finish(step)
+        finally:
+            Collectives.open = outer
+        if strategy.capturable and not collectives.job.uneven:
             sent = stats.exchanges - exchanges, stats.bytes_sent - bytes_sent
             self.last = Taken(topic, *sent, updater.settings, plan.references)
 
     def _prepare(self, agreement: Round, parameters: Sequence[Tensor]) -> None:
         """Before these parameters change. It raises unless the ranks agree."""
-        with self._collectives.stats.waiting():
-            self.consistency.check(agreement)
+        self._collectives.stats.wait_for(self.consistency.check, agreement)
         self._replicas.adopt(parameters)
 
     def _all_are_finite(self, plan: BucketPlan) -> bool:
@@ -105,9 +108,12 @@ class Scheduler:
         if recorded := recording():
             recorded.fall_back("its optimizer has skip_nonfinite, which the host decides")
         own = math.isfinite(norm_of(plan.windows))
-        vote = self._collectives.group.propose("a check for NaN", own, optional=True)
-        with self._collectives.stats.waiting():
-            return False not in vote.values()
+        return False not in self._collectives.propose("a check for NaN", value=own).values()
+
+    def agree(self, topic: str, settings: Settings, parameters: Sequence[Tensor]) -> None:
+        """Wait for all ranks, and raise unless they are about to make the same updates."""
+        report = self.consistency.report(settings, parameters)
+        self.consistency.check(self._collectives.propose(topic, value=report))
 
     def discard_buckets(self) -> None:
         """After a NaN, which the float16 exchange spreads to the gaps between the slots."""
@@ -126,20 +132,13 @@ class Scheduler:
                 "only a step of a capturable strategy can be repeated, and not within join()"
             )
         parameters = [parameter for each in taken.parameters if (parameter := each()) is not None]
-        report = self.consistency.report(taken.settings, parameters)
-        agreement = self._collectives.group.propose(taken.topic, report, optional=True)
+        self.agree(taken.topic, taken.settings, parameters)
         Group.step += 1
-        with stats.waiting():
-            self.consistency.check(agreement)
         stats.exchanges += taken.exchanges
         stats.bytes_sent += taken.bytes_sent
 
     def _plan(
-        self,
-        parameters: Sequence[Tensor],
-        threshold: float | None,
-        alignment: int = 1,
-        shards: int = 1,
+        self, parameters: Sequence[Tensor], threshold: float | None, alignment: int, shards: int
     ) -> BucketPlan:
         """A plan goes when one of its parameters does, so their ids are safe in its key."""
         values = [each.data for each in parameters]

@@ -2,16 +2,17 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from singa._core.tensor import Tensor as Raw
 from singa.dist.control.group import Round
-from singa.dist.control.waiting import program_waiting
+from singa.dist.control.waiting import program_begins_to_wait, program_waits
 from singa.dist.transport.codec import Codec, Vector
 from singa.profiling import timing
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -20,13 +21,15 @@ class Stats:
     exchanges: int = 0
     wait_seconds: float = 0.0
 
-    @contextmanager
-    def waiting(self) -> Iterator[None]:
-        start = time.perf_counter()
+    def wait_for(self, wait: Callable[..., T], *arguments: object) -> T:
+        """Make a call in which the program waits for other ranks."""
+        start, program_waits[0] = time.perf_counter(), True
+        program_begins_to_wait.ring()
         try:
-            with program_waiting(), timing.waiting():
-                yield
+            with timing.waiting():
+                return wait(*arguments)
         finally:
+            program_waits[0] = False
             self.wait_seconds += time.perf_counter() - start
 
 

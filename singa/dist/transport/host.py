@@ -1,23 +1,22 @@
 """The transport for host tensors: a thread that runs one exchange after another over a wire."""
 
-import queue
+import math
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from singa._core.shm import DIFFERENT, SAME
 from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import kInt
-from singa.dist.control.group import Deadline, Group, Round
-from singa.dist.control.waiting import EXCHANGE_THREAD
+from singa.dist.control.group import Group, Round
+from singa.dist.control.turns import Turns
+from singa.dist.control.waiting import EXCHANGE_THREAD, Bell, Deadline
 from singa.dist.transport.base import Exchange, Link, Stats, Transport, Work
 from singa.dist.transport.codec import HostCodec
 
@@ -25,7 +24,8 @@ Array = NDArray[Any]
 Check = Callable[[], None]
 
 CODEC = HostCodec()
-_ASIDE_SECONDS = 1e-3
+_HEAD_START_SECONDS = 1e-3
+"""Outside a step, the program may wait for each sum at once. Waking for every one only slows it."""
 
 
 class Wire(ABC):
@@ -63,12 +63,6 @@ class Wire(ABC):
         self.sum(total.reshape(-1), check)
         own[...] = total[rank]
 
-    def compare(self, signature: int, check: Check) -> int:
-        """As `Comparer.compare`. The sums of 16 bits cannot wrap on up to 32,768 ranks."""
-        own = np.array([1, *np.array([signature], np.uint64).view(np.uint16)], np.int32)
-        self.sum(total := own.copy(), check)
-        return SAME if (total == total[0] * own).all() else DIFFERENT
-
     def close(self) -> None:  # noqa: B027
         """Called when the process exits."""
 
@@ -101,71 +95,46 @@ class _HostLink(Link):
         return rows
 
 
+@dataclass(slots=True, eq=False)
 class _Task:
     """An exchange, from its start to its outcome."""
 
-    def __init__(
-        self,
-        transport: "HostTransport",
-        exchange: Exchange,
-        vectors: list[Array],
-        agreement: Round,
-        stats: Stats,
-    ) -> None:
-        self._transport, self._exchange, self._vectors = transport, exchange, vectors
-        self._agreement, self._stats = agreement, stats
-        self._done = False
-        self.due = time.monotonic() + transport.head_start if agreement.within else 0
-        self._error: BaseException | None = None
-        self.unfinished = threading.Lock()
-        self.unfinished.acquire()
+    transport: "HostTransport"
+    number: int
+    due: float
+    """When the thread takes it up, unless the program has come to wait for it."""
+    exchange: Exchange
+    vectors: list[Array]
+    agreement: Round
+    stats: Stats
+    error: BaseException | None = None
+
+    @property
+    def topic(self) -> str:
+        return self.agreement.topic
 
     def done(self) -> bool:
-        return self._done
+        return self.number <= self.transport.tasks.done
 
     def wait(self) -> None:
-        if not self._done:
-            with self._stats.waiting():
-                self._transport.finish(self)
-        if self._error:
-            self._transport.group.noticed = True
-            raise self._error
-
-    def disown(self, error: Exception) -> None:
-        self._done, self._error = True, error
-
-    def run(self) -> None:
-        group, agreement = self._transport.group, self._agreement
-        try:
-            agreement.confirm()
-            check = partial(group.check, Deadline(group.rank, agreement.topic))
-            if group.failure:  # An earlier exchange may have stopped half way.
-                check()
-            if agreement.summed:
-                self._stats.bytes_sent += self._vectors[0].nbytes
-            elif self._vectors[0].size:
-                link = _HostLink(group, self._transport.wire, check, self._stats)
-                self._exchange(link, *self._vectors)
-        except BaseException as error:
-            self._error, self._transport.failed = error, True
-            group.abandon(f"rank {group.rank} failed in {agreement.topic}: {error!s}")
-        finally:
-            self._transport.tasks.popleft()
-            self._done, self._vectors = True, []
-            self.unfinished.release()
+        if not self.done():
+            self.stats.wait_for(self.transport.tasks.finish, self.number)
+        if self.error:
+            self.transport.group.noticed = True
+            raise self.error
 
 
 class HostTransport(Transport):
+    """If the thread has not begun an exchange, its waiter runs it, and saves two hand-overs."""
+
     def __init__(self, group: Group, wire: Wire) -> None:
         self.name, self.wire, self.group = wire.name, wire, group
-        self.head_start = wire.head_start
-        self.tasks: deque[_Task] = deque()
-        """The unfinished ones, of which only the first may be running."""
-        self._helper: int | None = None
-        self._running = threading.Lock()
-        self._helped = self._closing = False
-        self._needed = threading.Event()
-        self._calls: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._head_start = wire.head_start
+        self.tasks: Turns[_Task] = Turns(self._run, group)
+        self._bell, self._closing = Bell(), False
+        self._alarm = math.inf
+        """When the thread will wake by itself."""
+        self._latest_due = 0.0
         # Python would wait for an executor's thread before our exit hook could stop it.
         self._thread = threading.Thread(target=self._serve, name=EXCHANGE_THREAD, daemon=True)
         self._thread.start()
@@ -173,62 +142,51 @@ class HostTransport(Transport):
     def start(
         self, exchange: Exchange, tensors: Sequence[Raw], agreement: Round, stats: Stats
     ) -> Work:
-        task = _Task(self, exchange, [CODEC.vector(each) for each in tensors], agreement, stats)
-        self.tasks.append(task)
-        if self._calls.empty():
-            self._calls.put(None)
+        due = time.monotonic() + (self._head_start if agreement.within else _HEAD_START_SECONDS)
+        vectors = list(map(CODEC.vector, tensors))
+        task = _Task(self, self.tasks.added + 1, due, exchange, vectors, agreement, stats)
+        self.tasks.add(task)
+        self._latest_due = due
+        if due < self._alarm:
+            self._bell.ring()
         return task
 
-    def finish(self, task: _Task) -> None:
-        """If the thread has not begun, its waiter does the work, and saves two hand-overs."""
-        if self._helper == threading.get_ident():
-            self.group.fail(f"a signal handler of rank {self.group.rank} waits within an exchange")
-        if self._running.acquire(blocking=False):
-            try:
-                self._helper, self._helped = threading.get_ident(), True
-                while not task.done():
-                    self.tasks[0].run()
-            finally:
-                self._helper = None
-                self._running.release()
-        else:
-            self._needed.set()
-            with task.unfinished:
-                self._needed.clear()
-
     def disown(self, error: Exception) -> None:
-        for task in self.tasks:
-            task.disown(error)
+        for task in self.tasks.undone.values():
+            task.error = error
+        self.tasks.done = self.tasks.added
 
     def close(self) -> None:
         self._closing = True
-        self._needed.set()
-        self._calls.put(None)
+        self._bell.ring()
         self._thread.join()
         self.wire.close()
 
     def _serve(self) -> None:
-        while not self._closing or self.tasks:
-            if pause := self._pause():
-                self._needed.wait(pause)
-            elif not self.tasks:
-                self._calls.get()
-            elif self._running.acquire(blocking=False):
-                try:
-                    if self.tasks:
-                        self.tasks[0].run()
-                finally:
-                    self._running.release()
+        """Waking takes the program's core. So while exchanges keep coming, it needs no bell."""
+        while not self._closing:
+            self._alarm = math.inf  # While it looks, a new task must ring.
+            first, now = self.tasks.undone.get(self.tasks.done + 1), time.monotonic()
+            due = first.due if first else self._latest_due
+            if first and due <= now:
+                self.tasks.finish(first.number)
             else:
-                time.sleep(_ASIDE_SECONDS)
+                self._alarm = due if due > now else math.inf
+                self._bell.nap(self._alarm - now)
+        self.tasks.finish(self.tasks.added)
 
-    def _pause(self) -> float:
-        """For how long the thread leaves the next exchange to the program."""
-        if self._needed.is_set():
-            return 0
-        if self._helped:  # It may wait for each sum at once. Waking for every one only slows it.
-            self._helped = False
-            return _ASIDE_SECONDS
-        with suppress(IndexError):
-            return max(0, self.tasks[0].due - time.monotonic())
-        return 0
+    def _run(self, task: _Task) -> None:
+        group, agreement, vectors = self.group, task.agreement, task.vectors
+        try:
+            task.vectors = []
+            agreement.confirm()
+            check = partial(group.check, Deadline(group.rank, task.topic))
+            if group.failure:  # An earlier exchange may have stopped half way.
+                check()
+            if agreement.summed:
+                task.stats.bytes_sent += vectors[0].nbytes
+            elif vectors[0].size:
+                task.exchange(_HostLink(group, self.wire, check, task.stats), *vectors)
+        except BaseException as error:
+            task.error, self.failed = error, True
+            group.abandon(f"rank {group.rank} failed in {task.topic}: {error!s}")

@@ -46,8 +46,8 @@ class Mpi(Network):
         del self._unfinished[id(request)]
 
     def close(self) -> None:
-        if self._unfinished:  # A collective cannot be cancelled.
-            abort_at_exit()
+        if not all(request.Test() for request, *_ in self._unfinished.values()):
+            abort_at_exit()  # A collective cannot be cancelled.
 
 
 def _in_parts(values: Array, sizes: list[int]) -> list[Any]:

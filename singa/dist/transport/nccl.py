@@ -16,9 +16,9 @@ from singa._runtime import environment
 from singa.backend.cuda.backend import CudaBackend
 from singa.backend.cuda.kernels import Kernels
 from singa.backend.cuda.libraries import library_path
-from singa.dist.control.group import Deadline, Group, Round
+from singa.dist.control.group import Group, Round
 from singa.dist.control.history import naming
-from singa.dist.control.waiting import poll
+from singa.dist.control.waiting import Deadline, poll
 from singa.dist.transport.base import Exchange, Link, Stats, Transport, Work
 from singa.dist.transport.gpu_codec import GpuCodec
 from singa.errors import DeviceError, DistributedError
@@ -137,8 +137,7 @@ class NcclTransport(Transport):
     ) -> Work:
         outermost = agreement.within or agreement
         self.meet(outermost, stats)
-        with stats.waiting():
-            agreement.confirm()
+        stats.wait_for(agreement.confirm)
         compute, own = self._backend.context, self._context
         codec = GpuCodec(self._backend, own, self._kernels, partial(self._wait_to_read, stats))
         vectors = [codec.vector(each) for each in tensors]
@@ -161,10 +160,9 @@ class NcclTransport(Transport):
         """On the host; no GPU is waited for."""
         if agreement is self._agreement:
             return
-        with stats.waiting():
-            if any(isinstance(each, str) for each in agreement.values()):
-                # Others used that round to `vote`, and now take the step as this rank does.
-                self._group.propose(agreement.topic, optional=True).values()
+        if any(isinstance(each, str) for each in stats.wait_for(agreement.values)):
+            # Others used that round to `vote`, and now take the step as this rank does.
+            stats.wait_for(self._group.propose(agreement.topic, optional=True).confirm)
         self._agreement = agreement
 
     def vote(self, topic: str, vote: str) -> list[str | None]:
@@ -196,8 +194,7 @@ class NcclTransport(Transport):
             step.fall_back("its exchange reads a value back")
         queued = driver.Event(self._context, self._context.stream)
         self._running.append(_StreamWork(self._backend.context, queued, []))
-        with stats.waiting():
-            self._wait_for(queued.query)
+        stats.wait_for(self._wait_for, queued.query)
 
     def _forget_finished(self) -> None:
         while self._running and self._running[0].done():

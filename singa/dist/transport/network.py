@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from singa._core import codec
+from singa._core.memory import HostBlock
 from singa.dist.control.group import Group
 from singa.dist.transport.host import Array, Check, Wire
 from singa.dist.transport.shared_memory import SharedMemory, as_numbers
@@ -55,11 +56,20 @@ class Network(Wire):
         if values.size <= SHORT and values.dtype != np.float16:
             request = self.start_sum(values)
             yield
+        elif self.size == 2:  # Trading whole vectors sends as much, with one wait less.
+            terms = _room_for(2, values)
+            terms[self.rank] = values
+            request = self.start_all_gather(terms.reshape(-1), [values.size] * 2)
+            yield
+            yield
+            self.finish(request, check)
+            _add_rows(terms, values)
+            return
         else:
             each, longer = divmod(values.size, self.size)
             sizes = [each + (rank < longer) for rank in range(self.size)]
             own = values[sum(sizes[: self.rank]) :][: sizes[self.rank]]
-            terms = np.empty((self.size, own.size), own.dtype)
+            terms = _room_for(self.size, own)
             request = self.start_all_to_all(values, sizes, terms.reshape(-1))
             yield
             self.finish(request, check)
@@ -143,6 +153,12 @@ def _overlap(pieces: Iterable[Iterator[None]]) -> None:
         running.appendleft(piece)
         for each in running:
             next(each, None)
+
+
+def _room_for(rows: int, like: Array) -> Array:
+    """From the pool, since fresh pages would each cost a fault."""
+    block: Any = HostBlock(rows * like.nbytes)
+    return np.ndarray((rows, like.size), like.dtype, block)
 
 
 def _width(ranks: int) -> int:

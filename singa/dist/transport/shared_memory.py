@@ -19,7 +19,7 @@ class SharedMemory(Wire):
     """Among `members`, the ranks of this host. All ranks of the group open theirs together."""
 
     name = "shared memory"
-    head_start = 0.02  # A core does this work, so a thread beside the program only interrupts it.
+    head_start = 0.1  # A core does this work, so a thread beside the program only interrupts it.
 
     def __init__(self, group: Group, members: Sequence[int]) -> None:
         self.rank, size = members.index(group.rank), len(members)

@@ -44,7 +44,7 @@ def begin(group: Group, hosts: Sequence[str], first_request: Sequence[str] | Non
 
 def _relay(group: Group, events: list[str]) -> bool:
     for start in range(0, len(events), _EVENTS_PER_MESSAGE):
-        group.send_events(events[start : start + _EVENTS_PER_MESSAGE])
+        group.tell([0], "events", events[start : start + _EVENTS_PER_MESSAGE])
     return True
 
 

@@ -146,7 +146,7 @@ class Guards:
 
     def _visit_owner(self, path: str, owner: Any) -> None:
         """Not its properties, which make their values anew for a checkpoint."""
-        for name in sorted(state.declared(owner).keys() & vars(owner).keys()):
+        for name in sorted(state.declared(owner, unsaved=True).keys() & vars(owner).keys()):
             self._watch(f"{path}.{name}", vars(owner), name)
 
     def _visit_container(self, path: str, container: Any) -> None:
@@ -189,8 +189,9 @@ class Guards:
             return
         self.optimizers.append(optimizer)
         self.state.add_derived(f"the settings of {path}", optimizer.shape_of_step)
-        for name in *optimizer.state_names, "names":
-            self._watch(f"{path}.{name}", attrgetter(name), optimizer)
+        kinds = state.declared(optimizer, unsaved=True)  # What it saves is made from these.
+        for name in (name for name in vars(optimizer) if kinds.get(name) == state.UNSAVED):
+            self._watch(f"{path}.{name}", vars(optimizer), name)
         groups = optimizer._configs
         self.state.add_derived(f"the groups of {path}", lambda: [*map(id, groups.values())])
         self._seen.update({id(each): each for each in groups.values()})  # So no id is used again.
