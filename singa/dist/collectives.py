@@ -103,7 +103,8 @@ class Collectives:
         if self.job.uneven:
             self._active = len(agreement.active())
         if tensors:  # So that the exchange does not begin with a wait for the network.
-            self.group.send_ahead(agreement.number)
+            with agreement:
+                self.group.send_ahead(agreement.number)
         else:
             self.stats.wait_for(agreement.confirm)
         return agreement
@@ -233,18 +234,17 @@ class Collectives:
 
     def extreme(self, tensor: Raw, function: str, what: str) -> None:
         """Each rank compares all the tensors, because NCCL and MPI may each lose a NaN."""
-        with self._begin(what, [tensor]) as agreement:
-            own = Raw(tensor)
-            rows = empty(own.backend, (self.group.size * own.size,), own.dtype)
-            ranks = agreement.active() if self.job.uneven else range(self.group.size)
+        own = Raw(tensor)
+        rows = empty(own.backend, (self.group.size * own.size,), own.dtype)
+        agreement, work = self.gather(own, rows, what)
 
-            def compare() -> None:
-                best, *others = (rows.window(rank * own.size, own.dims) for rank in ranks)
-                own.CopyData(best)
-                for other in others:
-                    combine(function, own, other, own)
+        def compare() -> None:
+            best, *others = (rows.window(rank * own.size, own.dims) for rank in agreement.active())
+            own.CopyData(best)
+            for other in others:
+                combine(function, own, other, own)
 
-            then(self._start_gather(own, rows, agreement), compare, [own])
+        then(work, compare, [own])
 
     def sum_sparse(
         self, tensors: Sequence[Raw], residual: Raw | None, exchange: SparseSum, what: str
@@ -256,13 +256,10 @@ class Collectives:
                 lists = [tensors] if residual is None else [tensors, [residual]]
                 self._start_packed(exchange, [Packed(each, kFloat32) for each in lists], agreement)
 
-    def gather(self, own: Raw, rows: Raw, what: str) -> None:
+    def gather(self, own: Raw, rows: Raw, what: str) -> tuple[Round, Work]:
         with self._begin(what, [own]) as agreement:
-            self._start_gather(own, rows, agreement)
-
-    def _start_gather(self, own: Raw, rows: Raw, agreement: Round) -> Work:
-        copy_unless_same(rows.window(self.group.rank * own.size, own.dims), own)
-        return self.start(exchanges.Share(), [rows], agreement)
+            copy_unless_same(rows.window(self.group.rank * own.size, own.dims), own)
+            return agreement, self.start(exchanges.Share(), [rows], agreement)
 
     def scatter_sum(self, terms: Raw, own: Raw, mean: bool, what: str) -> None:
         rank, ranks, own = self.group.rank, self.group.size, Raw(own)

@@ -1,6 +1,5 @@
 """SINGA's low-level interface to the collectives."""
 
-from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,7 +9,6 @@ from singa.dist.collectives import Collectives, check_floats, raw_of
 from singa.dist.job import join_launched, join_local
 from singa.dist.step.summed import sums
 from singa.dist.strategies.sparse import Sparse
-from singa.dist.transport.base import Work
 from singa.dist.transport.exchanges import SparseSum
 from singa.errors import ArgumentError
 from singa.tensor import Tensor
@@ -34,7 +32,8 @@ class Communicator:
         self.world_size = self.totalMPIRanksInGlobal = self.job.group.size
         self.local_rank = self.MPIRankInLocal = self.job.local_rank
         self._staged: dict[Any, Raw] = {}
-        self._running: deque[Work] = deque()
+        self._latest: dict[Any, Any] = {}
+        """The last work on each device and type. Exchanges end in order, or fail from one on."""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Communicator":
         """A process has one place in its job, so copies of a model share it."""
@@ -67,8 +66,8 @@ class Communicator:
 
     def wait(self) -> None:
         """Order all later work after the earlier collectives, or raise their error."""
-        while self._running:
-            self._running.popleft().wait()
+        while self._latest:
+            self._latest.popitem()[1].wait()
 
     def _sum(self, what: str, tensor: AnyTensor, half: bool) -> None:
         with self.collectives.checking(what):
@@ -99,10 +98,7 @@ class Communicator:
 
     def _note(self, tensors: list[Raw]) -> None:
         sums.note_sum(tensors)
-        works: list[Any] = [each.storage.pending for each in tensors]
-        self._running += dict.fromkeys(filter(None, works))
-        while self._running and self._running[0].done():  # Programs need never call `wait`.
-            self._running.popleft().wait()
+        self._latest |= {(t.backend, t.dtype): work for t in tensors if (work := t.storage.pending)}
 
 
 def _distinct(tensors: Any) -> dict[Any, Raw]:

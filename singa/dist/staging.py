@@ -73,9 +73,6 @@ class _Finishing:
         self._work = work
         self._finish: Callable[[], object] | None = finish
 
-    def done(self) -> bool:
-        return self._work.done()
-
     def wait(self) -> None:
         self._work.wait()
         finish, self._finish = self._finish, None  # Its writes come back here, by their gates.

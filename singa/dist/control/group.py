@@ -130,7 +130,7 @@ class Group(Peers):
 
     def _collect(self, round_: Round) -> list[tuple[str, Any]]:
         """What each rank says in a round that is spelled out."""
-        arrived, deadline = self._arrived[round_.number], None
+        arrived, deadline = self._arrived[round_.number], Deadline(self.rank, round_.topic)
         while len(arrived) < self.size or (self.channel.backlog() and not self.failure):
             self._listen(POLL_SECONDS)
             # In this order, since a rank's farewell follows its last message.
@@ -140,7 +140,6 @@ class Group(Peers):
                 self.fail(failure)
             self._require_present(round_, missing & departed)
             if awaited := missing or self.channel.backlog():
-                deadline = deadline or Deadline(self.rank, round_.topic)
                 self.hold_to(deadline, awaited)
         self._require_one_topic(round_, arrived)
         return [arrived[rank] for rank in range(self.size)]

@@ -63,7 +63,13 @@ class Consistency:
             self._compare(reports)
 
     def _compare(self, reports: Mapping[int, list[Any]]) -> None:
-        self.check_settings({rank: settings for rank, (settings, _) in reports.items()})
+        for name in dict.fromkeys(name for settings, _ in reports.values() for name in settings):
+            values = {rank: _shown(own.get(name, "not set")) for rank, (own, _) in reports.items()}
+            if len(set(values.values())) > 1:
+                self._group.fail(
+                    f"the ranks' settings differ: {name} is {_listed(values)}. Every rank must"
+                    " make the same changes to its optimizer, at the same step."
+                )
         norms = {rank: norm for rank, (_, norm) in reports.items() if norm}
         if len(set(norms.values())) > 1 and self.watches_parameters:
             self.watches_parameters = False
@@ -73,15 +79,6 @@ class Consistency:
                 RuntimeWarning,
                 stacklevel=1,
             )
-
-    def check_settings(self, settings: Mapping[int, Mapping[str, float | str]]) -> None:
-        for name in dict.fromkeys(name for each in settings.values() for name in each):
-            values = {rank: _shown(each.get(name, "not set")) for rank, each in settings.items()}
-            if len(set(values.values())) > 1:
-                self._group.fail(
-                    f"the ranks' settings differ: {name} is {_listed(values)}. Every rank must"
-                    " make the same changes to its optimizer, at the same step."
-                )
 
 
 def _shown(value: float | str) -> str:

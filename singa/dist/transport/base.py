@@ -64,8 +64,6 @@ Exchange = Callable[..., None]
 
 
 class Work(Protocol):
-    def done(self) -> bool: ...
-
     def wait(self) -> None:
         """Order all later computation after this work, or raise its error."""
 
@@ -90,8 +88,7 @@ class Transport(ABC):
     def meet(self, agreement: Round, stats: Stats) -> None:  # noqa: B027
         """Called with a step's round before any round within that step is proposed."""
 
-    @abstractmethod
-    def close(self) -> None:
+    def close(self) -> None:  # noqa: B027
         """Finish what was started, unless the group has failed."""
 
     def destroy(self) -> None:  # noqa: B027
@@ -105,9 +102,6 @@ class Transport(ABC):
 
 
 class _Finished:
-    def done(self) -> bool:
-        return True
-
     def wait(self) -> None:
         """There is nothing to wait for."""
 
@@ -128,6 +122,3 @@ class NoTransport(Transport):
         if tensors[0].size:
             exchange(Link(1, codec), *map(codec.vector, tensors))
         return _Finished()
-
-    def close(self) -> None:
-        """Nothing was opened."""

@@ -110,12 +110,10 @@ class SparseSum(Described):
         if can_pair and top is None:
             most = codec.largest(link.gather(codec.count(values, cut)))
         # A pair is twice the size of a value and goes to every rank; a sum sends each value twice.
-        if not can_pair or most * ranks >= values.size:
-            codec.select(values, residual, cut, None)
+        is_dense = not can_pair or most * ranks >= values.size
+        pairs = codec.new(2 * most, kInt) if most and not is_dense else None
+        codec.select(values, residual, cut, pairs)
+        if is_dense:
             link.sum(values)
-        elif most:
-            pairs = codec.new(2 * most, kInt)
-            codec.select(values, residual, cut, pairs)
+        elif pairs is not None:
             codec.scatter(link.gather(pairs), ranks, values)
-        else:
-            codec.select(values, residual, cut, None)

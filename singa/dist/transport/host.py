@@ -113,11 +113,8 @@ class _Task:
     def topic(self) -> str:
         return self.agreement.topic
 
-    def done(self) -> bool:
-        return self.number <= self.transport.tasks.done
-
     def wait(self) -> None:
-        if not self.done():
+        if self.number > self.transport.tasks.done:
             self.stats.wait_for(self.transport.tasks.finish, self.number)
         if self.error:
             self.transport.group.noticed = True

@@ -272,6 +272,8 @@ class NcclTransport(Transport):
 
 
 class _Subgroup(Transport):
+    """The transport of all ranks watches and closes its communicator."""
+
     name = NcclTransport.name
 
     def __init__(self, start: Callable[[Exchange, Sequence[Raw], Round, Stats], Work]) -> None:
@@ -281,9 +283,6 @@ class _Subgroup(Transport):
         self, exchange: Exchange, tensors: Sequence[Raw], agreement: Round, stats: Stats
     ) -> Work:
         return self._start(exchange, tensors, agreement, stats)
-
-    def close(self) -> None:
-        """The transport of all ranks watches and closes its communicator."""
 
 
 def _arrange_sharing(group: Group, hosts: list[str], bus_id: str) -> None:
