@@ -25,7 +25,7 @@ class Matmul(Builtin):
         checks.same_floats("matmul", x, w)
         linalg.check_factors("matmul", x, w)
         if len(w.dims) == 2 < len(x.dims):
-            return x.backend.matmul(x.as_rows(), w).reshaped((*x.dims[:-1], w.dims[1]))
+            return x.backend.project(x.as_rows(), w).reshaped((*x.dims[:-1], w.dims[1]))
         return x.backend.matmul(x, w)
 
     def forward(self, x: Raw, w: Raw) -> Raw:
@@ -49,9 +49,10 @@ class Matmul(Builtin):
     def _through_matrix(self, dy: Raw, x: Raw, w: Raw) -> tuple[Raw | None, Raw | None]:
         """All of x's leading axes are rows of one product."""
         dx = dw = None
-        if self.wants(0):
+        if self.wants(0) and len(x.dims) == 2:
             dx = dy.backend.matmul(dy, w.permuted(), self.destination(0))
-            dx = dx if len(x.dims) == 2 else dx.reshaped(x.dims)
+        elif self.wants(0):
+            dx = dy.backend.project(dy, w.permuted()).reshaped(x.dims)
         if self.wants(1) and w.is_row_major():
             dw = dy.backend.matmul(x.as_rows().permuted(), dy, self.destination(1))
         elif self.wants(1):  # The transpose of a parameter, such as a tied embedding.

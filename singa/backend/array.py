@@ -172,6 +172,10 @@ class ArrayBackend(Backend):
             return self.adopt(product, a.dtype)
         return self._store(product, a.dtype, out)
 
+    def project(self, rows: Raw, w: Raw) -> Raw:
+        """`matmul` of a sequence's rows, whose result mixed precision may round."""
+        return self.matmul(rows, w)
+
     def full_precision_matmul(self, a: Raw, b: Raw) -> Raw:
         """The array module's own, since programs compare with NumPy's to the last bit."""
         return self.evaluate(lambda xp, a, b: a @ b, as_matrices(a), as_matrices(b))

@@ -2,9 +2,9 @@
 
 cimport cython
 
-from singa._core.operands cimport activation, packed, published
+from singa._core.operands cimport activation, is_only_bf16, packed, published
 from singa._core.recipes cimport Affine, Flow, Norm
-from singa._core.tensor cimport FLOAT32, Tensor, result_for
+from singa._core.tensor cimport BFLOAT16, FLOAT32, Tensor, result_for
 
 from singa._core.driver import BLOCK_THREADS
 
@@ -107,7 +107,8 @@ def moments(Tensor x not None, Tensor running_mean, Tensor running_var, double m
 
 
 def affine(Affine recipe not None):
-    cdef Grid grid = Grid(recipe.x)
+    cdef bint only_bias = recipe.norm is None and recipe.residual is None
+    cdef Grid grid = Grid(recipe.x, only_bias and is_only_bf16(recipe.x))
     cdef Tensor y = activation(grid.backend, recipe.dims, grid.bf16)
     cdef Norm norm = recipe.norm
     cdef Signs signs = None
@@ -149,8 +150,8 @@ def norm_grad(Tensor dy not None, Tensor x not None, Norm norm not None, out):
 
 
 def layer_norm_grads(Tensor dy not None, Tensor x not None, Tensor mean, Tensor inverse_std, out):
-    """dscale and dbias. dy is a matrix, and both it and x are aligned and row-major."""
-    cdef Grid grid = Grid(dy)
+    """dscale and dbias. dy is a matrix of either type. It and x are aligned and row-major."""
+    cdef Grid grid = Grid(dy, dy.dtype == BFLOAT16)
     dscale, dbias = grid.per_channel(out[0]), grid.per_channel(out[1])
     partials = grid.backend.scratch(grid.partial_bytes)
     grid.kernels.layer_norm_parameter_grads(
@@ -163,22 +164,39 @@ def layer_norm_grads(Tensor dy not None, Tensor x not None, Tensor mean, Tensor 
 cdef Gradient sum_gradients(Grid grid, Tensor dy, Tensor x, Norm norm, Tensor dscale, Tensor dbias):
     """Sum the parameters' gradients. Returns dy with no second part, to be read again."""
     cdef Gradient gradient = Gradient(dy, grid)
-    cdef Tensor stored = None
+    cdef Tensor stored = None, twin = None
     # Reading two parts again would cost as much as storing their sum and reading that.
     if gradient.second is not None or (
         gradient.signs is not None and (norm is None or gradient.signs.has_residual)
     ):
         stored = activation(grid.backend, dy.dims, grid.bf16)
+    if norm is None and not grid.bf16 and needs_twin(dy, stored is not None):
+        twin = result_for(grid.backend, dy.dims, BFLOAT16)
     mean, variance, _, epsilon = terms_of(norm)
     partials = grid.backend.scratch(grid.partial_bytes)
     grid.kernels.channel_grads(
         grid.threads, grid.rows, grid.channels, gradient.first, gradient.second, gradient.mask(),
-        stored, x, mean, variance, epsilon, dscale, dbias, partials.ptr,
+        stored, x, mean, variance, epsilon, dscale, dbias, partials.ptr, twin,
     )
     if stored is not None:
         dy.storage.fulfil(published(stored).storage)
         gradient.first, gradient.second, gradient.signs = stored, None, None
+    if twin is not None:
+        dy.storage.bf16 = twin.storage
     return gradient
+
+
+cdef bint needs_twin(Tensor dy, bint is_stored) except -1:
+    """Whether a linear layer's products would round this gradient next."""
+    return (
+        dy.storage.backend.precision == "bf16"
+        and len(dy.dims) == 2
+        and (is_stored or dy.storage.recipe is None)
+        and dy.storage.bf16 is None
+        and dy.is_whole()
+        and dy.is_row_major()
+        and not dy.storage.exported
+    )
 
 
 cdef tuple terms_of(Norm norm):

@@ -113,13 +113,14 @@ cdef class Handle:
     def matmul(self, Tensor a, Tensor b, Tensor out):
         """`a` and `b` are row-major or its transpose, and both float32 or both bfloat16.
 
-        `out` is row-major float32.
+        `out` is row-major, and float32 or their type.
         """
         cdef int m = a.dims[0], k = a.dims[1], n = b.dims[1], status
         cdef bint plain_a = a.is_row_major(), plain_b = b.is_row_major()
         cdef int op_a = CUBLAS_OP_N if plain_a else CUBLAS_OP_T, lda = k if plain_a else m
         cdef int op_b = CUBLAS_OP_N if plain_b else CUBLAS_OP_T, ldb = n if plain_b else k
         cdef bint bf16 = a.dtype == kBFloat16
+        cdef int out_type = CUDA_R_16BF if out.dtype == kBFloat16 else CUDA_R_32F
         cdef const void* left = a.read_pointer()
         cdef const void* right = b.read_pointer()
         cdef float* result = <float*>out.write_pointer()
@@ -131,7 +132,7 @@ cdef class Handle:
             if bf16:
                 status = status or cublasGemmEx(
                     self.handle, op_b, op_a, n, m, k, &one, right, CUDA_R_16BF, ldb,
-                    left, CUDA_R_16BF, lda, &zero, result, CUDA_R_32F, n,
+                    left, CUDA_R_16BF, lda, &zero, result, out_type, n,
                     CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT,
                 )
             else:
@@ -145,7 +146,7 @@ cdef class Handle:
     def multiply(
         self, Matrices a not None, Matrices b not None, Matrices out not None, bint adding=False
     ):
-        """Each of a's by each of b's, into or onto out's. The types are as for `matmul`."""
+        """Each of a's by each of b's, into or onto out's. Those are always float32."""
         cdef bint bf16 = a.tensor.dtype == kBFloat16
         cdef int element = CUDA_R_16BF if bf16 else CUDA_R_32F, size = 2 if bf16 else 4, status
         cdef const char* left = <const char*>a.tensor.read_pointer() + a.start * size

@@ -12,7 +12,7 @@ cdef enum:
 WIDE_BYTES = WIDE  # Of a wide load.
 
 
-def is_only_bf16(Tensor x not None):
+cpdef bint is_only_bf16(Tensor x) except -1:
     """Whether reading it in float32 would widen it."""
     x.storage.compute()
     return x.storage.owner is None
@@ -29,6 +29,11 @@ cpdef Tensor operand(Tensor x, bint bf16):
     if is_aligned(held):
         return held
     return x.Clone().as_bf16() if bf16 else x.Clone()
+
+
+def either(Tensor x not None, bint bf16):
+    """The two pointers of element.cuh's `Either`. Only a kernel for bfloat16 takes the second."""
+    return (None, operand(x, True)) if bf16 and is_only_bf16(x) else (operand(x, False), None)
 
 
 cpdef Tensor packed(Tensor x, bint bf16):

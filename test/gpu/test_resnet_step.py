@@ -108,8 +108,8 @@ def test_bfloat16_widens_no_activation_and_converts_no_weight(steps):
     calls, conversions = results["bf16"]
     products = named(calls, "cudnnBackendExecute") + named(calls, "cublasSgemm")
     assert {each.type for each in products} == {"bf16"}
-    # The gradients of the logits, of the features, and of all convolutions' weights but the stem's.
-    assert conversions == [2, 4] + [4] * (CONVOLUTIONS - 1)
+    # The gradients of the features, and of all convolutions' weights but the stem's.
+    assert conversions == [4] + [4] * (CONVOLUTIONS - 1)
     assert results["tf32"][1] == []
     assert widened_by_a_reader == 1
 

@@ -6,6 +6,7 @@ from gpu.comparing import BFLOAT16_ERROR, LAYOUTS, PLAIN, agree, call, raw, roun
 from support.arrays import assert_close, assert_equal, normal
 
 from singa import autograd, tensor
+from singa._core.tensor import widened
 from singa.backend.cuda import attention
 from singa.backend.settings import Attending, Key, Weighing
 from singa.errors import ArgumentError
@@ -119,6 +120,64 @@ def test_mixed_precision_rounds_only_the_results_that_products_read(mixed, width
     dbias = mixed.backend.channel_sum(dx)
     assert not dx.storage.settled  # It has not been widened.
     assert_close(dbias.to_array(), dx.to_array().sum(0), atol=1e-5)
+
+
+def projected(dev, width, seed=0):
+    """A sequence's rows, which on a GPU are only in bfloat16, and on the host have those values."""
+    a, b = normal(6, 8, seed=seed), normal(8, width, seed=1)
+    if dev is PLAIN:
+        return raw(rounded(np.float32(np.double(rounded(a)) @ rounded(b))), dev)
+    return dev.backend.project(raw(a, dev), raw(b, dev))
+
+
+@pytest.mark.parametrize("width", [2056, 2052])
+def test_what_follows_a_sequences_product_reads_it_unwidened(mixed, monkeypatch, width):
+    def compute(dev):
+        backend, x, dy = dev.backend, projected(dev, width), projected(dev, width, seed=2)
+        bias, scale = (raw(normal(width, seed=seed), dev) for seed in (3, 4))
+        residual, labels = raw(normal(6, width), dev), raw(np.arange(6, dtype=np.int32), dev)
+        total = backend.binary("add", backend.add_bias(x, bias), residual, x.dims, None)
+        y, *statistics = backend.layer_norm(total, scale, bias, 1e-2, True)
+        loss, dlogits = backend.softmax_cross_entropy(x, labels)
+        narrow[dev] = [y, dlogits, backend.add_bias(x, bias)]
+        narrow[dev] += [backend.pointwise_grad("gelu", dy, backend.add_bias(x, bias))]
+        narrow[dev] = [each.to_array() for each in narrow[dev]]
+        wide = [total, loss, *backend.layer_norm_grad(dy, total, *statistics, scale)]
+        wide += [backend.binary("subtract", *pair, x.dims, None) for pair in [(x, dy), (2, x)]]
+        assert x.storage.settled == dy.storage.settled == (dev is PLAIN)
+        return *wide, x
+
+    narrow = {}
+    monkeypatch.setattr(mixed.backend, "fuses", True)
+    assert_all_near(*on_both(mixed, compute))
+    for actual, expected in zip(narrow[mixed], narrow[PLAIN], strict=True):
+        assert_close(actual, expected, rtol=BFLOAT16_ERROR + 1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("residual", [False, True])
+def test_layer_norm_takes_in_the_sum_before_it(gpu, residual):
+    def compute(dev):
+        x = dev.backend.add_bias(raw(normal(5, 140), dev), raw(normal(140), dev, "misaligned"))
+        if residual:
+            x = dev.backend.binary("add", x, raw(normal(5, 140, seed=1), dev), x.dims, None)
+        return *dev.backend.layer_norm(x, raw(normal(140, seed=2), dev), None, 1e-2, True), x
+
+    assert_all_near(*on_both(gpu, compute))
+
+
+@pytest.mark.parametrize("width", [12, 7])
+@pytest.mark.parametrize("terms", [1, 2])
+def test_a_biass_gradient_rounds_dy_for_the_products(mixed, monkeypatch, terms, width):
+    arrays = [normal(2, 35, width, seed=seed) for seed in range(terms)]
+    dy, *others = (raw(each, mixed, "whole") for each in arrays)
+    dy = (mixed.backend.add_gradients(dy, *others) if others else dy).as_rows()
+    exact = sum(arrays).reshape(-1, width)
+    assert_close(mixed.backend.channel_sum(dy).to_array(), exact.sum(0), atol=1e-5)
+    assert_equal(dy.to_array(), exact)
+    with monkeypatch.context() as patch:
+        patch.setattr(mixed.backend, "convert", None)  # It would take a pass of its own.
+        twin = dy.as_bf16()
+    assert_equal(widened(twin).to_array(), rounded(exact))
 
 
 def attend(queries, keys, how, bias=None, widths=(8, 8), key_heads=2, layout="row-major"):

@@ -41,6 +41,7 @@ class UnfusedCudaBackend(CupyBackend):
     put = indexing.put
 
     matmul = products.matmul
+    project = products.project
     full_precision_matmul = products.full_precision_matmul
 
     add_bias = channels.add_bias
@@ -80,6 +81,16 @@ class CudaBackend(Fusion, UnfusedCudaBackend):
     flow_through_norm = staticmethod(fused.norm_grad)
     flow_sum = staticmethod(fused.bias_grad)
 
+    def add_gradients(self, first: Raw, second: Raw) -> Raw:
+        """That of sequences is deferred as rows, which is how a bias's gradient takes it in."""
+        if len(first.dims) == 3 and first.is_row_major() and second.is_row_major():
+            return super().add_gradients(first.as_rows(), second.as_rows()).reshaped(first.dims)
+        return super().add_gradients(first, second)
+
     def flow(self, recipe: Flow) -> Raw:
-        bf16 = len(recipe.dims) == 4 and self.mixed
-        return elementwise.gated_sum(self, recipe.first, recipe.second, recipe.gate, bf16)
+        first, second, dims = recipe.first, recipe.second, recipe.dims
+        if len(dims) != 4 and second is not None and recipe.gate is None:
+            return elementwise.binary(self, "add", first, second, dims, None)
+        return elementwise.gated_sum(
+            self, first, second, recipe.gate, len(dims) == 4 and self.mixed
+        )

@@ -1,6 +1,6 @@
 """A GPU's element-wise kernels."""
 
-from singa._core.operands import is_aligned, is_only_bf16, operand, published
+from singa._core.operands import either, is_aligned, is_only_bf16, operand, published
 from singa._core.recipes import biased_rows
 from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import empty, kBFloat16, kFloat16, kFloat32, tunable
@@ -54,9 +54,15 @@ def binary(
         out = out or first.empty_like()
         if in_step(out, first) and in_step(out, b or first):
             number = 0 if a and b else right if a else left
-            gpu.kernels.binary(grids.packs(out), _SYMBOLS[name], a, b, number, out, out.size)
+            inputs = *_as_held(a), *_as_held(b)
+            gpu.kernels.binary(grids.packs(out), _SYMBOLS[name], *inputs, number, out, out.size)
             return out
     return ArrayBackend.binary(gpu, name, left, right, dims, out)
+
+
+def _as_held(x: Raw | None) -> tuple[Raw | None, Raw | None]:
+    """As `either`, for a kernel that takes any alignment."""
+    return (None, x.as_bf16()) if x is not None and is_only_bf16(x) else (x, None)
 
 
 def pointwise(gpu: CupyBackend, name: str, x: Raw, settings: tuple[float, ...] = ()) -> Raw:
@@ -84,12 +90,12 @@ def _self_gated(gpu: CupyBackend, name: str, x: Raw, dy: Raw | None = None) -> R
     y = empty(gpu, x.dims, kBFloat16 if variant.bf16 else kFloat32, x.strides)
     kernels, count = gpu.kernels_for[variant], x.size // variant.width
     packs = bias.size // variant.width if bias else 0
-    arguments = operand(source, False), bias and operand(bias, False), packs, y, count
+    arguments = *either(source, variant.bf16), bias and operand(bias, False), packs, y, count
     if dy is None:
         kernels.self_gate(count, _SELF_GATES[name], *arguments)
     else:
-        dy = operand(dy.with_strides(x.strides), False)
-        kernels.self_gate_grad(count, _SELF_GATES[name], dy, *arguments)
+        slopes = either(dy.with_strides(x.strides), variant.bf16)
+        kernels.self_gate_grad(count, _SELF_GATES[name], *slopes, *arguments)
     return published(y)
 
 

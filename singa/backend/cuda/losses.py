@@ -4,7 +4,7 @@ import math
 import struct
 
 from singa._core.driver import BLOCK_THREADS
-from singa._core.operands import operand, published
+from singa._core.operands import either, published
 from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import kBFloat16, kFloat16, kFloat32, kInt
 from singa.backend.array import ArrayBackend
@@ -58,7 +58,7 @@ def weighted_softmax_cross_entropy(
     dx = gpu.result(x.dims, kBFloat16 if variant.bf16 else kFloat32)
     partials = gpu.scratch(4 * rows)
     kernels.class_loss(
-        rows * BLOCK_THREADS, operand(x.as_row_major(), False), labels, how.weights, totals, loss,
-        dx, partials.ptr, settings,
+        rows * BLOCK_THREADS, *either(x.as_row_major(), variant.bf16), labels, how.weights, totals,
+        loss, dx, partials.ptr, settings,
     )  # fmt: skip
     return loss, published(dx)

@@ -1,7 +1,8 @@
 """Layer norm and RMS norm on a GPU: the launches of layer_norm.cu."""
 
 from singa._core import channels
-from singa._core.operands import operand, published
+from singa._core.operands import either, is_only_bf16, operand, published
+from singa._core.recipes import biased_rows
 from singa._core.tensor import Tensor as Raw
 from singa._core.tensor import empty, kBFloat16, kFloat32, tunable
 from singa.backend.array import ArrayBackend
@@ -14,17 +15,28 @@ from singa.backend.settings import OutPair
 def layer_norm(
     gpu: CupyBackend, x: Raw, scale: Raw, bias: Raw | None, epsilon: float, centred: bool
 ) -> tuple[Raw, Raw | None, Raw]:
-    """In mixed precision the result is rounded, since a product usually reads it next."""
+    """In mixed precision the result is rounded, since a product usually reads it next.
+
+    If x is a deferred sum with a bias, and perhaps a residual, this computes it on the way.
+    """
     if not tunable(x, scale, bias):
         return ArrayBackend.layer_norm(gpu, x, scale, bias, epsilon, centred)
     rows, width = x.size // x.dims[-1], x.dims[-1]
     variant = Variant.dividing(width, gpu.mixed)
     y = empty(gpu, x.dims, kBFloat16 if variant.bf16 else kFloat32)
     mean, inverse_std = gpu.result((rows,)) if centred else None, gpu.result((rows,))
+    total = None
+    if recipe := biased_rows(x):
+        total, residual = gpu.result(recipe.dims), recipe.residual and _floats(recipe.residual)
+        inputs = *either(recipe.x, variant.bf16), _floats(recipe.bias), residual
+    else:
+        inputs = _floats(x), None, None, None
     gpu.kernels_for[variant].layer_norm(
-        rows * grids.WARP, _floats(x), _floats(scale), bias and _floats(bias), y, mean,
+        rows * grids.WARP, *inputs, total, _floats(scale), bias and _floats(bias), y, mean,
         inverse_std, rows, width, epsilon,
     )  # fmt: skip
+    if total is not None:
+        x.storage.fulfil(total.storage)
     return published(y), mean, inverse_std
 
 
@@ -35,8 +47,10 @@ def layer_norm_grad(
     if not tunable(dy, x, scale):
         return ArrayBackend.layer_norm_grad(gpu, dy, x, mean, inverse_std, scale, out)
     rows, width = x.size // x.dims[-1], x.dims[-1]
-    dy, x, dx = _floats(dy), _floats(x), empty(gpu, x.dims, kFloat32)
-    gpu.kernels_for[Variant.dividing(width, False)].layer_norm_input_grad(
+    dy = dy.as_row_major()
+    variant = Variant.dividing(width, is_only_bf16(dy))
+    dy, x, dx = operand(dy, variant.bf16), _floats(x), empty(gpu, x.dims, kFloat32)
+    gpu.kernels_for[variant].layer_norm_input_grad(
         rows * grids.WARP, dy, x, _floats(scale), mean, inverse_std, dx, rows, width
     )
     return dx, *channels.layer_norm_grads(dy.as_rows(), x, mean, inverse_std, out)

@@ -5,8 +5,9 @@ import math
 import numpy as np
 
 from singa._core.cublas import Matrices
+from singa._core.operands import published
 from singa._core.tensor import Tensor as Raw
-from singa._core.tensor import empty, kFloat32, result_for, row_major, tunable
+from singa._core.tensor import empty, kBFloat16, kFloat32, result_for, row_major, tunable
 from singa.backend.array import ArrayBackend
 from singa.backend.cuda.memory import CupyBackend
 from singa.backend.settings import Shape
@@ -22,6 +23,14 @@ def matmul(gpu: CupyBackend, a: Raw, b: Raw, out: Raw | None = None) -> Raw:
         a, b = a.as_bf16(), b.as_bf16()
     gpu.cublas.matmul(a, b, out)
     return out
+
+
+def project(gpu: CupyBackend, rows: Raw, w: Raw) -> Raw:
+    if not (tunable(rows, w) and gpu.mixed):
+        return matmul(gpu, rows, w)
+    y = empty(gpu, (rows.dims[0], w.dims[1]), kBFloat16)
+    gpu.cublas.matmul(rows.as_bf16(), w.as_bf16(), y)
+    return published(y)
 
 
 def full_precision_matmul(gpu: CupyBackend, a: Raw, b: Raw) -> Raw:

@@ -56,7 +56,7 @@ __device__ inline float slope_of(int kind, float x) {
 }
 
 // x plus the bias, if there is one. A row is `packs` accesses long.
-__device__ inline Floats biased(const Floats* x, const Floats* bias, int packs, long long at) {
+__device__ inline Floats biased(Either x, const Floats* bias, int packs, long long at) {
   Floats xs = x[at];
   if (!bias) return xs;
   const Floats biases = bias[at % packs];
@@ -64,18 +64,19 @@ __device__ inline Floats biased(const Floats* x, const Floats* bias, int packs, 
   return xs;
 }
 
-KERNEL self_gate(int kind, const Floats* x, const Floats* bias, int packs, Elements* y,
-                 long long count) {
+KERNEL self_gate(int kind, const Floats* x, const Elements* rounded_x, const Floats* bias,
+                 int packs, Elements* y, long long count) {
   const long long at = thread_index();
   if (at >= count) return;
-  const Floats xs = biased(x, bias, packs, at);
+  const Floats xs = biased({x, rounded_x}, bias, packs, at);
   y[at] = elements_of([&](int i) { return xs.at[i] * gate_of(kind, xs.at[i]); });
 }
 
-KERNEL self_gate_grad(int kind, const Floats* dy, const Floats* x, const Floats* bias, int packs,
-                      Elements* dx, long long count) {
+KERNEL self_gate_grad(int kind, const Floats* dy, const Elements* rounded_dy, const Floats* x,
+                      const Elements* rounded_x, const Floats* bias, int packs, Elements* dx,
+                      long long count) {
   const long long at = thread_index();
   if (at >= count) return;
-  const Floats xs = biased(x, bias, packs, at), dys = dy[at];
+  const Floats xs = biased({x, rounded_x}, bias, packs, at), dys = Either{dy, rounded_dy}[at];
   dx[at] = elements_of([&](int i) { return dys.at[i] * slope_of(kind, xs.at[i]); });
 }

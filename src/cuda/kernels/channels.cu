@@ -151,10 +151,11 @@ KERNEL affine(int rows, int channels, const Elements* x, const float* mean, cons
 
 // The gradient g is first + second where the mask is set. This sums it into dbias, and with the
 // normalised x into dscale. Only `first`, `dbias` and `partials` may not be null.
+// In float32 it can also round g into `twin`, for the products that read it next.
 KERNEL channel_grads(int rows, int channels, const Elements* first, const Elements* second,
                      const unsigned char* mask, Elements* g, const Elements* x, const float* mean,
                      const float* variance, float epsilon, float* dscale, float* dbias,
-                     float2* partials) {
+                     float2* partials, Several<unsigned short>* twin) {
   const Place at{rows, channels, true};
   float centre[V] = {};
   if (at.live && x) EACH(i, V) centre[i] = mean[at.first + i];
@@ -173,6 +174,11 @@ KERNEL channel_grads(int rows, int channels, const Elements* first, const Elemen
           elements_of([&](int i) { return bits[u] >> i & 1 ? firsts[u][i] + seconds[u][i] : 0; });
       EACH(i, V) sums[i].x += gs[i], sums[i].y += gs[i] * (xs[u][i] - centre[i]);
       if (g) g[at.elements(row)] = gs;
+      if (!BF16 && twin) {
+        Several<unsigned short> rounded;
+        EACH(i, V) rounded.at[i] = rounded_to_bfloat16(gs[i]);
+        twin[at.elements(row)] = rounded;
+      }
     }
   }
   const int c = grid_sum(at, sums, partials, total);
@@ -209,17 +215,18 @@ KERNEL norm_input_grad(int rows, int channels, const Elements* dy, const unsigne
 }
 
 // The parameters' gradients of layer norm, whose statistics belong to rows. `mean` may be null.
-KERNEL layer_norm_parameter_grads(int rows, int channels, const Elements* dy, const Elements* x,
+KERNEL layer_norm_parameter_grads(int rows, int channels, const Elements* dy, const Floats* x,
                                   const float* mean, const float* inverse_std, float* dscale,
                                   float* dbias, float2* partials) {
   const Place at{rows, channels, true};
   float2 sums[V] = {}, total;
   EACH_CHUNK(at) {
-    Elements dys[UNROLL], xs[UNROLL];
+    Elements dys[UNROLL];
+    Floats xs[UNROLL];
     EACH_ROW(at) dys[u] = dy[at.elements(row)], xs[u] = x[at.elements(row)];
     EACH_ROW(at) {
       const float centre = mean ? mean[at.flipped(row)] : 0, gain = inverse_std[at.flipped(row)];
-      EACH(i, V) sums[i].x += dys[u][i], sums[i].y += dys[u][i] * (xs[u][i] - centre) * gain;
+      EACH(i, V) sums[i].x += dys[u][i], sums[i].y += dys[u][i] * (xs[u].at[i] - centre) * gain;
     }
   }
   const int c = grid_sum(at, sums, partials, total);

@@ -38,17 +38,20 @@ __device__ unsigned ticket;
 
 // A block takes a row, reads it twice, and leaves its loss in `partials`. The last block to finish
 // adds those in a fixed order.
-KERNEL class_loss(const Floats* x, const int* labels, const float* weights, const float* totals,
-                  float* loss, Elements* dx, float* partials, Labels how) {
+KERNEL class_loss(const Floats* floats, const Elements* rounded, const int* labels,
+                  const float* weights, const float* totals, float* loss, Elements* dx,
+                  float* partials, Labels how) {
   const int packs = how.classes / V, label = totals[0] == 0 ? -1 : class_of(labels[blockIdx.x], how);
-  x += (long long)blockIdx.x * packs, dx += (long long)blockIdx.x * packs;
+  const long long start = (long long)blockIdx.x * packs;
+  const Either x{floats, rounded};
+  dx += start;
   float total = 0;
   if (label < 0) {
     for (int at = threadIdx.x; at < packs; at += blockDim.x) dx[at] = Elements{};
   } else {
     Exponentials terms;
     for (int at = threadIdx.x; at < packs; at += blockDim.x) {
-      const Floats xs = x[at];
+      const Floats xs = x[start + at];
       terms.make_room_for(xs.at);
       EACH(i, V) terms.total += terms.of(xs.at[i]);
     }
@@ -60,7 +63,7 @@ KERNEL class_loss(const Floats* x, const int* labels, const float* weights, cons
     const float spread = how.smoothing / how.classes / totals[0];
     const float gain = (own * (weights ? weights[label] : 1) + spread * totals[1]) / denominator;
     for (int at = threadIdx.x; at < packs; at += blockDim.x) {
-      const Floats xs = x[at];
+      const Floats xs = x[start + at];
       dx[at] = elements_of([&](int i) {
         const int c = at * V + i;
         float share = c == label ? own + spread : spread;

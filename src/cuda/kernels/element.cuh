@@ -68,3 +68,17 @@ template <class T> struct alignas(sizeof(T) * V < 16 ? sizeof(T) * V : 16) Sever
 };
 
 typedef Several<float> Floats;
+
+// An input in the type that it is held in, so that it takes no pass to convert. One is null.
+struct Either {
+  const Floats* floats;
+  const Elements* rounded;
+
+  __device__ Floats operator[](long long at) const {
+    if (!BF16 || floats) return floats[at];
+    const Elements xs = rounded[at];
+    Floats result;
+    EACH(i, V) result.at[i] = xs[i];
+    return result;
+  }
+};

@@ -60,7 +60,7 @@ int cublasGemmEx(void* handle, int op_a, int op_b, int m, int n, int k, const fl
   ENTER;
   auto& library = *static_cast<LibraryHandle*>(handle);
   const bool flip_a = op_a == CUBLAS_OP_T, flip_b = op_b == CUBLAS_OP_T;
-  const Values a{left, a_type == CUDA_R_16BF}, b{right, a.bf16}, c{result, false};
+  const Values a{left, a_type == CUDA_R_16BF}, b{right, a.bf16}, c{result, c_type == CUDA_R_16BF};
   auto fits = [](Values matrix, int rows, size_t columns, int leading) {
     return leading >= std::max(rows, 1) &&
            on_gpu(matrix.data, matrix.bytes((columns - 1) * leading + rows));
@@ -68,7 +68,8 @@ int cublasGemmEx(void* handle, int op_a, int op_b, int m, int n, int k, const fl
   REQUIRE(library.gpu == current_gpu, "the handle is another GPU's");
   REQUIRE(library.workspace && on_gpu(library.workspace, library.workspace_size), "no workspace");
   REQUIRE(a_type == b_type && (a.bf16 || a_type == CUDA_R_32F), "wrong types");
-  REQUIRE(c_type == CUDA_R_32F && *alpha == 1 && (*beta == 0 || *beta == 1), "not simulated");
+  REQUIRE(c_type == CUDA_R_32F || c_type == a_type, "wrong types");
+  REQUIRE(*alpha == 1 && (*beta == 0 || *beta == 1), "not simulated");
   REQUIRE(compute_type == CUBLAS_COMPUTE_32F && algorithm == CUBLAS_GEMM_DEFAULT, "not simulated");
   REQUIRE(fits(a, flip_a ? k : m, flip_a ? m : k, lda), "A does not fit");
   REQUIRE(fits(b, flip_b ? n : k, flip_b ? k : n, ldb), "B does not fit");
