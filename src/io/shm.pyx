@@ -64,34 +64,37 @@ cdef class Segment:
         with nogil:
             all_reduce(self, &data[0], data.shape[0], while_waiting)
 
+    # Writing to cache lines that another core has just read costs as much as reading what it has
+    # written. So in these two, a rank writes each chunk where it read the last one.
+
     def scatter_sum(self, element[:, ::1] rows, element[::1] own, while_waiting):
         cdef Py_ssize_t at = 0, n, peer, item = sizeof(element)
+        cdef bint swapped = False
         with nogil:
             self.meet(while_waiting)  # The others may still be reading the last sum.
             while at < own.shape[0]:
                 n = min(own.shape[0] - at, self.part // item)
                 for peer in range(self.size):
                     if peer != self.rank:
-                        memcpy(self.slot(self.rank, peer), &rows[peer, at], n * item)
+                        memcpy(self.slot(self.rank, peer, swapped), &rows[peer, at], n * item)
                 self.meet(while_waiting)
-                sum_part(self, &rows[self.rank, at], n)
-                memcpy(&own[at], self.slot(self.rank, self.rank), n * item)
-                self.meet(while_waiting)
-                at += n
+                sum_part(self, &rows[self.rank, at], &own[at], n, swapped)
+                at, swapped = at + n, not swapped
+            self.meet(while_waiting)
 
     def share(self, unsigned char[:, ::1] rows, while_waiting):
-        cdef Py_ssize_t at = 0, n, peer
+        cdef Py_ssize_t at = 0, turn = 0, n, peer
         with nogil:
             self.meet(while_waiting)
             while at < rows.shape[1]:
                 n = min(rows.shape[1] - at, self.part * self.size)
-                memcpy(self.slot(self.rank, 0), &rows[self.rank, at], n)
+                memcpy(self.slot((self.rank + turn) % self.size, 0), &rows[self.rank, at], n)
                 self.meet(while_waiting)
                 for peer in range(self.size):
                     if peer != self.rank:
-                        memcpy(&rows[peer, at], self.slot(peer, 0), n)
+                        memcpy(&rows[peer, at], self.slot((peer + turn) % self.size, 0), n)
                 self.meet(while_waiting)
-                at += n
+                at, turn = at + n, turn + 1
 
     def broadcast(self, unsigned char[::1] data, Py_ssize_t root, while_waiting):
         cdef Py_ssize_t at = 0, chunk
@@ -107,8 +110,10 @@ cdef class Segment:
                 self.meet(while_waiting)
                 at += chunk
 
-    cdef void* slot(self, Py_ssize_t writer, Py_ssize_t owner) noexcept nogil:
+    cdef void* slot(self, Py_ssize_t writer, Py_ssize_t owner, bint swapped=False) noexcept nogil:
         """What `writer` gives to `owner`'s part; a rank's slot for itself holds the sum."""
+        if swapped:
+            writer, owner = owner, writer
         return &self.memory[sizeof(singa_barrier) + (writer * self.size + owner) * self.part]
 
     cdef int meet(self, while_waiting) except -1 nogil:
@@ -120,20 +125,24 @@ cdef class Segment:
         return 0
 
 
-cdef void sum_part(Segment self, const element* own, Py_ssize_t n) noexcept nogil:
-    cdef element* total = <element*>self.slot(self.rank, self.rank)
-    cdef const element* so_far = <element*>self.slot(0, self.rank)
+cdef void sum_part(
+    Segment self, const element* own, element* total, Py_ssize_t n, bint swapped,
+) noexcept nogil:
+    """`total` may be `own`, or this rank's slot for itself."""
+    cdef element* partial = <element*>self.slot(self.rank, self.rank)
+    cdef const element* so_far = <element*>self.slot(0, self.rank, swapped)
     cdef const element* term
     cdef Py_ssize_t peer
     if element is uint16_t:
-        memcpy(total, own, n * sizeof(element))
-        singa_sum_halves(so_far, self.size, self.size * self.part // sizeof(element), total, n)
+        memcpy(partial, own, n * sizeof(element))
+        term = <element*>self.slot(1, self.rank, swapped)
+        singa_sum_halves(so_far, self.size, term - so_far, total, n)
     else:
         so_far = own if self.rank == 0 else so_far
         for peer in range(1, self.size):
-            term = own if peer == self.rank else <element*>self.slot(peer, self.rank)
-            add(so_far, term, total, n)
-            so_far = total
+            term = own if peer == self.rank else <element*>self.slot(peer, self.rank, swapped)
+            add(so_far, term, total if peer == self.size - 1 else partial, n)
+            so_far = partial
 
 
 cdef void sum_in_both(Segment self, element* own, Py_ssize_t n) noexcept nogil:
@@ -149,6 +158,7 @@ cdef void sum_in_both(Segment self, element* own, Py_ssize_t n) noexcept nogil:
 
 cdef int all_reduce(Segment self, element* data, Py_ssize_t left, while_waiting) except -1 nogil:
     cdef Py_ssize_t chunk, part, peer, item = sizeof(element)
+    cdef element* total = <element*>self.slot(self.rank, self.rank)
     cdef bint in_both = False
     if element is float:
         in_both = self.size == 2
@@ -163,7 +173,7 @@ cdef int all_reduce(Segment self, element* data, Py_ssize_t left, while_waiting)
         if in_both:
             sum_in_both(self, data + self.rank * part, span(chunk, part, self.rank))
         else:
-            sum_part(self, data + self.rank * part, span(chunk, part, self.rank))
+            sum_part(self, data + self.rank * part, total, span(chunk, part, self.rank), False)
         self.meet(while_waiting)
         for peer in range(self.size):
             if not (in_both and peer == self.rank):
