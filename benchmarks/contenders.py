@@ -214,6 +214,7 @@ class Ours:
         self.dev.Sync()
 
     def bytes_sent(self) -> float:
+        self.synchronize()  # Only finished exchanges count.
         return self.sgd.stats()["bytes_sent"]
 
     def weights(self) -> list[NDArray[Any]]:

@@ -84,7 +84,8 @@ class Step:
         self.sent: dict[Bucket, Any] = {}
         self.updated: set[Bucket] = set()
         self.finishing = False
-        self._group, self._updater, self._prepare = collectives.group, updater, prepare
+        self._collectives, self._group = collectives, collectives.group
+        self._updater, self._prepare = updater, prepare
 
     def update(
         self, buckets: Sequence[Bucket], scale: float | None = None, sharded: Sequence[Bucket] = ()
@@ -140,5 +141,8 @@ class Step:
         own = [gradient for slots in shards.values() for _, gradient in slots]
         if self._group.rank == 0:
             own += [window for each in buckets if each not in shards for window in each.windows]
-        norms = self._group.gather("the norm of the gradient's shards", norm_of(own))
-        return from_array([math.hypot(*norms)], buckets[0].buffer.device(), kFloat32)
+        terms = [0.0] * self._group.size  # A short sum is the quickest way to gather them.
+        terms[self._group.rank] = norm_of(own)
+        norms = from_array(terms, buckets[0].buffer.device(), kFloat32)
+        self._collectives.sum([norms], "the norms of the gradient's shards")
+        return from_array([math.hypot(*norms.to_array())], norms.device(), kFloat32)
