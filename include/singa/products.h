@@ -9,6 +9,7 @@
 #include <string.h>
 #include <sys/types.h>
 
+#include "singa/prefetch.h"
 #include "singa/wide.h"
 
 /* Element (i, j) is at `values[i * row + j * column]`. */
@@ -59,6 +60,10 @@ SINGA_INLINE ssize_t singa_blocks(ssize_t size, ssize_t each) { return (size + e
 
 #if defined(__x86_64__) && defined(__GNUC__)
 #include <immintrin.h>
+
+/* Keeps a pointer in a register that moves on. The compiler would rather work out all its values
+   before the loop, and then has no registers for them. */
+#define SINGA_OPAQUE(pointer) __asm__("" : "+r"(pointer))
 
 /* It spins for about as long as a task takes, and then lets other threads have the core. */
 static void singa_wait_for(_Atomic ssize_t *count, ssize_t least) {

@@ -2,35 +2,52 @@
 #define HELPER static inline __attribute__((always_inline)) TARGET
 #define UNROLLED _Pragma("GCC unroll 6")
 #define PANEL (VECTORS * LANES)
+#define SPAN 32 /* Of the depth. The CPU foresees the end of so short a loop. */
 
-/* Up to 6 rows of a few vectors. Both counts are constants, so that the sums are registers.
-   If b `streams` from the second-level cache, its next rows are fetched early. */
-HELPER void NAMED(tile)(singa_matrix a, singa_matrix b, singa_matrix c, ssize_t depth, int adds,
-                        int rows, int vectors, int streams) {
-  Vector sums[6][VECTORS];
-  UNROLLED for (int i = 0; i < rows; i++) {
+/* A tile is up to 6 rows of a few vectors. Both counts are constants, so that the sums are
+   registers. */
+typedef Vector NAMED(sums)[6][VECTORS];
+
+HELPER void NAMED(start)(NAMED(sums) sums, singa_matrix c, int rows, int vectors) {
+  UNROLLED for (int i = 0; i < rows; i++, c.values += c.row) {
+    SINGA_OPAQUE(c.values);
     UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] = INTRINSIC(setzero)();
-    UNROLLED for (int j = 0; j < vectors * LANES; j += 16)
-      __builtin_prefetch(c.values + i * c.row + j, 1);
+    UNROLLED for (int j = 0; j < vectors * LANES; j += 16) __builtin_prefetch(c.values + j, 1);
   }
-  _Pragma("GCC unroll 2") for (ssize_t k = 0; k < depth; k++) {
-    Vector right[VECTORS];
-    if (streams)
-      for (int j = 0; j < vectors * LANES; j += 16) __builtin_prefetch(b.values + 6 * b.row + j);
-    UNROLLED for (int j = 0; j < vectors; j++) right[j] = INTRINSIC(loadu)(b.values + j * LANES);
-    UNROLLED for (int i = 0; i < rows; i++) {
-      Vector left = INTRINSIC(set1)(a.values[i * a.row]);
-      UNROLLED for (int j = 0; j < vectors; j++)
-        sums[i][j] = INTRINSIC(fmadd)(left, right[j], sums[i][j]);
+}
+
+/* Adds column k of a times row k of b. */
+HELPER void NAMED(add)(NAMED(sums) sums, singa_matrix a, singa_matrix b, ssize_t k, int rows,
+                       int vectors) {
+  Vector right[VECTORS];
+  UNROLLED for (int j = 0; j < vectors; j++)
+    right[j] = INTRINSIC(loadu)(b.values + k * b.row + j * LANES);
+  UNROLLED for (int i = 0; i < rows; i++) {
+    Vector left = INTRINSIC(set1)(*singa_from(a, i, k).values);
+    UNROLLED for (int j = 0; j < vectors; j++)
+      sums[i][j] = INTRINSIC(fmadd)(left, right[j], sums[i][j]);
+  }
+}
+
+HELPER void NAMED(finish)(NAMED(sums) sums, singa_matrix c, int adds, int rows, int vectors) {
+  UNROLLED for (int i = 0; i < rows; i++, c.values += c.row) {
+    SINGA_OPAQUE(c.values);
+    UNROLLED for (int j = 0; j < vectors; j++) {
+      if (adds) sums[i][j] += INTRINSIC(loadu)(c.values + j * LANES);
+      INTRINSIC(storeu)(c.values + j * LANES, sums[i][j]);
     }
+  }
+}
+
+HELPER void NAMED(tile)(singa_matrix a, singa_matrix b, singa_matrix c, ssize_t depth, int adds,
+                        int rows, int vectors) {
+  NAMED(sums) sums;
+  NAMED(start)(sums, c, rows, vectors);
+  _Pragma("GCC unroll 4") for (ssize_t k = 0; k < depth; k++) {
+    NAMED(add)(sums, a, b, 0, rows, vectors);
     a.values += a.column, b.values += b.row;
   }
-  UNROLLED for (int i = 0; i < rows; i++)
-    UNROLLED for (int j = 0; j < vectors; j++) {
-      float *to = c.values + i * c.row + j * LANES;
-      if (adds) sums[i][j] += INTRINSIC(loadu)(to);
-      INTRINSIC(storeu)(to, sums[i][j]);
-    }
+  NAMED(finish)(sums, c, adds, rows, vectors);
 }
 
 HELPER void NAMED(tiles_down)(singa_matrix a, singa_matrix b, singa_matrix c, ssize_t rows,
@@ -38,7 +55,7 @@ HELPER void NAMED(tiles_down)(singa_matrix a, singa_matrix b, singa_matrix c, ss
   ssize_t i = 0;
 #define ROWS(count)                       \
   for (; i + count <= rows; i += count) \
-  NAMED(tile)(singa_from(a, i, 0), b, singa_from(c, i, 0), depth, adds, count, vectors, 0)
+  NAMED(tile)(singa_from(a, i, 0), b, singa_from(c, i, 0), depth, adds, count, vectors)
   ROWS(6);
   ROWS(4);
   ROWS(2);
@@ -92,41 +109,61 @@ static TARGET void NAMED(pack_left)(singa_matrix a, ssize_t rows, ssize_t depth,
   }
 }
 
-/* Each tile asks for a little of the rows of a that come next, so that none waits for memory. */
-HELPER void NAMED(fetch_ahead)(singa_matrix a, ssize_t i, ssize_t j, int is_packed) {
-  for (ssize_t at = j; at < j + PANEL; at += 16)
-    if (is_packed) {
-      ssize_t k = (i / 6 * SINGA_BLOCK_COLUMNS + at) / 16;
-      for (int row = 0; row < SINGA_BAND; row += 16)
-        __builtin_prefetch(singa_from(a, SINGA_BAND + row, k).values, 0, 2);
-    } else if (at < SINGA_BLOCK_DEPTH) {
-      for (int row = 6; row < 12; row++) __builtin_prefetch(singa_from(a, i + row, at).values);
+/* A whole tile, whose depth is whole spans. In each of those it asks for one cache line of the rows
+   of a that come next, so that no tile waits for memory. The hints are those that measured best. */
+HELPER void NAMED(whole_tile)(singa_matrix a, float *panel, singa_matrix c, ssize_t depth, int adds,
+                              singa_matrix next, int is_packed) {
+  NAMED(sums) sums;
+  singa_matrix b = {panel, PANEL, 1};
+  NAMED(start)(sums, c, 6, VECTORS);
+  _Pragma("GCC unroll 1") for (; depth; depth -= SPAN, next = singa_from(next, 0, SPAN)) {
+    if (is_packed)
+      __builtin_prefetch(next.values, 0, 2);
+    else
+      __builtin_prefetch(next.values);
+    _Pragma("GCC unroll 1") for (int pair = 0; pair < SPAN / 2; pair++) {
+      UNROLLED for (int k = 0; k < 2; k++) {
+        if (!is_packed) singa_prefetch(singa_from(b, k + 6, 0).values, PANEL);
+        NAMED(add)(sums, a, b, k, 6, VECTORS);
+      }
+      a = singa_from(a, 0, 2), b = singa_from(b, 2, 0);
+      SINGA_OPAQUE(a.values);
+      SINGA_OPAQUE(b.values);
     }
+  }
+  NAMED(finish)(sums, c, adds, 6, VECTORS);
 }
 
 /* A band of a times the packed panels of b. If it `is_packed` too, that copy is in `scratch`. */
 HELPER void NAMED(multiply_band)(singa_matrix band, float *scratch, float *panels, singa_matrix c,
                                  ssize_t rows, ssize_t columns, ssize_t depth, int adds,
                                  int is_packed) {
-  for (ssize_t i = 0; i < rows; i += 6)
-    for (ssize_t j = 0; j < columns; j += PANEL) {
-      singa_matrix a = is_packed ? (singa_matrix){scratch + i * SINGA_PACKED_ROW, 1, 6}
-                                 : (singa_matrix){band.values + i * band.row, band.row, 1};
-      singa_matrix panel = {panels + j * depth, PANEL, 1}, to = singa_from(c, i, j);
-      ssize_t down = singa_min(6, rows - i), across = singa_min(PANEL, columns - j);
-      NAMED(fetch_ahead)(band, i, j, is_packed);
-      if (down == 6 && across == PANEL) {
-        NAMED(tile)(a, panel, to, depth, adds, 6, VECTORS, !is_packed);
-      } else if (across == PANEL) {
-        NAMED(multiply_tiles)(a, panel, to, down, PANEL, depth, adds);
-      } else {
-        float sums[6 * PANEL] = {0};
-        singa_matrix edge = {sums, PANEL, 1};
-        if (adds) singa_copy_matrix(to, edge, down, across, 1);
-        NAMED(multiply_tiles)(a, panel, edge, down, PANEL, depth, adds);
-        singa_copy_matrix(edge, to, down, across, 1);
+  for (ssize_t i = 0; i < rows; i += 6) {
+    singa_matrix a = is_packed ? (singa_matrix){scratch + i * SINGA_PACKED_ROW, 1, 6}
+                               : (singa_matrix){band.values + i * band.row, band.row, 1};
+    ssize_t j = 0, down = singa_min(6, rows - i);
+    if (down == 6 && depth % SPAN == 0)
+      for (size_t tile = 0; j + PANEL <= columns; j += PANEL, tile++) {
+        /* Twelve tiles cover the next 6 rows, or an eighth of the next band. */
+        size_t turn = tile < 12 ? tile : 11;
+        singa_matrix next = singa_from(a, 6 + turn / 2, turn % 2 * 16);
+        if (is_packed) next = singa_from(band, SINGA_BAND + turn / 4 * 16, i / 6 * 4 + turn % 4);
+        NAMED(whole_tile)(a, panels + j * depth, singa_from(c, i, j), depth, adds, next, is_packed);
       }
+    for (; j < columns; j += PANEL) {
+      singa_matrix panel = {panels + j * depth, PANEL, 1}, to = singa_from(c, i, j);
+      ssize_t across = singa_min(PANEL, columns - j);
+      if (across == PANEL) {
+        NAMED(multiply_tiles)(a, panel, to, down, PANEL, depth, adds);
+        continue;
+      }
+      float sums[6 * PANEL] = {0};
+      singa_matrix edge = {sums, PANEL, 1};
+      if (adds) singa_copy_matrix(to, edge, down, across, 1);
+      NAMED(multiply_tiles)(a, panel, edge, down, PANEL, depth, adds);
+      singa_copy_matrix(edge, to, down, across, 1);
     }
+  }
 }
 
 static TARGET void NAMED(work_on)(singa_product *product, float *scratch) {
@@ -164,6 +201,7 @@ static const singa_products NAMED(products) = {NAMED(multiply_tiles), NAMED(work
 #undef HELPER
 #undef UNROLLED
 #undef PANEL
+#undef SPAN
 #undef NAMED
 #undef TARGET
 #undef INTRINSIC
