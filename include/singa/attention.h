@@ -38,10 +38,9 @@ static ssize_t singa_key_sums(const singa_attending *how) {
 }
 
 /* Floats, for one thread. */
-static ssize_t singa_attention_scratch(const singa_attending *how, int backward) {
+static ssize_t singa_attention_scratch(const singa_attending *how) {
   ssize_t widths = singa_strips(how->width) + singa_strips(how->value_width);
-  ssize_t rows = 3 * SINGA_QUERIES + (backward ? how->keys : SINGA_KEYS);
-  return rows * widths + 2 * SINGA_KEYS * SINGA_QUERIES;
+  return (3 * SINGA_QUERIES + how->keys) * widths + 2 * SINGA_KEYS * SINGA_QUERIES;
 }
 
 /* A matrix of scratch memory, whose rows are whole strips. */
@@ -107,11 +106,15 @@ SINGA_INLINE void singa_score(const singa_attending *how, const singa_head *head
   }
 }
 
-/* The tile of queries that starts at `query`. */
+/* The tile of queries that starts at `query`. `fetched` says whose values `scratch` has already. */
 static SINGA_WIDE void singa_attend(const singa_attending *how, const singa_head *head,
-                                    ssize_t query, float *scratch) {
+                                    ssize_t query, float *scratch, const float **fetched) {
   ssize_t count = singa_min(how->tile, how->queries - query), lanes = singa_strips(count);
   ssize_t seen = singa_keys_seen(how, query + count), width = how->value_width;
+  /* Far-apart rows would evict each other as they are read down. */
+  singa_matrix v = singa_take(&scratch, how->keys, width);
+  if (*fetched != head->v.values) singa_copy_matrix(head->v, v, how->keys, width, 1);
+  *fetched = head->v.values;
   singa_matrix from = singa_transposed(singa_from(head->q, query, 0));
   singa_matrix q = singa_fetch(&scratch, from, how->width, count, how->scale);
   singa_matrix y = singa_take(&scratch, width, count);
@@ -136,14 +139,17 @@ static SINGA_WIDE void singa_attend(const singa_attending *how, const singa_head
     }
     for (ssize_t j = 0; j < rows; j++) {
       float *restrict row = scores.values + j * lanes;
+      if (key + j < count) { /* The tile before this one comes next. */
+        singa_prefetch(singa_from(head->y, query + key + j, 0).values, width);
+        singa_prefetch(singa_from(head->q, query + key + j - how->tile, 0).values, how->width);
+      }
       for (ssize_t i = 0; i < lanes; i++) total[i] += row[i] = singa_decay(row[i] - base[i]);
       if (how->drops) singa_drop(how, seeds, key + j, row, lanes);
     }
     for (ssize_t d = 0; key && d < width; d++)
       for (ssize_t i = 0; i < lanes; i++) y.values[d * lanes + i] *= shrink[i];
-    float *rest = scratch; /* Far-apart rows would evict each other as they are read down. */
-    singa_matrix v = singa_fetch(&rest, singa_from(head->v, key, 0), rows, width, 1);
-    how->products->multiply_tiles(singa_transposed(v), scores, y, width, lanes, rows, 1);
+    singa_matrix values = singa_transposed(singa_from(v, key, 0));
+    how->products->multiply_tiles(values, scores, y, width, lanes, rows, 1);
   }
   for (ssize_t i = 0; i < lanes; i++) total[i] = total[i] == 0 ? 0 : 1 / total[i];
   for (ssize_t d = 0; d < width; d++)

@@ -6,6 +6,7 @@ The method is in attention.h. No result depends on the number of threads or on t
 
 from cython.parallel cimport prange, threadid
 from libc.stdint cimport uint32_t
+from libc.string cimport memset
 
 from singa._core.matrices cimport Matrix, Products, products_for
 from singa._core.memory cimport HostBlock
@@ -30,8 +31,8 @@ cdef extern from "singa/attention.h" nogil:
     ctypedef struct Keys "singa_keys":
         pass
     Py_ssize_t singa_key_sums(const Attending*)
-    Py_ssize_t singa_attention_scratch(const Attending*, bint)
-    void singa_attend(const Attending*, const Head*, Py_ssize_t, float*)
+    Py_ssize_t singa_attention_scratch(const Attending*)
+    void singa_attend(const Attending*, const Head*, Py_ssize_t, float*, const float**)
     void singa_fetch_keys(const Attending*, const Head*, float*, float*, Keys*)
     void singa_attend_grad(const Attending*, const Head*, const Keys*, Py_ssize_t)
     void singa_store_keys(
@@ -114,9 +115,11 @@ cdef Head head_of(const Problem* p, Py_ssize_t number) noexcept nogil:
     )
 
 
-cdef void attend(const Problem* p, Py_ssize_t number, Py_ssize_t at, float* scratch) noexcept nogil:
+cdef void attend(
+    const Problem* p, Py_ssize_t number, Py_ssize_t at, float* scratch, const float** fetched
+) noexcept nogil:
     cdef Head head = head_of(p, number)
-    singa_attend(&p.how, &head, at, scratch)
+    singa_attend(&p.how, &head, at, scratch, fetched)
 
 
 def forward(
@@ -128,19 +131,22 @@ def forward(
     cdef Problem p = describe(q, k, v, bias, how, lanes, held)
     p.y = over(y.write_pointer(), y.dims, y.strides)
     p.statistics = <float*>statistics.write_pointer()
-    cdef Py_ssize_t task, size = singa_attention_scratch(&p.how, False)
+    cdef Py_ssize_t task, size = singa_attention_scratch(&p.how)
     cdef Py_ssize_t tiles = (p.how.queries + p.how.tile - 1) // p.how.tile
     cdef Py_ssize_t heads = q.dims[0] * p.heads
     # A thread takes whole heads if there are enough, and so finds their keys in its cache.
     cdef int _run = tiles if heads >= 8 * threads else 1
     threads = team(threads, q.size * p.how.keys // 16)
     cdef HostBlock scratch = HostBlock(threads * size * sizeof(float))
+    cdef HostBlock fetched = HostBlock(threads * sizeof(float*))
+    memset(fetched.pointer, 0, threads * sizeof(float*))
     for task in prange(
         heads * tiles, nogil=True, num_threads=threads, schedule="dynamic", chunksize=_run
     ):
         attend(
             &p, task // tiles, (tiles - 1 - task % tiles) * p.how.tile,
             <float*>scratch.pointer + threadid() * size,
+            <const float**>fetched.pointer + threadid(),
         )
 
 
@@ -183,7 +189,7 @@ def backward(
     # The shapes alone decide the parts, since the order of the sums follows from them.
     cdef Py_ssize_t parts = max(
         1, min(BACKWARD_TASKS // key_heads, p.group * p.how.queries // LEAST_PART))
-    cdef Py_ssize_t size = singa_attention_scratch(&p.how, True), each = singa_key_sums(&p.how)
+    cdef Py_ssize_t size = singa_attention_scratch(&p.how), each = singa_key_sums(&p.how)
     cdef Py_ssize_t tasks = key_heads * parts, blocks = (keys + KEYS - 1) // KEYS
     threads = team(threads, q.size * keys // 16)
     cdef HostBlock scratch = HostBlock(threads * size * sizeof(float))
