@@ -4,6 +4,7 @@
 #include <sys/types.h>
 
 #include "singa/elementary.h"
+#include "singa/prefetch.h"
 
 #define SINGA_PARTS 16
 
@@ -77,7 +78,12 @@ static SINGA_WIDE double singa_exponentials(const float *x, float *restrict y, s
   if (keeps_tiny)
     for (ssize_t i = 0; i < size; i++) y[i] = singa_exp(x[i] - largest);
   else
-    for (ssize_t i = 0; i < size; i++) y[i] = singa_decay(x[i] - largest);
+    for (at = 0; at < size; at += 128) {
+      singa_prefetch(x + size + at, 128); /* The next row. */
+      singa_prefetch(y + at + 512, 128);
+      ssize_t stop = at + 128 < size ? at + 128 : size;
+      for (ssize_t i = at; i < stop; i++) y[i] = singa_decay(x[i] - largest);
+    }
   SINGA_SUM(total, size, y[i]);
   *top = largest;
   return total;

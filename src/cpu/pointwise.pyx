@@ -22,11 +22,14 @@ cdef extern from "singa/elementary.h" nogil:
     float singa_gelu_tanh_slope(float)
     float singa_silu_slope(float)
 
+cdef extern from "singa/prefetch.h" nogil:
+    void prefetch "singa_prefetch"(const float*, long)
+
 cdef enum Function:
     EXP, ERF, TANH, SIGMOID, GELU, GELU_TANH, SILU
 
 cdef enum:
-    SPAN = 1024  # Elements, whose sum with a bias stays in the first-level cache.
+    SPAN = 128  # Elements between prefetches.
 
 FUNCTIONS = {
     "exp": EXP, "erf": ERF, "tanh": TANH, "sigmoid": SIGMOID, "gelu": GELU, "gelu_tanh": GELU_TANH,
@@ -96,9 +99,13 @@ cdef wide apply_to_chunk(
     cdef const float* row
     cdef Py_ssize_t i, size
     while at < stop:
-        source, size = x + at, stop - at
+        source, size = x + at, min(stop - at, <Py_ssize_t>SPAN)
+        prefetch(x + at + 4 * SPAN, SPAN)
+        prefetch(y + at + 4 * SPAN, SPAN)
+        if dy:
+            prefetch(dy + at + 4 * SPAN, SPAN)
         if bias:
-            row, size = bias + at % width, min(size, width - at % width, <Py_ssize_t>SPAN)
+            row, size = bias + at % width, min(size, width - at % width)
             for i in range(size):
                 biased[i] = source[i] + row[i]
             source = biased
@@ -120,5 +127,6 @@ def apply(str name, Tensor dy, Tensor x, Tensor bias, Tensor y, int threads):
     cdef const float* row = NULL if bias is None else <float*>bias.read_pointer()
     cdef float* target = <float*>y.write_pointer()
     cdef Py_ssize_t at, size = x.size, width = 0 if bias is None else bias.size
-    for at in prange(0, size, <int>CHUNK, nogil=True, num_threads=team(threads, size)):
+    threads = team(threads, size)
+    for at in prange(0, size, <int>CHUNK, nogil=True, num_threads=threads, schedule="guided"):
         apply_to_chunk(function, gradient, source, row, width, target, at, min(at + CHUNK, size))

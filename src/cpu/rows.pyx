@@ -75,7 +75,7 @@ def layer_norm(
     cdef float* inverses = writing(inverse_std)
     cdef const float* normalised = <const float*>sums if sums else source
     cdef Py_ssize_t i, at, width = scale.size, size = x.size
-    for i in prange(size // width, nogil=True, num_threads=team(threads, size)):
+    for i in prange(size // width, nogil=True, num_threads=team(threads, size), schedule="guided"):
         at = i * width
         if sums:
             add(source + at, row, sums + at, width)
@@ -102,7 +102,7 @@ def layer_norm_grad(
     cdef Py_ssize_t padded = (width + 15) // 16 * 16  # Threads do not share a cache line.
     cdef HostBlock scratch = HostBlock(groups * 2 * padded * sizeof(float))
     cdef float* sums
-    for group in prange(groups, nogil=True, num_threads=team(threads, x.size)):
+    for group in prange(groups, nogil=True, num_threads=team(threads, x.size), schedule="guided"):
         sums = <float*>scratch.pointer + group * 2 * padded
         memset(sums, 0, 2 * padded * sizeof(float))
         for i in range(group * GROUP, min(rows, (group + 1) * GROUP)):
@@ -127,7 +127,7 @@ def softmax(Tensor x, Tensor y, int threads):
     cdef const float* source = reading(x)
     cdef float* target = writing(y)
     cdef Py_ssize_t i, rows = x.dims[0], width = x.dims[1]
-    for i in prange(rows, nogil=True, num_threads=team(threads, x.size)):
+    for i in prange(rows, nogil=True, num_threads=team(threads, x.size), schedule="guided"):
         softmax_row(source + i * width, target + i * width, width)
 
 
@@ -136,7 +136,7 @@ def softmax_grad(Tensor dy, Tensor y, Tensor dx, int threads):
     cdef const float* source = reading(y)
     cdef float* target = writing(dx)
     cdef Py_ssize_t i, rows = y.dims[0], width = y.dims[1]
-    for i in prange(rows, nogil=True, num_threads=team(threads, y.size)):
+    for i in prange(rows, nogil=True, num_threads=team(threads, y.size), schedule="guided"):
         singa_softmax_row_grad(gradient + i * width, source + i * width, target + i * width, width)
 
 
@@ -183,7 +183,7 @@ def softmax_cross_entropy(
     if counted:
         how.own, how.even = (1 - smoothing) / counted, smoothing / classes / counted
         how.all_even = how.even * all_weights
-    for i in prange(rows, nogil=True, num_threads=team(threads, x.size)):
+    for i in prange(rows, nogil=True, num_threads=team(threads, x.size), schedule="guided"):
         losses[i] = loss_of_row(
             logits + i * classes, label[i], &how, gradient + i * classes, classes)
     for i in range(rows):

@@ -137,7 +137,7 @@ def step(list updates, settings, int threads):
                 if whole.parts[k]:
                     table[i].parts[k] += at * (2 if whole.is_half[k] else 4)
             i += 1
-    for i in prange(chunks, nogil=True, num_threads=team(threads, size)):
+    for i in prange(chunks, nogil=True, num_threads=team(threads, size), schedule="guided"):
         step_chunk(rule, &table[i])
 
 
@@ -172,7 +172,7 @@ def norm(list tensors, Tensor result not None, int threads):
             table[i].values = <float*>each.read_pointer() + at
             table[i].size = min(<Py_ssize_t>CHUNK, each.size - at)
             i += 1
-    for i in prange(spans, nogil=True, num_threads=team(threads, size)):
+    for i in prange(spans, nogil=True, num_threads=team(threads, size), schedule="guided"):
         sum_squares(&table[i])
     for i in range(spans):
         total += table[i].total
