@@ -69,7 +69,7 @@ def steady_steps():
             for each in conversions
         ]
         results[precision] = calls, kinds
-    tensor.to_numpy(job.network.conv(job.x) * 2)
+    job.network.conv(job.x).data.read()
     return results, conversions[-2:].count("widen")
 
 

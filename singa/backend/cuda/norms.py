@@ -25,7 +25,8 @@ def layer_norm(
     variant = Variant.dividing(width, gpu.mixed)
     y = empty(gpu, x.dims, kBFloat16 if variant.bf16 else kFloat32)
     mean, inverse_std = gpu.result((rows,)) if centred else None, gpu.result((rows,))
-    total = None
+    total: Raw | None = None
+    inputs: tuple[Raw | None, ...]
     if recipe := biased_rows(x):
         total, residual = gpu.result(recipe.dims), recipe.residual and _floats(recipe.residual)
         inputs = *either(recipe.x, variant.bf16), _floats(recipe.bias), residual
