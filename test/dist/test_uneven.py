@@ -169,3 +169,24 @@ def test_unrelated_gradients_are_never_applied(doomed_ranks, make, kind, steps_t
         return True
 
     assert doomed_ranks(diverge) == [True, True]
+
+
+@worlds(2, transports=["shm"])
+def test_an_idle_rank_takes_the_steps_that_it_missed_before_it_copies_the_state(ranks):
+    class Counting(opt.SGD):
+        calls = 0
+
+        def step(self):
+            super().step()
+            self.calls += 1
+            if self.iter == 3:
+                self.phase = "late"  # No copy of numbers and tensors brings this.
+
+    def uneven(rank):
+        sgd, p = rank.optimizer(Counting(1.0)), rank.parameter([0.0])
+        with sgd.join():
+            for _ in range(4 if rank.index else 1):
+                sgd(loss_with([p], [np.float32([1])]))
+        return sgd.iter, sgd.opt.calls, sgd.opt.phase, sgd.scheduler.consistency.steps
+
+    assert ranks(uneven) == [(4, 4, "late", 4)] * 2
