@@ -149,6 +149,7 @@ def train(args: argparse.Namespace) -> None:
             if rank.index == 0:
                 rank.print(describe(row))
                 write_metrics(history, out)
+    rank.report_traffic()
 
     if rank.index == 0:
         save_model(network, tokenizer, out)

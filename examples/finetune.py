@@ -237,6 +237,7 @@ def finetune(args: argparse.Namespace) -> None:
     except checkpoint.Stopped:
         run.rank.print(f"Saved {run.checkpoint}")
         return
+    run.rank.report_traffic()
     if run.rank.index == 0:
         write_metrics(run.history, args.out)
         write_network(run.network, run.data.train.classes, run.rank.device, args)

@@ -184,6 +184,7 @@ def train(args: argparse.Namespace) -> None:
                     break
         bar.close()
         saver.save()
+    rank.report_traffic()
 
     if rank.index == 0:
         save_model(network, tokenizer, out)

@@ -80,6 +80,7 @@ def test_a_gpt_learns_on_two_ranks_and_goes_on_alone(tmp_path):
     status, output = run("train_gpt.py", *flags, "--steps", 40, ranks=2)
     assert status == 0, output
     assert output.count("cdefg\n" + "abcdefg\n" * 20) == 1
+    assert output.count("Rank 0 sent") == 1
     status, output = run("train_gpt.py", *flags, "--steps", 45)
     assert status == 0, output
     assert [row["step"] for row in metrics(tmp_path)] == [20, 40, 45]
