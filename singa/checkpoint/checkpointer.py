@@ -61,6 +61,7 @@ class Checkpointer:
         self._pool = ThreadPoolExecutor(1, "singa-checkpoint")
         self._running: tuple[Stages, Future[Any]] | None = None
         self._votes: Callable[[], list[Any]] = list
+        self._until_vote = 0
         self._signals: set[int] = set()
         self._handlers: dict[int, Any] = {}
         self._process = os.getpid()
@@ -99,9 +100,13 @@ class Checkpointer:
         if any(each.communicator.job.uneven for each in self._ranks.distributed):
             raise ArgumentError("Checkpointer: ranks cannot save within join(); step after it")
         self._steps_since += 1
-        # The votes are those of the step before, so that no rank waits for another here.
-        votes, self._votes = self._votes(), list
-        if all(map(state.is_ready, self._ranks.distributed)):
+        ready = all(map(state.is_ready, self._ranks.distributed))
+        self._until_vote -= ready
+        # The votes are those of an earlier step, so that no rank waits for another here.
+        votes: list[Any] = []
+        if self._until_vote <= 0:
+            votes, self._votes = self._votes(), list
+        if ready:
             self._answer_signals(votes)
             current = [each for each in votes if each["saves"] == self._saves]
             if self._steps_since >= self._steps or any(each["due"] for each in current):
@@ -109,7 +114,8 @@ class Checkpointer:
             elif self._running and current and all(each["done"] for each in current):
                 (stages, future), self._running = self._running, None
                 self._start(stages, self._ranks.advance(stages, future.result))
-        self._vote("Checkpointer.step")
+        if self._until_vote <= 0:
+            self._vote("Checkpointer.step")
 
     def _vote(self, topic: str) -> None:
         own = {
@@ -120,7 +126,11 @@ class Checkpointer:
         }
         if collectives := self._ranks.collectives:
             topic += ", which all ranks must call"
-            self._votes = collectives.group.propose(topic, own).values
+            agreement = collectives.group.propose(topic, own)
+            self._votes = agreement.values
+            self._until_vote = self._ranks.staleness
+            if self._until_vote:  # Or the next step takes it along.
+                collectives.group.send_ahead(agreement.number)
         else:
             self._votes = lambda: [own]
 

@@ -43,6 +43,7 @@ class Ranks:
             )
         self.rank, self.size = (joined[0].group.rank, joined[0].group.size) if joined else (0, 1)
         self.collectives: Collectives | None = joined[0] if self.size > 1 else None
+        self.staleness = max((each._strategy.staleness for each in self.distributed), default=0)
         self._twins = list(range(self.size))
         """For each rank, the first of those on its host, if a strategy keeps these alike."""
         if any(each._strategy.keeps_local_ranks_alike for each in self.distributed):

@@ -56,8 +56,11 @@ class _Checking(tuple["Collectives", str, int]):
 class Collectives:
     newest: ClassVar["Collectives | None"] = None
     """The last one made, though not one of a world of one while a job with more ranks runs."""
-    open: ClassVar["tuple[Collectives, Round] | None"] = None
-    """Those that the program is taking a training step with, and the step's round."""
+    open: ClassVar["tuple[Collectives, Round | str] | None"] = None
+    """Those that the program is taking a training step with, and the step's round.
+
+    A step that needs no round of its own gives its topic, for its first collective to propose.
+    """
 
     def __init__(self, job: Job) -> None:
         self.job, self.group = job, job.group
@@ -115,9 +118,12 @@ class Collectives:
     def _enclosing_round(self) -> Round | None:
         if Collectives.open is None or Collectives.open[0].job is not self.job:
             return None
+        collectives, step = Collectives.open
+        if isinstance(step, str):
+            Collectives.open = collectives, (step := self.group.propose(step, optional=True))
         for transport in self.job.transports.values():
-            transport.meet(Collectives.open[1], self.stats)
-        return Collectives.open[1]
+            transport.meet(step, self.stats)
+        return step
 
     def require_active(self, agreement: Round, ranks: Sequence[int]) -> None:
         if self.job.uneven and (idle := set(ranks) - set(agreement.active())):

@@ -1,5 +1,8 @@
 """Sharded, PowerSGD and DiLoCo, each against its definition in NumPy."""
 
+import signal
+import time
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -273,6 +276,57 @@ def test_diloco_follows_its_definition_and_sends_the_model_once_a_round(ranks, e
     assert_allclose(results, expected, atol=2e-5)
     assert_allclose(means[0], expected.mean(axis=0), atol=2e-5)
     assert set(sent) == {4 * sum(SIZES) * (12 // every + 1)}  # The last is the average.
+
+
+@worlds(2, transports=["shm", "mpi"])
+def test_diloco_waits_for_no_rank_until_a_round_is_due(ranks, tmp_path):
+    """Rank 1 stands still while rank 0 begins a round at step 2 and goes on to step 6."""
+
+    def train(rank):
+        sgd = rank.optimizer(opt.SGD(0.1, 0.5), strategy=dist.DiLoCo(8, delay=6))
+        parameters = fresh(rank)
+        with checkpoint.Checkpointer(tmp_path / "saved", parameters, sgd) as saver:
+            for step in range(16):
+                while (rank.index, step) == (1, 1) and not (tmp_path / "ahead").exists():
+                    time.sleep(0.01)
+                result = take_steps(sgd, parameters, [step])
+                saver.step()
+                if (rank.index, step) == (0, 5):
+                    (tmp_path / "ahead").touch()
+        return result
+
+    assert_allclose(ranks(train), after_diloco(2, 16, 8, 6), atol=2e-5)
+
+
+@worlds(2, transports=["shm", "mpi", "nccl"])
+@pytest.mark.parametrize("difference", ["lr", "steps"])
+def test_diloco_ranks_that_differ_fail_before_a_round_is_applied(doomed_ranks, difference):
+    def train(rank):
+        strategy = dist.DiLoCo(8, lr=0.5 if difference == "lr" and rank.index else 0.7, delay=2)
+        sgd, parameters = rank.optimizer(strategy=strategy), fresh(rank)
+        with pytest.raises(DistributedError, match=r"disagree: .* step \d of DiLoCo"):
+            take_steps(sgd, parameters, range(1 if difference == "steps" and rank.index else 8))
+            sgd.average(parameters)
+        assert not any(np.any(each) for each in values(strategy.moments.values()))
+
+    doomed_ranks(train)
+
+
+@worlds(2, transports=["shm", "mpi"])
+def test_a_signal_stops_diloco_within_twice_its_delay_also_while_accumulating(ranks, tmp_path):
+    def train(rank):
+        sgd, parameters = rank.optimizer(strategy=dist.DiLoCo(8, delay=2)), fresh(rank)
+        saver = checkpoint.Checkpointer(tmp_path / "saved", parameters, sgd)
+        with pytest.raises(checkpoint.Stopped), saver:
+            for batch in range(20):
+                with sgd.accumulate(batch % 2 == 0):
+                    take_steps(sgd, parameters, [batch])
+                if (rank.index, batch) == (1, 4):
+                    signal.raise_signal(signal.SIGTERM)
+                saver.step()
+        return sgd.iter
+
+    assert ranks(train) == [6, 6]  # Sent after step 2, told with the vote of step 4.
 
 
 def host_means(size, batches=1, limit=np.inf):

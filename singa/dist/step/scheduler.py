@@ -67,40 +67,49 @@ class Scheduler:
                 report = consistency.report(updater.settings, parameters)
             else:
                 consistency.watches_parameters = False
-            agreement = collectives.propose(topic, [each.buffer for each in plan.buckets], report)
-        stats, outer = collectives.stats, Collectives.open
+            outer, agreement = Collectives.open, None
+            in_lockstep = report or outer or strategy.capturable or collectives.job.uneven
+            if in_lockstep or not strategy.staleness:
+                buffers = [each.buffer for each in plan.buckets]
+                agreement = collectives.propose(topic, buffers, report)
+            else:
+                collectives.group.require_no_failure()
+        stats = collectives.stats
         exchanges, bytes_sent = stats.exchanges, stats.bytes_sent
         try:
-            Collectives.open = outer or (collectives, agreement)
-            with agreement:
-                prepare = partial(self._prepare, agreement)
-                step = Step(plan.buckets, collectives, updater, prepare)
-                filled = differentiate(dict(zip(parameters, plan.windows, strict=True)))
-                if updater.skip and not strategy.spreads_nonfinite:
-                    filled = iter(list(filled))
-                    prepare(parameters)
-                    if not self._all_are_finite(plan):
-                        updater.skip()
-                        return
-                unrecorded = mode.no_grad()
-                for parameter, _ in filled:
-                    if bucket := plan.filled_by.get(id(parameter)):
-                        step.sent[bucket] = None  # It may be updated from now on.
-                        with unrecorded:
-                            step.sent[bucket] = strategy.send(bucket, step)
+            Collectives.open = outer or (collectives, agreement or topic)
+            prepare = partial(self._prepare, agreement)
+            step = Step(plan.buckets, collectives, updater, prepare)
+            filled = differentiate(dict(zip(parameters, plan.windows, strict=True)))
+            if updater.skip and not strategy.spreads_nonfinite:
+                filled = iter(list(filled))
                 prepare(parameters)
-                with unrecorded:
-                    step.finishing = True
-                    strategy.finish(step)
+                if not self._all_are_finite(plan):
+                    updater.skip()
+                    return
+            unrecorded = mode.no_grad()
+            for parameter, _ in filled:
+                if bucket := plan.filled_by.get(id(parameter)):
+                    step.sent[bucket] = None  # It may be updated from now on.
+                    with unrecorded:
+                        step.sent[bucket] = strategy.send(bucket, step)
+            prepare(parameters)
+            with unrecorded:
+                step.finishing = True
+                strategy.finish(step)
+        except BaseException as error:  # It may have started only some of the step's exchanges.
+            collectives.group.abandon_after(error, topic)
+            raise
         finally:
             Collectives.open = outer
         if strategy.capturable and not collectives.job.uneven:
             sent = stats.exchanges - exchanges, stats.bytes_sent - bytes_sent
             self.last = Taken(topic, *sent, updater.settings, plan.references)
 
-    def _prepare(self, agreement: Round, parameters: Sequence[Tensor]) -> None:
+    def _prepare(self, agreement: Round | None, parameters: Sequence[Tensor]) -> None:
         """Before these parameters change. It raises unless the ranks agree."""
-        self._collectives.stats.wait_for(self.consistency.check, agreement)
+        if agreement:
+            self._collectives.stats.wait_for(self.consistency.check, agreement)
         self._replicas.adopt(parameters)
 
     def _all_are_finite(self, plan: BucketPlan) -> bool:

@@ -31,6 +31,9 @@ class Strategy(ABC):
     """Whether the ranks' settings and parameters should be checked for being equal."""
     keeps_local_ranks_alike = False
     """The same for the ranks of each host. A checkpoint then gives those equal values too."""
+    staleness = 0
+    """For how many steps its collectives may travel. If any, and the ranks may differ, they agree
+    only on the steps that start one, and no step waits for that: it would wait behind the data."""
     alignment = 1
     """Each gradient starts at a multiple of this in its bucket, after a gap of zeros."""
     threshold: float | None = None

@@ -42,6 +42,7 @@ class DiLoCo(dist.Strategy):
             raise ArgumentError(f"DiLoCo: per_host must be True or False, not {per_host!r}")
         self.per_host = self.keeps_local_ranks_alike = per_host
         self.every, self.delay = int(every), int(delay)
+        self.staleness = 0 if per_host else self.delay
         self.lr, self.momentum, self.mix = float(lr), float(momentum), float(mix)
         self.steps = 0
         self.anchors, self.moments = state.PerParameter(), state.PerParameter()
