@@ -101,8 +101,7 @@ def main() -> None:
     add("--lr", type=positive(float), default=0.1, help="the highest learning rate")
     add("--share", type=positive(float), default=0.05, help="of the entries, for topk")
     add("--threshold", type=positive(float), default=0.05, help="the least magnitude sent")
-    parser.add_count("--powersgd-rank", 4, "the columns of a gradient's two factors")
-    parser.add_count("--diloco-every", 50, "steps between a parameter's exchanges")
+    parser.add_strategy_settings()
     add("--seed", type=seed, default=0, help="of the weights and batches")
     args = parser.parse_args()
     if "torch" in args.rows and not util.find_spec("torch"):

@@ -87,8 +87,15 @@ class Parser(argparse.ArgumentParser):
         add("--exchange", choices=EXCHANGES, default=default, help="what the ranks send")
         meaning = "topk: the share of entries sent; threshold: the least magnitude sent"
         add("--spars", type=positive(float), default=0.05, help=meaning)
-        self.add_count("--powersgd-rank", 4, "powersgd: the columns of a gradient's two factors")
-        self.add_count("--diloco-every", 50, "diloco: steps between a parameter's exchanges")
+        self.add_strategy_settings()
+
+    def add_strategy_settings(self) -> None:
+        add = self.add_argument
+        self.add_count("--powersgd-rank", 4, "the columns of a gradient's two factors")
+        self.add_count("--diloco-every", 50, "steps between a parameter's exchanges")
+        add("--diloco-delay", type=int, help="steps for which one travels; None: 1 if possible")
+        add("--diloco-lr", type=float, default=0.7, help="of the outer step")
+        add("--diloco-momentum", type=float, default=0.9, help="of the outer step")
 
 
 def flags(description: str | None, lr: float, batch_size: int) -> Parser:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import numpy as np
+from cli import brief_errors
 
 from singa import device, dist, layer, opt, singa_wrap, tensor
 from singa.model import graph
@@ -22,6 +23,7 @@ def make_sgd(args: argparse.Namespace) -> opt.SGD:
     return opt.SGD(args.lr, momentum=0.9, weight_decay=1e-5)
 
 
+@brief_errors()
 def make_strategy(args: argparse.Namespace) -> dist.Strategy:
     """SINGA's own modes need none, since `Rank` calls SINGA's methods for them."""
     match getattr(args, "exchange", None):
@@ -30,7 +32,9 @@ def make_strategy(args: argparse.Namespace) -> dist.Strategy:
         case "powersgd":
             return dist.PowerSGD(rank=args.powersgd_rank)
         case "diloco":
-            return dist.DiLoCo(every=args.diloco_every)
+            return dist.DiLoCo(
+                args.diloco_every, args.diloco_lr, args.diloco_momentum, args.diloco_delay
+            )
     return dist.Dense()
 
 
