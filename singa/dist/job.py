@@ -150,13 +150,17 @@ class Job:
         tracing.flush()  # Closing may hang.
         for transport in self._all_transports():
             transport.close()
-        if unaware and any(each.failed for each in self._all_transports()):
+        failed = any(each.failed for each in self._all_transports())
+        try:
+            if self.group.comparer:
+                self.group.comparer.close()
+        except (DistributedError, Warning):  # The group has the reason.
+            failed = True
+        if unaware and failed:
             exits.fail(
                 f"rank {self.group.rank} never waited for a collective that failed:"
                 f" {self.group.failure}"
             )
-        if self.group.comparer:
-            self.group.comparer.close()
         tracing.close()
         if orderly:
             cancel_alarms()

@@ -136,6 +136,28 @@ def test_a_wrapper_may_run_other_programs_before_the_rank():
     assert jobs.run([*jobs.mpiexec(2), "sh", "-c", both, sys.executable]) == (0, "")
 
 
+@pytest.mark.parametrize("missing", [0, 1])
+def test_ranks_may_exit_while_a_vote_travels_unless_one_has_cast_none(tmp_path, missing):
+    """Rank 1's last vote is late, and differs. The Checkpointer is never closed."""
+    code = f"""if True:
+        import signal, time
+        from singa import checkpoint, dist, layer, opt
+        sgd = opt.DistOpt(opt.SGD(0.1), strategy=dist.DiLoCo(delay=1))
+        saver = checkpoint.Checkpointer({str(tmp_path / "job")!r}, layer.ReLU(), sgd)
+        if dist.rank() == 1:
+            time.sleep(0.3)
+            signal.raise_signal(signal.SIGUSR1)
+        if dist.rank() == 0 or not {missing}:
+            saver.step()
+    """
+    status, output = python(code, *jobs.mpiexec(2), SINGA_TRANSPORT="mpi")
+    if missing:
+        assert status != 0, output
+        assert "rank 1 exited while rank 0 was waiting in Checkpointer.step" in output
+    else:
+        assert (status, output) == (0, "")
+
+
 STALLS = [
     ("mpiexec", "shm", "stall", "between"),
     ("mpiexec", "mpi", "stop", "exchange"),

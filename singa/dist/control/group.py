@@ -34,7 +34,8 @@ class Comparer(Protocol):
     def compare(self, signature: int, check: Callable[[], None]) -> int:
         """Wait for all ranks, and return `DIFFERENT`, `SAME` or `SUMMED`, as all of them do."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """It raises if a comparison that has begun cannot end."""
 
 
 class Group(Peers):
@@ -67,7 +68,7 @@ class Group(Peers):
     def refuse(self, topic: str) -> None:
         """Take part in a round and do not wait for it. Ranks that do wait for it fail."""
         round_ = self.propose(topic)
-        round_.is_refusal = True
+        round_.is_unwanted = True
         self._spell_out(round_)
 
     def offer(self, topic: str, send: Callable[[int, Any], bool], data: Any) -> bool:
@@ -89,6 +90,12 @@ class Group(Peers):
             self._spell_out(*self.rounds.undone.values())
         self.hold_to(deadline, self.silent)
 
+    def see_out(self, last: int) -> None:
+        """Compare the signatures up to this round, but wait for no rank to spell one out."""
+        for each in self.rounds.undone.values():
+            each.is_unwanted = True
+        self.rounds.finish(last)
+
     def say_farewell(self) -> None:
         """Say that this rank has done its part in every round that it proposed."""
         self.tell(self.peers, "farewell", self.rounds.done)
@@ -103,7 +110,7 @@ class Group(Peers):
         round_.summed = verdict == SUMMED
         if verdict != DIFFERENT:
             self.history.of_all.append((round_.number, round_.step, round_.topic))
-        elif not round_.is_refusal:
+        elif not round_.is_unwanted:
             self._spell_out(round_)
             round_.said = self._collect(round_)
             round_.topic = next((topic for topic, _ in round_.said if topic != IDLE), IDLE)
@@ -114,7 +121,7 @@ class Group(Peers):
         arrived = self._arrived[round_.number]
         if arrived or deadline.is_long:
             self._spell_out(*self.rounds.undone.values())
-        if len(arrived) == self.size and not round_.is_refusal:
+        if len(arrived) == self.size and not round_.is_unwanted:
             self._require_one_topic(round_, arrived)
         self._require_present(
             round_, {peer for peer, last in self._departed.copy().items() if last < round_.number}
@@ -182,7 +189,9 @@ class Round:
         """Each rank's topic and value, unless all were the same."""
         self.summed = False
         """Whether every rank's data rode with its signature, so that the sum is complete."""
-        self.is_spelled_out = self.is_refusal = False
+        self.is_spelled_out = False
+        self.is_unwanted = False
+        """Whether this rank takes part, but has no use for what the others say."""
 
     def __enter__(self) -> Round:
         return self

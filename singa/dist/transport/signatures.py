@@ -21,13 +21,15 @@ class Signatures:
     """
 
     def __init__(self, group: Group, network: Network) -> None:
-        self._rounds, self._network, self.close = group.rounds, network, network.close
+        self._group, self._rounds, self._network = group, group.rounds, network
         self._sent: deque[tuple[Any, Array, Array]] = deque()
-        self._last_sent, self._sending = group.rounds.done, threading.RLock()
+        self._last_sent = self._last_promised = group.rounds.done
+        self._sending = threading.RLock()
         group.send_ahead = self._send
 
     def _send(self, last: int) -> None:
         with self._sending:
+            self._last_promised = max(self._last_promised, last)
             while self._last_sent < min(last, self._rounds.done + _MOST_AHEAD):
                 self._last_sent += 1
                 signature = self._rounds.undone[self._last_sent].signature
@@ -40,3 +42,10 @@ class Signatures:
         request, total, expected = self._sent.popleft()
         self._network.finish(request, check)
         return SAME if (total == expected).all() else DIFFERENT
+
+    def close(self) -> None:
+        """A sum that was sent ahead must end, even if the program never asked for its outcome."""
+        try:
+            self._group.see_out(self._last_promised)
+        finally:
+            self._network.close()
