@@ -156,6 +156,17 @@ def test_both_passes(gpu, launches, case, dtype):
     assert not actual[0][blind].any() and not actual[1][blind].any()
 
 
+@pytest.mark.parametrize(("dtype", "other"), [(np.float32, np.float16), (np.float16, np.float32)])
+def test_backward_by_hand_takes_a_gradient_of_the_other_type(gpu, launches, dtype, other):
+    *inputs, dy = arrays = arrays_for(Case(), dtype)
+    operator = autograd.Attention()
+    (y,) = operator(*(tensor.from_numpy(x, gpu) for x in inputs))
+    gradients = operator.backward(tensor.from_numpy(dy.astype(other), gpu).data)
+    actual = [each.to_array() for each in (y.data, *gradients)]
+    assert len(launches) == 2
+    assert_agree(actual, pytorchs(Case(), arrays), ERRORS[dtype])
+
+
 def test_split_heads_are_read_where_they_are(gpu, launches):
     case = Case(causal=True, split=True)
     ours(gpu, case, arrays_for(case))

@@ -15,6 +15,7 @@ from singa._core.tensor import empty, kBFloat16, kFloat16, kFloat32, kInt, row_m
 from singa._runtime import environment
 from singa.backend import heads
 from singa.backend.array import heads_inside
+from singa.backend.base import with_dtype
 from singa.backend.cuda import flash_graphs, grids
 from singa.backend.cuda.flash_graphs import Layout, Problem
 from singa.backend.cuda.memory import AMPERE, CupyBackend
@@ -61,6 +62,7 @@ def backward(
         return None
     places = heads.places_of_gradients(q, k, v, call.problem.dtype)
     dq, dk, dv = (matrix.write_address() + start * _BYTES for matrix, start in places)
+    dy = with_dtype(dy, q.dtype)  # A program that calls `backward` itself may pass any type.
     y, dy = (_narrow(each.with_strides(call.problem.y.strides)) for each in (y, dy))
     mean_slopes, dq_sums = statistics.empty_like(), empty(gpu, q.dims, kFloat32)
     call.launch(
