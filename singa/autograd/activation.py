@@ -35,6 +35,7 @@ class SoftMax(Builtin):
     what = "softmax"
 
     def __init__(self, axis: int = 1) -> None:
+        super().__init__()
         self.axis = axis
 
     def forward(self, x: Raw) -> Raw:
@@ -56,6 +57,7 @@ class Gelu(Pointwise):
     what = "gelu"
 
     def __init__(self, approximate: str = "none") -> None:
+        super().__init__()
         self.approximate = checks.choice(self.what, "approximation", approximate, "none", "tanh")
 
     @property
@@ -81,6 +83,7 @@ class LeakyRelu(Pointwise):
     what, setting_names = "leakyrelu", ("a",)
 
     def __init__(self, a: float) -> None:
+        super().__init__()
         self.a = setting(self.what, "slope", a)
 
 
@@ -88,6 +91,7 @@ class Elu(Pointwise):
     what, setting_names = "elu", ("alpha",)
 
     def __init__(self, alpha: float = 1.0) -> None:
+        super().__init__()
         self.alpha = setting(self.what, "alpha", alpha)
 
 
@@ -97,6 +101,7 @@ class SeLU(Pointwise):
     what, setting_names = "selu", ("alpha", "gamma")
 
     def __init__(self, alpha: float = 1.67326, gamma: float = 1.0507) -> None:
+        super().__init__()
         self.alpha = setting(self.what, "alpha", alpha)
         self.gamma = setting(self.what, "gamma", gamma)
 
@@ -107,6 +112,7 @@ class HardSigmoid(Pointwise):
     what, setting_names = "hardsigmoid", ("alpha", "gamma")
 
     def __init__(self, alpha: float = 0.2, gamma: float = 0.5) -> None:
+        super().__init__()
         self.alpha = setting(self.what, "alpha", alpha)
         self.gamma = setting(self.what, "gamma", gamma)
 

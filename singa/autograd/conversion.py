@@ -35,6 +35,7 @@ class Cast(Builtin):
     what = "cast"
 
     def __init__(self, to: int) -> None:
+        super().__init__()
         self.to = checked_dtype(to)
         self.differentiable = to != kInt
 
@@ -64,6 +65,7 @@ class ConstantOfShape(Constant):
     what = "constant_of_shape"
 
     def __init__(self, value: float = 0.0) -> None:
+        super().__init__()
         self.value = setting(self.what, "value", value)
 
     def forward(self, x: Raw) -> Raw:
@@ -87,6 +89,7 @@ class OneHot(Constant):
     what = "onehot"
 
     def __init__(self, axis: int, depth: ArrayLike, values: ArrayLike) -> None:
+        super().__init__()
         self.axis = checks.integer(self.what, "axis", axis)
         (self.depth,) = checks.counts(
             self.what, "depth", checks.number(self.what, "depth", depth), 1

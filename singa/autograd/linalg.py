@@ -76,6 +76,7 @@ class Einsum(Builtin):
     what, is_product = "einsum", True
 
     def __init__(self, subscripts: str) -> None:
+        super().__init__()
         self.subscripts = subscripts
 
     def forward(self, *operands: Raw) -> Raw:
@@ -126,6 +127,7 @@ class AddBias(Builtin):
     what = "add_bias"
 
     def __init__(self, axis: int = 0) -> None:
+        super().__init__()
         if axis not in (0, 1):
             raise ArgumentError(f"add_bias: axis must be 0 or 1, not {axis!r}")
         self.axis = axis
@@ -158,6 +160,7 @@ class Gemm(Builtin):
     def __init__(
         self, alpha: float = 1.0, beta: float = 1.0, transA: int = 0, transB: int = 0
     ) -> None:
+        super().__init__()
         self.alpha = setting(self.what, "alpha", alpha)
         self.beta = setting(self.what, "beta", beta)
         self.transA = transA

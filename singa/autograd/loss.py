@@ -42,6 +42,7 @@ class _Supervised(_Loss):
     _target_learns = False
 
     def __init__(self, t: Tensor | Raw | None = None) -> None:
+        super().__init__()
         self.t: Raw | None = unwrap(t)
         if not isinstance(self.t, Raw | None):
             raise ArgumentError(f"{self.what}: the target must be a Tensor, not {type(t).__name__}")
@@ -248,6 +249,7 @@ class RankingLoss(_Loss):
     what = "ranking_loss"
 
     def __init__(self, M: float = 0.2) -> None:
+        super().__init__()
         self.M = setting(self.what, "margin", M)
 
     def forward(self, pos: Raw, neg: Raw) -> Raw:

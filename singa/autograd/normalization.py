@@ -24,6 +24,7 @@ class BatchNorm(Builtin):
     def __init__(
         self, running_mean: Raw, running_var: Raw, momentum: float = 0.0, epsilon: float = EPSILON
     ) -> None:
+        super().__init__()
         self.running_mean = running_mean
         self.running_var = running_var
         self.momentum = momentum
@@ -96,6 +97,7 @@ class _NormOfExample(Builtin):
     """Its inputs are x, the scale, and the bias if there is one."""
 
     def __init__(self, epsilon: float = EPSILON) -> None:
+        super().__init__()
         self.epsilon = checked_epsilon(self.what, epsilon)
 
     def check_parameters(self, x: Raw, axis: int, scale: Raw, bias: Raw | None) -> None:

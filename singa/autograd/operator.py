@@ -43,7 +43,7 @@ class Operator:
     """Of the Tensors that it was given as settings, which are no inputs in the graph."""
     _is_builtin = False
 
-    # Class-level defaults, so that a subclass need not call `__init__`. Ours save that call.
+    # Class-level defaults, since programs' subclasses may skip `__init__`.
     requires_grad = False
     _name: str | None = None
     _saved: tuple[Any, ...] | None = None

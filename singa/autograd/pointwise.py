@@ -51,6 +51,7 @@ class Clip(Pointwise):
     what = "clip"
 
     def __init__(self, min: float | None, max: float | None) -> None:
+        super().__init__()
         self.min = None if min is None else setting(self.what, "min", min)
         self.max = None if max is None else setting(self.what, "max", max)
 

@@ -25,6 +25,7 @@ class _RNN(Builtin):
         seq_lengths: Tensor | Raw | None = None,
         batch_first: bool = False,
     ) -> None:
+        super().__init__()
         if not isinstance(handle, RnnSettings):
             raise ArgumentError(f"rnn: expected a CudnnRNNHandle, not {type(handle).__name__}")
         if use_mask and not isinstance(seq_lengths, Tensor | Raw):

@@ -19,6 +19,7 @@ class ReduceSum(Builtin):
     reduce = staticmethod(reduction.total)
 
     def __init__(self, axes: Sequence[int] | None = None, keepdims: int = 1) -> None:
+        super().__init__()
         self.axes = None if axes is None else checks.integers(self.what, "axes", axes)
         self.keepdims = keepdims
 
@@ -49,6 +50,7 @@ class Norm(Builtin):
     what = "norm"
 
     def __init__(self, order: int) -> None:
+        super().__init__()
         self.order = order
 
     def forward(self, x: Raw) -> Raw:

@@ -64,6 +64,7 @@ class Dropout(Builtin):
 
     @_questioning_a_bare_zero
     def __init__(self, seed: float = 0, ratio: float = _HALF) -> None:
+        super().__init__()
         self.seed, self.ratio = _seed_and_ratio(seed, ratio)
 
     def forward(self, x: Raw) -> Raw:

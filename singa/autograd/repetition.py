@@ -44,6 +44,7 @@ class Expand(_Repeating):
     what = "expand"
 
     def __init__(self, shape: Sequence[int]) -> None:
+        super().__init__()
         self.shape = checks.counts(self.what, "lengths", shape)
 
     def shapes_for(self, x: Raw) -> tuple[Shape, Shape, Shape]:
@@ -57,6 +58,7 @@ class Tile(_Repeating):
     what = "tile"
 
     def __init__(self, repeats: int | Sequence[int]) -> None:
+        super().__init__()
         self.repeats = checks.counts(self.what, "repeats", repeats)
 
     def shapes_for(self, x: Raw) -> tuple[Shape, Shape, Shape]:
@@ -71,6 +73,7 @@ class UpSample(_Repeating):
     what = "upsample"
 
     def __init__(self, mode: str, scales: Sequence[float]) -> None:
+        super().__init__()
         lowered = mode.lower() if isinstance(mode, str | bytes) else mode
         self.mode = checks.choice(self.what, "mode", lowered, "nearest")
         self.scales = checks.counts(self.what, "scales", scales, 1)

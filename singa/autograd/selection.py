@@ -24,6 +24,7 @@ class Gather(Builtin):
     what = "gather"
 
     def __init__(self, axis: int, indices: ArrayLike) -> None:
+        super().__init__()
         self.axis = checks.integer(self.what, "axis", axis)
         self.indices = checks.whole_numbers(self.what, "indices", indices)
         self.settings_lineage = lineage.of_settings(indices)
@@ -47,6 +48,7 @@ class Embedding(Builtin):
     padding_idx: int | None = None
 
     def __init__(self, padding_idx: int | None = None) -> None:
+        super().__init__()
         if padding_idx is not None:
             self.padding_idx = checks.integer(self.what, "padding_idx", padding_idx)
 
@@ -86,6 +88,7 @@ class ScatterElements(Builtin):
     what = "scatter_elements"
 
     def __init__(self, indices: ArrayLike, updates: ArrayLike, axis: int = 0) -> None:
+        super().__init__()
         self.indices = checks.whole_numbers(self.what, "indices", indices)
         check_constant(self.what, "updates", updates)
         self.updates = checks.numbers(self.what, "updates", updates)
@@ -119,6 +122,7 @@ class Where(Builtin):
     what = "where"
 
     def __init__(self, condition: ArrayLike) -> None:
+        super().__init__()
         self.condition = checks.numbers(self.what, "condition", condition) != 0
         self.settings_lineage = lineage.of_settings(condition)
 

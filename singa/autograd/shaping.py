@@ -36,6 +36,7 @@ class Reshape(_Reshaping):
     what = "reshape"
 
     def __init__(self, shape: Sequence[int]) -> None:
+        super().__init__()
         self.shape = checks.integers(self.what, "shape", shape)
 
     def new_shape(self, x: Raw) -> Shape:
@@ -53,6 +54,7 @@ class Flatten(_Reshaping):
     what = "flatten"
 
     def __init__(self, axis: int = 1, *, start_axis: int | None = None) -> None:
+        super().__init__()
         self.axis = axis if start_axis is None else start_axis
 
     def new_shape(self, x: Raw) -> Shape:
@@ -66,6 +68,7 @@ class Squeeze(_Reshaping):
     what = "squeeze"
 
     def __init__(self, axis: int | Sequence[int] = ()) -> None:
+        super().__init__()
         self.axis = checks.integers(self.what, "axes", axis)
 
     def new_shape(self, x: Raw) -> Shape:
@@ -83,6 +86,7 @@ class Unsqueeze(_Reshaping):
     what = "unsqueeze"
 
     def __init__(self, axis: int | Sequence[int]) -> None:
+        super().__init__()
         self.axis = checks.integers(self.what, "axes", axis)
 
     def new_shape(self, x: Raw) -> Shape:
@@ -101,6 +105,7 @@ class Transpose(Builtin):
     what, gives_view = "transpose", True
 
     def __init__(self, perm: Sequence[int] | None) -> None:
+        super().__init__()
         self.perm = None if perm is None else checks.integers(self.what, "axes", perm)
 
     def forward(self, x: Raw) -> Raw:
@@ -121,6 +126,7 @@ class _Blocks(Builtin):
     """
 
     def __init__(self, blocksize: int, mode: str = "DCR") -> None:
+        super().__init__()
         size = checks.integer(self.what, "blocksize", blocksize)
         (self.blocksize,) = checks.counts(self.what, "blocksize", size, 1)
         self.mode = checks.choice(self.what, "mode", mode, "DCR", "CRD")

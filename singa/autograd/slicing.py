@@ -26,6 +26,7 @@ class Concat(Builtin):
     what = "cat"
 
     def __init__(self, axis: int = 0) -> None:
+        super().__init__()
         self.axis = checks.integer(self.what, "axis", axis)
 
     def forward(self, *xs: Raw) -> Raw:
@@ -46,6 +47,7 @@ class Split(Builtin):
     def __init__(
         self, axis: int, parts: Sequence[int] | None, num_output: int | None = None
     ) -> None:
+        super().__init__()
         self.axis = checks.integer(self.what, "axis", axis)
         self.parts = None if parts is None else checks.counts(self.what, "parts", parts)
         count = checks.integer(self.what, "num_output", num_output or 0)
@@ -82,6 +84,7 @@ class Slice(Builtin):
         axes: Sequence[int] | None = None,
         steps: Sequence[int] | None = None,
     ) -> None:
+        super().__init__()
         self.starts = checks.integers(self.what, "starts", starts)
         self.ends = checks.integers(self.what, "ends", ends)
         count = len(self.starts)
@@ -113,6 +116,7 @@ class Pad(Builtin):
     what = "pad"
 
     def __init__(self, mode: str, pads: Sequence[int], constant: float = 0.0) -> None:
+        super().__init__()
         self.mode = checks.choice(self.what, "mode", mode, "constant", "reflect", "edge")
         self.pads = checks.counts(self.what, "pads", pads)
         self.constant = setting(self.what, "constant", constant)

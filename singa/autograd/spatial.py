@@ -55,6 +55,7 @@ class Convolution(Builtin):
     what = "conv2d"
 
     def __init__(self, window: Window, groups: int = 1) -> None:
+        super().__init__()
         self.window = window
         self.groups = groups
 
@@ -98,6 +99,7 @@ class ConvTranspose(Builtin):
     what = "conv_transpose2d"
 
     def __init__(self, window: Window, output_padding: Shape = (0, 0), groups: int = 1) -> None:
+        super().__init__()
         self.window, self.output_padding, self.groups = window, output_padding, groups
         if any(extra >= step for extra, step in zip(output_padding, window.stride, strict=True)):
             raise ArgumentError(
@@ -148,6 +150,7 @@ class Pooling(Builtin):
     what = "pooling"
 
     def __init__(self, window: Window, is_max: bool) -> None:
+        super().__init__()
         self.window = window
         self.is_max = is_max
 
@@ -181,6 +184,7 @@ class GlobalAveragePool(Builtin):
     what = "globalaveragepool"
 
     def __init__(self, data_format: str = "channels_first") -> None:
+        super().__init__()
         self.data_format = data_format
 
     def forward(self, x: Raw) -> Raw:

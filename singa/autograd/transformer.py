@@ -31,6 +31,7 @@ class Attention(Builtin):
         dropout: float = 0.0,
         scale: float | None = None,
     ) -> None:
+        super().__init__()
         self.causal, self.masked = bool(causal), masked
         self.dropout = sampling.probability(self.what, "dropout", dropout)
         self.scale = None if scale is None else setting(self.what, "scale", scale)
@@ -121,6 +122,7 @@ class Rotary(Builtin):
     def __init__(
         self, base: float = 10000.0, offset: int = 0, frequencies: ArrayLike | None = None
     ) -> None:
+        super().__init__()
         self.base = setting(self.what, "base", base)
         self.offset = checks.integer(self.what, "offset", offset)
         if not self.base > 0:

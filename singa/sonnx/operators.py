@@ -37,6 +37,7 @@ class Take(Constant):
     what = "gather"
 
     def __init__(self, axis: int) -> None:
+        super().__init__()
         self.axis = axis
 
     def forward(self, x: Raw, indices: Raw) -> Raw:
@@ -47,6 +48,7 @@ class PartlyRecorded(autograd.Identity):
     """Marks a result that depends on the model's inputs in a way that an export cannot follow."""
 
     def __init__(self, lost: str) -> None:
+        super().__init__()
         self.lost = lost
 
 
@@ -56,6 +58,7 @@ class WrapAround(Constant):
     what = "wrap around"
 
     def __init__(self, dtype: DType) -> None:
+        super().__init__()
         self.dtype = dtype
 
     def forward(self, x: Raw) -> Raw:
@@ -92,6 +95,7 @@ class Reduction(Builtin):
     """The reduced axes stay, with length 1."""
 
     def __init__(self, axes: Shape) -> None:
+        super().__init__()
         self.axes = axes
 
     def formula(self, xp: Any, x: Any) -> Any:
@@ -139,6 +143,7 @@ class CumSum(Builtin):
     what = "cumsum"
 
     def __init__(self, axis: int, exclusive: bool, reverse: bool) -> None:
+        super().__init__()
         self.axis, self.exclusive, self.reverse = axis, exclusive, reverse
 
     def forward(self, x: Raw) -> Raw:
@@ -164,6 +169,7 @@ class Trilu(Builtin):
     what = "trilu"
 
     def __init__(self, k: int, upper: bool) -> None:
+        super().__init__()
         self.k, self.upper = k, upper
 
     def forward(self, x: Raw) -> Raw:
@@ -183,6 +189,7 @@ class Mod(Binary):
     what = "mod"
 
     def __init__(self, fmod: bool) -> None:
+        super().__init__()
         self.fmod = fmod
 
     def _remainder(self, xp: Any, a: Any, b: Any) -> Any:

@@ -16,6 +16,7 @@ class Recurrence(Builtin):
     what = "recurrence"
 
     def __init__(self, handle: RnnSettings) -> None:
+        super().__init__()
         self.handle = handle
 
     def forward(

@@ -291,3 +291,19 @@ def test_binary_cross_entropy_pushes_a_saturated_error_the_right_way(dev):
     x = parameter([1.0], dev)
     loss = autograd.binary_cross_entropy(x, tensor.zeros((1,), dev))
     assert_close(autograd.gradients(loss)[x], [1e4])
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [("Reshape", [(2,)]), ("HardSigmoid", []), ("SeLU", []), ("Clip", [0, 1]), ("Gemm", [])],
+)
+def test_an_operators_constructor_calls_that_of_a_programs_mixin(name, arguments):
+    class Counting(autograd.Operator):
+        def __init__(self):
+            super().__init__()
+            self.calls = 0
+
+    class Counted(getattr(autograd, name), Counting):
+        pass
+
+    assert Counted(*arguments).calls == 0
