@@ -166,9 +166,9 @@ cdef class Handle:
     def __init__(self, Context context, scratch):
         cdef int status
         self.context, self.scratch, self.lock = context, scratch, RLock()
-        self.version = cudnnGetVersion()
         context.activate()
         with nogil:
+            self.version = cudnnGetVersion()
             status = cudnnCreate(&self.handle)
         check(status, "cudnnCreate")
 

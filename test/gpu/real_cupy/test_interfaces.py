@@ -64,5 +64,5 @@ def test_the_doctor_reads_the_versions_and_notices_that_nothing_is_computed(cupy
     found = {each.topic: each.text for each in gpus.check(0)}
     assert found["CuPy"] == f"{cupy.__version__}, on CUDA 12.9; the driver runs up to 12.9"
     assert found["GPUs"] == "1 x Null H100 (80 GB, compute capability 9.0)"
-    assert found["cuDNN"].startswith(f"9.0.0, {os.environ['NULL_DRIVER_BUILD']}")
+    assert found["cuDNN"].startswith(f"9.29.0, {os.environ['NULL_DRIVER_BUILD']}")
     assert found["GPU kernels"] == "a convolution on cuda:0 is wrong"
