@@ -1,17 +1,24 @@
 """Jobs under torchrun: on two hosts, and while ranks are killed, leave and come."""
 
 import json
+import math
 import os
 import re
 import shlex
 import sys
+import time
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 from support import jobs
 
 from singa.datasets.mnist import SAMPLE_FOLDER
+from singa.dist.control.channel import Alone
+from singa.dist.control.group import Group
+from singa.dist.transport.gloo_wire import Gloo
+from singa.errors import DistributedError
 
 HERE = Path(__file__).parent
 KILLS = int(os.environ.get("SINGA_TEST_KILLS", "2"))
@@ -59,6 +66,31 @@ def test_two_hosts_restart_after_a_kill_and_send_one_copy_each(tmp_path):
     sent = json.loads(re.search("report ({.*})", output)[1])
     assert 1 <= sent["dense"] / sent["payload"] < 1.1
     assert sent["half"] <= 0.55 * sent["dense"]
+
+
+class PeerEnds(Alone):
+    size = 2
+
+    def __init__(self, after):
+        self.end = time.monotonic() + after
+
+    def send(self, peer, message):
+        pass
+
+    def receive(self, timeout):
+        time.sleep(timeout)
+        return [(1, None)] if time.monotonic() >= self.end else []
+
+
+@pytest.mark.parametrize(
+    ("after", "reason"), [(0.1, "rank 1 was killed"), (math.inf, "lost its connection.* reset")]
+)
+def test_a_broken_connection_is_blamed_on_a_rank_whose_end_shows_later(after, reason):
+    wire = Gloo.__new__(Gloo)
+    wire._group = Group(PeerEnds(after))
+    work = Mock(**{"wait.side_effect": RuntimeError("Connection reset by peer")})
+    with pytest.raises(DistributedError, match=reason):
+        wire.finish([work], lambda: None)
 
 
 def test_a_job_whose_ranks_are_killed_ends_with_the_same_bits(tmp_path):

@@ -3,6 +3,7 @@
 import json
 import signal
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -43,8 +44,12 @@ class Peers(ABC):
 
     # Failure.
 
-    def require_no_failure(self) -> None:
+    def require_no_failure(self, seconds: float = 0) -> None:
+        """It listens for news of one for so long."""
+        end = time.monotonic() + seconds
         self._listen(0)
+        while not self.failure and time.monotonic() < end:
+            self._listen(POLL_SECONDS)
         if self.failure:
             self.fail(self.failure)
 

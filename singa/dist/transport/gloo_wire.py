@@ -10,6 +10,9 @@ from singa.dist.launch.torchrun import FOREVER, GlooChannel, keep_forever
 from singa.dist.transport.host import Array, Check
 from singa.dist.transport.network import Network
 
+_CAUSE_SECONDS = 1
+"""A dead rank's connections break in any order, and only the control group's names the rank."""
+
 
 class Gloo(Network):
     name = "gloo"
@@ -58,7 +61,7 @@ class Gloo(Network):
         try:
             yield
         except RuntimeError as error:
-            self._group.require_no_failure()  # The control group can name the rank.
+            self._group.require_no_failure(_CAUSE_SECONDS)
             self._group.fail(f"rank {self._group.rank} has lost its connection to a host: {error}")
 
     def close(self) -> None:
