@@ -26,7 +26,7 @@ class GraphError(SingaError, RuntimeError):
 
 
 class DivergenceError(SingaError, FloatingPointError):
-    """An optimizer has skipped too many steps in a row, since their gradients were not finite."""
+    """Gradients or parameters are no longer finite, so going on would be of no use."""
 
 
 class GradientWarning(RuntimeWarning):

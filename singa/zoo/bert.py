@@ -162,7 +162,7 @@ class Bert(Pretrained):
         if kind == NO_HEAD:
             return None
         if kind == LANGUAGE_MODEL:
-            config = Config(self.config, "the config")
+            config = Config(self._fields, "the config")
             config.only(tie_word_embeddings=True)
             return MaskedTokenHead(
                 self._linear(width, width),

@@ -1,6 +1,8 @@
 """What GPT-2 and Llama share: causal attention, their heads, and generating text."""
 
+import warnings
 from collections.abc import Collection, Sequence
+from numbers import Integral
 from typing import Any, ClassVar
 
 import numpy as np
@@ -8,7 +10,8 @@ from numpy.typing import NDArray
 
 from singa import autograd, layer
 from singa._core import mode
-from singa.errors import ArgumentError
+from singa.device import Device
+from singa.errors import ArgumentError, DivergenceError
 from singa.layer.arguments import at_least
 from singa.tensor import Tensor, float32, to_numpy
 from singa.zoo.blocks import Block, Input, as_tensor, for_each_token, token_ids
@@ -64,9 +67,11 @@ class Decoder(Pretrained):
     _window: int | None = None  # How many of the latest tokens a token sees, itself included.
     _token_head: ClassVar[str]
 
-    def _configure_heads(self, config: Config, vocabulary: int, tied: bool) -> None:
+    def _configure_heads(self, config: Config, tied: bool) -> None:
         self._tied = config.flag("tie_word_embeddings", tied)
-        self._padding = config.token("pad_token_id", vocabulary)
+        self._padding = config.get("pad_token_id")  # One outside the vocabulary matches no token.
+        if not isinstance(self._padding, int | None):
+            config.refuse("pad_token_id", "must be an integer")
         dropout = config.probability("hidden_dropout", 0.1)
         self._token_dropout = config.probability("classifier_dropout", dropout)
 
@@ -115,10 +120,14 @@ class Decoder(Pretrained):
         """Which keys a query may see, apart from the rule that it sees no later one."""
         keys = None if mask is None else autograd.unsqueeze(mask, (1, 2))
         end = start + ids.shape[1]
-        if self._window is None or end <= self._window:
+        if self._window is None:
             return keys
-        distances = np.arange(start, end)[:, None] - np.arange(end)
-        near = as_tensor("the window", distances < self._window, ids.device)
+        # An export records what it evaluates, and its model must also serve longer inputs.
+        if end <= self._window and (not mode.records() or mode.trains()):
+            return keys
+        queries, places = (_places(first, end, ids.device) for first in (start, 0))
+        distances = autograd.sub(autograd.unsqueeze(queries, (1,)), places)
+        near = autograd.less(distances, as_tensor("the window", [float(self._window)], ids.device))
         return near if keys is None else autograd.mul(autograd.cast(keys, float32), near)
 
     def _logits(self, states: Tensor) -> Any:
@@ -136,6 +145,8 @@ class Decoder(Pretrained):
             real = autograd.cast(mask, float32)
         else:
             return autograd.flatten(autograd.slice(states, [-1], [length], [1]))
+        first = autograd._not(_places(0, length, device))  # It serves a row that is all padding.
+        real = autograd.max(real, first)
         later = autograd.matmul(real, as_tensor("later", np.tri(length, k=-1), device))
         last = autograd.cast(autograd.mul(real, autograd._not(later)), states.dtype)
         return autograd.flatten(autograd.matmul(autograd.unsqueeze(last, (1,)), states))
@@ -181,6 +192,11 @@ class Decoder(Pretrained):
             raise ArgumentError(f"generate: the prompt is a list of token ids, not {prompt!r:.80}")
         if not 0 <= temperature < np.inf:
             raise ArgumentError(f"generate: the temperature must be 0 or more, not {temperature}")
+        if not (isinstance(stop, Collection) and all(isinstance(each, Integral) for each in stop)):
+            raise ArgumentError(f"generate: stop is a list of token ids, not {stop!r:.80}")
+        if given.size > self.max_length:
+            message = f"generate reads only the last {self.max_length} of {given.size} tokens"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
         top_k = None if top_k is None else at_least(1, "generate: top_k", top_k)
         text, cache, random = given.tolist(), Cache(), np.random.default_rng(seed)
         unread = text[-self.max_length :]
@@ -198,9 +214,15 @@ class Decoder(Pretrained):
         return list(text[given.size :])
 
 
+def _places(start: int, stop: int, device: Device) -> Tensor:
+    return autograd.cast(as_tensor("the positions", np.arange(start, stop), device), float32)
+
+
 def _sample(
     logits: NDArray[Any], temperature: float, top_k: int | None, random: np.random.Generator
 ) -> int:
+    if not np.isfinite(logits.max()):
+        raise DivergenceError("generate: the logits are not finite. Has the training diverged?")
     if temperature == 0:
         return int(logits.argmax())
     best = np.arange(logits.size) if top_k is None else np.argsort(-logits, kind="stable")[:top_k]

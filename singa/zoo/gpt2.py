@@ -56,7 +56,7 @@ class GPT2(Decoder):
         config.only(hidden_size=width, num_attention_heads=heads, num_hidden_layers=depth)
         config.only(max_position_embeddings=self.max_length)
         config.expect_elements(width * (vocabulary + self.max_length + depth * (width + inner)))
-        self._configure_heads(config, vocabulary, tied=True)
+        self._configure_heads(config, tied=True)
         new_norm = partial(layer.LayerNorm, width, config.positive("layer_norm_epsilon", 1e-5))
         scale = math.sqrt(heads / width) if config.flag("scale_attn_weights", True) else 1.0
         by_depth = config.flag("scale_attn_by_inverse_layer_idx", False)

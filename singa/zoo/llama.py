@@ -1,9 +1,9 @@
 """Llama (Touvron et al., 2023), and Mistral, Qwen2 and Qwen3, which differ from it in details."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -38,6 +38,8 @@ _DEFAULTS: dict[str, dict[str, int]] = {
     "qwen3": {"max_position_embeddings": 32768, "num_key_value_heads": 32, "head_dim": 128},
 }
 """What a field that is left out stands for, where the members of the family differ."""
+_ROTARY_SECTIONS = "rope_scaling", "rope_parameters"
+_USUAL_BASE = 10000.0
 
 
 class RotaryAttention(CausalAttention):
@@ -70,20 +72,26 @@ class RotaryAttention(CausalAttention):
         return rotate(q), rotate(k), v
 
 
+def _rotary_settings(config: Config) -> Config:
+    older, newer = map(config.section, _ROTARY_SECTIONS)
+    return older if older.fields else newer
+
+
 def _frequencies(config: Config, head_width: int) -> tuple[float, ...]:
     """The angle by which each pair of a head turns from one position to the next."""
-    rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    rope = _rotary_settings(config)
     for each in config, rope:
         each.only(partial_rotary_factor=1.0, rope_interleaved=False)
     field = "type" if "type" in rope.fields and "rope_type" not in rope.fields else "rope_type"
     kind = rope.choice(field, ("default", "linear", "llama3"), "default")
-    base = rope.positive("rope_theta", config.positive("rope_theta", 10000.0))
+    base = rope.positive("rope_theta", config.positive("rope_theta", _USUAL_BASE))
     frequencies = base ** -(np.arange(0, head_width, 2) / head_width)
     if kind == "linear":
         frequencies /= rope.positive("factor")
     elif kind == "llama3":
         # Pairs that turned often within the first training length stay, and slow ones are slowed.
-        turns = frequencies * rope.count("original_max_position_embeddings") / (2 * math.pi)
+        first = "original_max_position_embeddings"
+        turns = frequencies * config.count(first, rope.get(first)) / (2 * math.pi)
         few, many = rope.positive("low_freq_factor"), rope.positive("high_freq_factor")
         if many < few:
             rope.refuse("high_freq_factor", "must be at least low_freq_factor")
@@ -109,6 +117,21 @@ class Llama(Decoder):
     trunk_prefix = "model"
     _token_head = "score"
 
+    @classmethod
+    def changed(cls, config: Config, changes: Mapping[str, Any]) -> dict[str, Any]:
+        """The rotary settings have two names, and the base may be among them or beside them."""
+        fields, asked = super().changed(config, changes), Config(changes, "from_pretrained")
+        if changes.keys() & {"rope_theta", *_ROTARY_SECTIONS}:
+            old, new = _rotary_settings(config), _rotary_settings(asked)
+            base = old.positive("rope_theta", config.positive("rope_theta", _USUAL_BASE))
+            base = asked.positive("rope_theta", new.positive("rope_theta", base))
+            new.only(rope_theta=base)
+            rope = new if changes.keys() & _ROTARY_SECTIONS else old
+            others = {name: each for name, each in rope.fields.items() if name != "rope_theta"}
+            fields.pop("rope_parameters", None)
+            fields |= {"rope_theta": base, "rope_scaling": others or None}
+        return fields
+
     def __init__(self, config: Config) -> None:
         kind = config.get("model_type")
         config.fields = _DEFAULTS[kind] | dict(config.fields)
@@ -124,7 +147,7 @@ class Llama(Decoder):
         if kind == "mistral" and config.get("sliding_window") is not None:
             config.only(layer_types=None)
             self._window = config.count("sliding_window")
-        self._configure_heads(config, vocabulary, tied=False)
+        self._configure_heads(config, tied=False)
         bias = kind == "llama" and config.flag("mlp_bias", False)
         new_norm = partial(layer.RMSNorm, width, epsilon)
 
@@ -136,7 +159,8 @@ class Llama(Decoder):
             )
             for _ in range(depth)
         ]
-        self.tokens, self.norm = Tokens(vocabulary, width, self._padding), new_norm()
+        self.tokens = Tokens(vocabulary, width, config.token("pad_token_id", vocabulary))
+        self.norm = new_norm()
 
     def _embed(self, ids: Tensor, positions: Tensor | None, start: int) -> Tensor:
         x: Tensor = self.tokens(ids)

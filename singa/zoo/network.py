@@ -3,7 +3,8 @@
 import copy
 import json
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,6 +13,7 @@ from singa import layer
 from singa._io.atomic import replacing
 from singa.errors import ArgumentError
 from singa.layer.arguments import at_least
+from singa.layer.discovery import holdings
 from singa.model import safetensors_file
 from singa.model.weights import Place, Places
 from singa.tensor import Tensor, to_numpy
@@ -24,6 +26,8 @@ CLASSIFIERS = CLASSIFIER, TOKEN_CLASSIFIER
 
 # They describe the file that was read, and not the one that is written.
 _NOT_SAVED = "_name_or_path", "torch_dtype", "transformers_version", "num_labels", "_num_labels"
+# Attributes of layers that have no say in what a trained network computes.
+_FREE_SETTINGS = "name", "dropout", "ratio", "momentum"
 
 
 class Pretrained(layer.Layer):
@@ -48,8 +52,14 @@ class Pretrained(layer.Layer):
     width: int
 
     def __init__(self, config: Config) -> None:
-        self.config = copy.deepcopy(dict(config.fields))
+        self._fields = copy.deepcopy(dict(config.fields))
         self._deviation = config.positive("initializer_range", 0.02)
+        self._built: dict[str, object] = {}
+
+    @property
+    def config(self) -> Mapping[str, Any]:
+        """It is read-only, since the layers would not follow a change."""
+        return MappingProxyType(copy.deepcopy(self._fields))
 
     def hidden_states(self, *inputs: Any, **others: Any) -> Tensor:
         """The trunk's result, whatever the head."""
@@ -76,12 +86,15 @@ class Pretrained(layer.Layer):
                 f"{type(self).__name__}: a new head is one of {kinds}, not {head!r}"
             )
         self.build_head(head, as_labels(classes))
+        self._fields.pop("problem_type", None)
 
     def save_pretrained(self, folder: Location) -> None:
         """Write `config.json` and `model.safetensors`, in float32, for `transformers` or for us."""
-        if changed := set(self._shapes().items()) ^ set(self._built.items()):
+        now = self._design()
+        added = [path for path in now if path not in self._built and ":" not in path]
+        if changed := added + [path for path, each in self._built.items() if now.get(path) != each]:
             raise ArgumentError(
-                f"save_pretrained: the config does not describe {min(changed)[0]}, since layers"
+                f"save_pretrained: the config does not describe {min(changed)}, since layers"
                 " were changed. Use replace_head for a new head, or else zoo.save_weights"
             )
         text = json.dumps(self._saved_config(), indent=2, sort_keys=True) + "\n"
@@ -93,7 +106,7 @@ class Pretrained(layer.Layer):
             safetensors_file.write(os.path.join(folder, WEIGHTS), arrays, {})
 
     def _saved_config(self) -> dict[str, Any]:
-        fields = {name: each for name, each in self.config.items() if name not in _NOT_SAVED}
+        fields = {name: each for name, each in self._fields.items() if name not in _NOT_SAVED}
         name = self.class_prefixes[fields["model_type"]] + self.architectures[self.head_kind]
         fields |= {"architectures": [name], "dtype": "float32"}
         if self.labels:
@@ -110,16 +123,33 @@ class Pretrained(layer.Layer):
             for name, place in places.items()
         }
 
-    def _shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: place.shape for name, place in Places(self).first.items()}
+    def _design(self) -> dict[str, object]:
+        """By their paths: the tensors' shapes, the layers' classes, and each `layer:setting`."""
+        design: dict[str, object] = {name: each.shape for name, each in Places(self).first.items()}
+        for path, part, *_ in holdings(self).links:
+            if isinstance(part, layer.Layer):
+                kind = type(part)
+                design[path] = layer.BatchNorm2d if kind is layer.SyncBatchNorm2d else kind
+                for name, value in vars(part).items():
+                    is_setting = name[0] != "_" and name not in _FREE_SETTINGS
+                    if is_setting and isinstance(value, int | float | str | tuple | None):
+                        design[f"{path}:{name}"] = value
+        return design
 
     # For the loader and the families.
+
+    @classmethod
+    def changed(cls, config: Config, changes: Mapping[str, Any]) -> dict[str, Any]:
+        """The fields of a file's config, with those that the caller replaces."""
+        return {**config.fields, **changes}
 
     def build_head(self, kind: str, labels: tuple[str, ...], pooler: bool = False) -> None:
         """With `pooler`, a family that has one keeps it even if no head needs it."""
         self.head_kind, self.labels = kind, labels
         self.head = self._new_head(pooler)
-        self._built = self._shapes()
+        now = self._design()
+        trunk = {path: each for path, each in (self._built or now).items() if not _is_top(path)}
+        self._built = trunk | {path: each for path, each in now.items() if _is_top(path)}
 
     def _new_head(self, pooler: bool) -> layer.Layer | None:
         raise NotImplementedError
@@ -159,6 +189,10 @@ class Pretrained(layer.Layer):
 
     def _scale_of(self, name: str) -> float:
         return 1.0
+
+
+def _is_top(path: str) -> bool:
+    return path.replace(":", ".").partition(".")[0] in ("head", "pooler")
 
 
 def as_labels(classes: int | Sequence[str]) -> tuple[str, ...]:

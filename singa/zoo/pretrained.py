@@ -6,6 +6,7 @@ import os
 import re
 import warnings
 from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
 from typing import Any
 
 import numpy as np
@@ -73,8 +74,9 @@ def from_pretrained(
         arrays = unwrapped(file)
         if "model_type" not in fields:
             fields, arrays = _described_otherwise(fields, file.metadata, arrays, path)
-        config = Config({**fields, **changes}, path, sum(map(math.prod, arrays.shapes.values())))
-        family = _family(config)
+        family = _family(Config({**fields, **changes}, path))
+        elements = sum(map(math.prod, arrays.shapes.values()))
+        config = Config(family.changed(Config(fields, path), changes), path, elements)
         own_kind = _head_in(config, family)
         kind = _chosen_head(config, family, head, own_kind, asked)
         own_labels = _labels_in(config) if kind in CLASSIFIERS and own_kind in (kind, None) else ()
@@ -83,12 +85,12 @@ def from_pretrained(
         )
         chosen = own_labels if keeps_labels else asked
         arrays = renamed(arrays, lambda name: _usual_name(name, family))
+        keeps_head = keeps_labels and own_kind in (kind, None)
+        if not keeps_head and "problem_type" not in changes:
+            config.fields = {k: v for k, v in config.fields.items() if k != "problem_type"}
         network = _build(config, kind, chosen, "pooler.dense.weight" in arrays)
         _check_changes(changes, fields, config)
-        keeps_head = keeps_labels and own_kind in (kind, None)
         _fill(network, arrays, keeps_head, other_heads=head is not None or bool(asked))
-    if not keeps_head:
-        network.config.pop("problem_type", None)
     return network
 
 
@@ -108,6 +110,11 @@ def from_config(
     kind = _chosen_head(fields, family, head, own_kind, asked)
     own_labels = _labels_in(fields) if kind in CLASSIFIERS else ()
     network = _build(fields, kind, asked or own_labels, pooler=True)
+    for name in sorted(config.keys() - fields.read, key=str):
+        for meant in get_close_matches(str(name), fields.read - config.keys(), 1, cutoff=0.85):
+            if name != "_num_labels":
+                message = f"from_config: the field {name} has no effect; did you mean {meant}?"
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
     network.draw_trunk()
     return network
 

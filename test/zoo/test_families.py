@@ -37,6 +37,8 @@ CASES = {
     "BertForTokenClassification": BERT,
     "LlamaForCausalLM": LLAMA | {"tie_word_embeddings": True, "rms_norm_eps": 0.1},
     "LlamaForCausalLM 3": LLAMA | {"rope_parameters": LLAMA3, "head_dim": 8},
+    "LlamaForCausalLM 3, with its first length beside": LLAMA
+    | {"rope_parameters": dict(LLAMA3), "head_dim": 8, "original_max_position_embeddings": 8},
     "LlamaModel": LLAMA
     | {
         "attention_bias": True,
@@ -144,6 +146,22 @@ def test_a_new_head_goes_on_the_same_trunk(case, new, head, tmp_path):
     before, after = (their_result(each.base_model, inputs).detach() for each in (first, second))
     counts = torch.tensor(inputs["attention_mask"][..., None]) if len(inputs) > 1 else 1
     torch.testing.assert_close(before * counts, after * counts)
+
+
+@pytest.mark.parametrize(
+    ("case", "padding"),
+    [
+        ("LlamaForSequenceClassification", -1),
+        *(("GPT2ForSequenceClassification", n) for n in (1, 99)),
+    ],
+)
+def test_a_classifier_reads_the_same_token_whatever_the_padding(case, padding, tmp_path):
+    theirs, inputs = their_model(case), {"input_ids": np.array([[4, 1, 22], [1, 1, 1], [5, 6, 1]])}
+    theirs.config.pad_token_id = padding
+    theirs.save_pretrained(tmp_path)
+    autograd.training = False
+    found = tensor.to_numpy(zoo.from_pretrained(tmp_path)(**inputs))
+    np.testing.assert_allclose(found, their_result(theirs, inputs).detach(), atol=1e-5)
 
 
 def test_shards_of_bfloat16_load_exactly(tmp_path):

@@ -10,7 +10,7 @@ from support.devices import require_module
 from support.ranks import worlds
 
 from singa import autograd, layer, opt, tensor, zoo
-from singa.errors import ArgumentError, DataError
+from singa.errors import ArgumentError, DataError, DivergenceError
 
 SIZES = {
     "hidden_size": 8,
@@ -195,6 +195,78 @@ def test_only_a_head_that_the_config_can_describe_is_saved(tmp_path):
     assert zoo.from_pretrained(tmp_path).labels == ("a", "b")
 
 
+@pytest.mark.parametrize(
+    ("kind", "change", "named"),
+    [
+        (
+            "gpt2",
+            lambda net: setattr(net.blocks[0].feed_forward, "activation", layer.ReLU()),
+            "ion",
+        ),
+        ("gpt2", lambda net: setattr(net.norm, "epsilon", 0.5), "norm:epsilon"),
+        ("gpt2", lambda net: (net.blocks.pop(), net.replace_head(3)), "blocks.0"),
+        ("llama", lambda net: setattr(net, "norm", layer.LayerNorm(8, bias=False)), "norm"),
+        ("llama", lambda net: net.blocks.append(layer.ReLU()), "blocks.1"),
+        ("bert", lambda net: setattr(net.blocks[0].attention, "causal", True), "causal"),
+    ],
+)
+def test_a_network_that_computes_something_else_is_not_saved(kind, change, named, tmp_path):
+    change(net := new(kind))
+    with pytest.raises(ArgumentError, match=f"does not describe .*{named}"):
+        net.save_pretrained(tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_a_network_is_saved_after_training_freezing_and_a_change_of_dropout(kind, tmp_path):
+    net, (x, others, y) = new(kind, 1, problem_type="regression"), batch(kind)
+    net.replace_head(3)
+    with autograd.record():
+        opt.SGD()(autograd.softmax_cross_entropy(net(x, **others), y))
+    net.freeze()
+    net.eval()
+    if kind == "resnet":
+        net.trunk.bn1 = layer.SyncBatchNorm2d(4)
+    else:
+        net.blocks[0].dropout.ratio, net.blocks[0].note = 0.25, "mine"
+    net.save_pretrained(tmp_path)
+    assert not differing(net, loaded := zoo.from_pretrained(tmp_path))
+    assert "problem_type" not in loaded.config
+
+
+def test_a_config_is_neither_changed_nor_misspelt_in_silence():
+    with pytest.warns(RuntimeWarning, match="n_iner has no effect; did you mean n_inner"):
+        net = new("gpt2", n_iner=4, eos_token_id=1)
+    with pytest.raises(TypeError):
+        net.config["pad_token_id"] = 0
+
+
+LINEAR = {"rope_type": "linear", "factor": 2.0}
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 400.0}},
+        {"rope_scaling": {"type": "linear", "factor": 4.0}, "rope_theta": 400.0},
+    ],
+)
+def test_a_rotary_keyword_changes_only_what_it_names(config, tmp_path):
+    saved(tmp_path, "llama", config=config)
+    for changes, base, factor in [
+        ({"rope_theta": 100}, 100, 4),
+        ({"rope_scaling": LINEAR}, 400, 2),
+        ({"rope_scaling": None}, 400, 1),
+        ({"rope_parameters": LINEAR}, 400, 2),
+        ({"rope_parameters": LINEAR | {"rope_theta": 25}}, 25, 2),
+    ]:
+        zoo.from_pretrained(tmp_path, **changes).save_pretrained(tmp_path / "changed")
+        found = zoo.from_pretrained(tmp_path / "changed").blocks[0].attention.frequencies
+        assert found == pytest.approx([1 / factor, base**-0.5 / factor])
+    with pytest.raises(DataError, match="rope_theta is 25"):
+        zoo.from_pretrained(tmp_path, rope_theta=100, rope_parameters={"rope_theta": 25})
+
+
 def test_our_image_classifier_s_files_load_by_either_function(tmp_path):
     net, x = zoo.resnet18(3), tensor.from_numpy(normal(1, 3, 8, 8))
     metadata = {"architecture": "resnet18", "classes": '["a", "b", "c"]'}
@@ -238,9 +310,20 @@ def test_samples_follow_the_softmax_and_go_on_past_the_last_position():
         np.bincount(drawn, minlength=11) / 400, weights / weights.sum(), atol=0.1
     )
     assert all(weights[drawn])
-    text = net.generate([1] * 8, 20, seed=1)
+    with pytest.warns(RuntimeWarning, match="only the last 6 of 8 tokens"):
+        text = net.generate([1] * 8, 20, seed=1)
     assert len(text) == 20
-    assert net.generate([1] * 8, 20, seed=1, stop=[text[5]]) == text[: text.index(text[5])]
+    assert net.generate([1] * 6, 20, seed=1, stop=[text[5]]) == text[: text.index(text[5])]
+
+
+def test_generating_refuses_what_could_never_stop_it_and_a_model_that_has_diverged():
+    net = new("gpt2", head="language_model")
+    for stop in 3, ["\n"], [[3]], "3":
+        with pytest.raises(ArgumentError, match="stop is a list of token ids"):
+            net.generate([1], 2, stop=stop)
+    net.norm.scale.set_value(np.nan)
+    with pytest.raises(DivergenceError, match="not finite"):
+        net.generate([1], 2)
 
 
 def batch(kind, rows=slice(None)):
