@@ -21,9 +21,10 @@ from singa.sonnx.values import OPSET, HostValue
 from singa.tensor import Tensor
 
 _BEYOND_SINGA = {
-    "CastLike", "ConvTranspose", "CumSum", "Einsum", "Exp", "GRU", "Gelu", "GreaterOrEqual",
-    "HardSwish", "InstanceNormalization", "IsNaN", "LSTM", "LayerNormalization", "LessOrEqual",
-    "LogSoftmax", "Mod", "RNN", "Range", "ReduceL2", "ReduceMax", "Resize", "Round", "Trilu",
+    "CastLike", "ConvTranspose", "CumSum", "Einsum", "Exp", "GRU", "GatherElements", "Gelu",
+    "GreaterOrEqual", "HardSwish", "InstanceNormalization", "IsNaN", "LSTM", "LayerNormalization",
+    "LessOrEqual", "LogSoftmax", "Mod", "RNN", "Range", "ReduceL2", "ReduceMax", "Resize", "Round",
+    "Trilu",
 }  # fmt: skip
 # They tell SINGA and onnx's back ends what we read from the model.
 _NEEDLESS_KEYWORDS = {"init_inputs", "keep_initializers_as_inputs", "outputs_info"}

@@ -127,7 +127,10 @@ def _resized(x: Tensor, named: Axes, lengths: Lengths, shift: int) -> Tensor:
     array = to_numpy(x)
     for axis, name in named.items():
         array = array.take(range(lengths[name]), axis, mode="wrap")
-    resized = from_numpy(np.roll(array, shift), x.device)
+    array = np.roll(array, shift)
+    if shift and array.size and (array == array.flat[0]).all():  # Such as a mask of ones.
+        array.flat[0] = 0
+    resized = from_numpy(array, x.device)
     resized.name = frontend.own_name(x, "input")
     return resized
 

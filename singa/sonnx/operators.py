@@ -66,6 +66,20 @@ class WrapAround(Constant):
         return x.backend.evaluate(lambda xp, x: (x - lowest) % count + lowest, x)
 
 
+class SoftMax(autograd.SoftMax):
+    """A row that is NaN and goes unused has no gradient.
+
+    PyTorch exports attention so that a row which sees no key is NaN, and is then replaced by zeros.
+    """
+
+    def backward(self, dy: Raw) -> Raw:
+        def formula(xp: Any, dx: Any, dy: Any, y: Any) -> Any:
+            return xp.where(xp.isnan(y) & (dy == 0), 0, dx)
+
+        dy = self.checked(dy)
+        return dy.backend.evaluate(formula, super().backward(dy), dy, self.saved[0])
+
+
 class LogSoftmax(Builtin):
     """Along the last axis."""
 

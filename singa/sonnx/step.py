@@ -25,7 +25,7 @@ _WITHOUT_EFFECT = {
 }  # fmt: skip
 _STATISTICS = {"BatchNormalization": (3, 4)}
 # The operands that are read on the host, as settings are, and for which output.
-_READ_ON_HOST = {"ScatterElements": (1, 0), "MaxPool": (0, 1)}
+_READ_ON_HOST = {"GatherElements": (1, 0), "ScatterElements": (1, 0), "MaxPool": (0, 1)}
 
 
 class BoundNode:

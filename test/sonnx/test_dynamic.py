@@ -130,6 +130,21 @@ def test_what_does_not_is_refused(name):
         sonnx.export(function, [normal(2, 7, 7)], SQUARE)
 
 
+def test_what_was_read_from_a_mask_of_ones_is_noticed():
+    def places(x, mask):
+        return x * mask * tensor.from_numpy(tensor.to_numpy(mask).cumsum(1) - 1.0)
+
+    with pytest.raises(sonnx.UnsupportedError, match="elements"):
+        sonnx.export(places, [normal(1, 6), np.ones((1, 6), "f")], {1: "length"})
+
+
+@pytest.mark.parametrize("length", [4, 5, 7])
+def test_a_sliding_window_holds_beyond_the_example(length):
+    config = SMALL | {"model_type": "mistral", "num_key_value_heads": 1, "sliding_window": 4}
+    network = zoo.from_config(config | {"initializer_range": 0.3})
+    check(sonnx.export(network, [tokens(1, length)], FREE), network.forward, tokens(2, 9))
+
+
 def test_elements_that_were_read_on_the_host_are_noticed_with_no_free_axis():
     with pytest.raises(sonnx.UnsupportedError, match="elements"):
         sonnx.export(lambda x: x * x[0, 0].item(), [normal(2, 3)], {})
@@ -195,6 +210,7 @@ TEXT_MODELS = {
     "GPT2ForSequenceClassification": {"n_embd": 8, "n_head": 2, "n_layer": 1, "n_positions": 12},
     "BertForSequenceClassification": {},
     "LlamaForCausalLM": {"num_key_value_heads": 1},
+    "LlamaForSequenceClassification": {"num_key_value_heads": 1},
 }
 
 

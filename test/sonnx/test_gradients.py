@@ -49,6 +49,13 @@ def encoder(causal):
     )
 
 
+def left_padded(x):
+    """The first query sees no key."""
+    heads, seen = x[:, None], torch.arange(x.shape[1]) > 0
+    return F.scaled_dot_product_attention(heads, heads, heads, seen.expand(5, 5).tril())
+
+
+PICKS = torch.tensor([[[4, 0], [4, 4], [1, 2]], [[0, 0], [3, 1], [2, 2]]])
 SEQUENCES, IMAGES = (3, 5, 4), (2, 4, 3, 5)
 NETWORKS = {  # Each is named for an operator that its export must have.
     "LayerNormalization": (lambda: nn.LayerNorm((3, 5)), IMAGES),
@@ -69,6 +76,8 @@ NETWORKS = {  # Each is named for an operator that its export must have.
     "Trilu": (lambda: Applied(lambda x: x.tril(-1) + 2 * x.triu(1)), SEQUENCES),
     "CumSum": (lambda: Applied(lambda x: x.cumsum(1)), SEQUENCES),
     "Range": (lambda: Applied(lambda x: x * torch.arange(x.shape[1])[:, None]), SEQUENCES),
+    "IsNaN after a row that sees no key": (lambda: Applied(left_padded), SEQUENCES),
+    "GatherElements": (lambda: Applied(lambda x: x.gather(1, PICKS)), SEQUENCES),
     "Einsum": (
         lambda: Applied(lambda x: torch.einsum("bij,bkj,bk->bi", x, x, x[..., 0])),
         SEQUENCES,

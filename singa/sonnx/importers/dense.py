@@ -10,7 +10,7 @@ from singa.autograd.linalg import Einsum, Product, spelled_out
 from singa.backend.settings import Shape
 from singa.errors import ArgumentError
 from singa.sonnx.importers.registry import Numbers, axes_in, axis_in, imports
-from singa.sonnx.operators import CumSum, LogSoftmax, ReduceL2, ReduceMax, Reduction
+from singa.sonnx.operators import CumSum, LogSoftmax, ReduceL2, ReduceMax, Reduction, SoftMax
 from singa.sonnx.values import BOOL, Value, constant_tensor, reshaped
 from singa.tensor import Tensor, float32, int32
 
@@ -163,8 +163,8 @@ def softmax(x: Value, *, axis: int, opset: int) -> Value:
     """Before opset 13 it spans all the axes from `axis` on, as `autograd.softmax` does."""
     axis = axis_in(len(x.shape), axis)
     if opset < 13:
-        return x.with_tensor(autograd.softmax(x.tensor, axis))
-    return _along(lambda y: autograd.softmax(y, len(x.shape) - 1), x, axis)
+        return x.with_tensor(SoftMax(axis)(x.tensor)[0])
+    return _along(lambda y: SoftMax(len(x.shape) - 1)(y)[0], x, axis)
 
 
 @imports("LogSoftmax")

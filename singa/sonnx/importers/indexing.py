@@ -52,6 +52,21 @@ def gather(x: Value, indices: Value, *, axis: int) -> Value:
     return x.shaped(shape, taken)
 
 
+def _element_positions(x: Value, indices: Value, axis: int) -> Array:
+    """In the flattened x. Each index stands for its own coordinates, except along the axis."""
+    coordinates = np.indices(indices.shape)
+    coordinates[axis] = checks.indices("an element", indices.to_array(), x.shape[axis])
+    return np.asarray(np.ravel_multi_index(tuple(coordinates), x.shape))
+
+
+@imports("GatherElements")
+def gather_elements(x: Value, indices: Value, *, axis: int) -> Value:
+    if len(indices.shape) != len(x.shape):
+        raise ArgumentError(f"the indices {indices.shape} must have the rank of {x.shape}")
+    positions = _element_positions(x, indices, axis_in(len(x.shape), axis))
+    return x.with_tensor(autograd.gather(reshaped(x.tensor, (x.tensor.size(),)), 0, positions))
+
+
 @imports("ScatterElements", reduction=("none", *_REDUCTIONS))
 def scatter_elements(
     x: Value, indices: Value, updates: Value, *, axis: int, reduction: str = "none"
@@ -63,9 +78,7 @@ def scatter_elements(
             f"the indices {indices.shape} and the updates {updates.shape} must have one shape,"
             f" of the rank of {x.shape}"
         )
-    coordinates = np.indices(indices.shape)
-    coordinates[axis] = checks.indices("scatter", indices.to_array(), x.shape[axis])
-    targets = np.ravel_multi_index(tuple(coordinates), x.shape).ravel()
+    targets = _element_positions(x, indices, axis).ravel()
     y, values = x.tensor, reshaped(updates.tensor, (targets.size,))
     waiting = np.arange(targets.size)
     while waiting.size:  # A round takes one update for each element.
