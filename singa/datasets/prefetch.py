@@ -22,7 +22,8 @@ def prefetched(
 ) -> Generator[Result, None, None]:
     """`map(work, tasks)`, at most `workers` tasks ahead. A task's error is raised in its turn."""
     if not workers:
-        yield from map(work, tasks)
+        for task in tasks:  # With `map`, a task's StopIteration would pass for the end.
+            yield work(task)
         return
     pool, process = ThreadPoolExecutor(workers, "singa-batches"), os.getpid()
     try:

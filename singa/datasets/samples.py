@@ -42,7 +42,7 @@ class DataLoader(Epochs[Any]):
         if rank is None or world_size is None:
             raise ArgumentError("DataLoader: give both rank and world_size, or neither")
         super().__init__(_length(data), batch_size, train, seed, rank, world_size, drop_last)
-        self._data, self._collate = data, collate or stack
+        self._data, self._collate = _by_position(data), collate or stack
         self._device = device or get_default_device()
         self._workers = at_least(0, "DataLoader: workers", workers)
 
@@ -69,6 +69,13 @@ def _length(data: Any) -> int:
             f"DataLoader: data must have a length and indexing, and is not text; got {data!r:.80}"
         )
     return len(data)
+
+
+def _by_position(data: Any) -> Any:
+    """pandas indexes by label, and a tensor's `t[i]` keeps the axis."""
+    if isinstance(data, tuple | dict):
+        return _mapped(_by_position, data)
+    return tensor.to_numpy(data) if isinstance(data, tensor.Tensor) else getattr(data, "iloc", data)
 
 
 def _sample(data: Any, number: int) -> Any:

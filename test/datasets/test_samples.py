@@ -1,6 +1,6 @@
 """DataLoader: any data set, with each sample once an epoch on any number of ranks."""
 
-from collections import namedtuple
+from collections import UserDict, namedtuple
 from itertools import islice, product
 
 import numpy as np
@@ -63,6 +63,19 @@ def test_fields_are_stacked_on_the_device(dev):
     ]  # fmt: skip
     assert {each.device for each in tensors} == {dev}
     assert (batch["pair"].name, tensors[1].dtype) == (["n0", "n1"], tensor.int32)
+
+
+def test_columns_are_read_by_position_and_keep_their_shapes():
+    series, rows = UserDict({1: 10, 0: 20}), np.arange(4.0).reshape(2, 2)
+    series.iloc = [10, 20]  # As a shuffled column of pandas has it.
+    (batch,) = DataLoader((series, tensor.from_numpy(rows)), 2)
+    assert [tensor.to_numpy(each).tolist() for each in batch] == [[10, 20], rows.tolist()]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stray_stop_iteration_does_not_end_an_epoch(workers):
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        list(DataLoader(range(4), 2, collate=lambda _: next(iter(())), workers=workers))
 
 
 @worlds(2, transports=["shm"])
