@@ -20,9 +20,11 @@ from text_common import (
     describe,
     fingerprint,
     load_tokenizer,
+    output_folder,
     read_text,
     save_model,
     text_flags,
+    tokenizer_settings,
 )
 from tqdm import tqdm
 from training import Score
@@ -78,7 +80,7 @@ def read_data(args: argparse.Namespace) -> tuple[list[str], list[Example], list[
 @brief_errors()
 def train(args: argparse.Namespace) -> None:
     adamw = opt.DistOpt(opt.AdamW(), strategy=make_strategy(args))
-    rank, out = Rank(adamw, args), args.out.expanduser()
+    rank, out = Rank(adamw, args), output_folder(args)
     classes, training, validation = read_data(args)
     rank.announce(f"{len(classes)} classes, {len(training)} train, {len(validation)} val texts")
     counts = Counter(each.label for each in training).most_common(20)
@@ -106,8 +108,9 @@ def train(args: argparse.Namespace) -> None:
     )
     held_out = datasets.DataLoader(validation, size, device, collate=collate)
 
+    settings = tokenizer_settings(args.model)
     history: History = []
-    run = fingerprint([each[:2] for each in training], network.config)
+    run = fingerprint(network, True, [each[:2] for each in training])
     configure(adamw.opt, args, args.epochs * len(loader))
     with checkpoint.Checkpointer(
         out / "checkpoint", network, adamw, seconds=600, keep=1,
@@ -152,7 +155,7 @@ def train(args: argparse.Namespace) -> None:
     rank.report_traffic()
 
     if rank.index == 0:
-        save_model(network, tokenizer, out)
+        save_model(network, tokenizer, settings, out)
 
 
 if __name__ == "__main__":

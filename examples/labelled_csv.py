@@ -60,6 +60,7 @@ def read_examples(content: str, file: str, text_column: str, label_column: str) 
     if not examples:
         raise DataError(f"{file} has no rows below its header")
     _check_spellings(examples, file)
+    _check_quotes(examples, lines, delimiter, header.index(wanted[1]), file)
     return examples
 
 
@@ -95,6 +96,21 @@ def _rows(
             f"{file}, line {line}: {error}. A quote that opens a field must close it just before"
             ' the delimiter, and a quote inside is written ""'
         ) from None
+
+
+def _check_quotes(
+    examples: list[Example], lines: list[str], delimiter: str, column: int, file: str
+) -> None:
+    """In a file that quotes nothing, a text that begins with a quote swallows the next rows."""
+    labels = {each.label for each in examples}
+    for text, _, first in (each for each in examples if "\n" in each.text):
+        spanned = filter(str.strip, lines[first - 1 : first + text.count("\n")])
+        rows = [[cell.strip() for cell in line.split(delimiter)] for line in spanned]
+        if all(column < len(cells) and cells[column] in labels for cells in rows):
+            raise DataError(
+                f"{file}, line {first}: a quote joins {len(rows)} lines that each look like a row."
+                ' Put the text in double quotes, and write each quote inside it as ""'
+            )
 
 
 def _check_spellings(examples: list[Example], file: str) -> None:

@@ -3,6 +3,7 @@
 import argparse
 import hashlib
 import json
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,9 @@ import shared_code  # noqa: F401
 from cli import Parser, fail, flags
 from finetune_flags import from_zero
 
-from singa import opt
+from singa import opt, zoo
+from singa.errors import DataError
+from singa.zoo.sources import Files, read_json
 
 for package in "matplotlib", "safetensors", "tokenizers":  # Fail now, and not after the training.
     if find_spec(package) is None:
@@ -75,16 +78,39 @@ def load_tokenizer(source: str) -> Any:
     return tokenizer
 
 
-def fingerprint(*facts: object) -> str:
-    """Of the data and the model, by which a run knows its own checkpoint."""
-    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
+def tokenizer_settings(source: str | None) -> dict[str, Any]:
+    """A pretrained model's special tokens and chat template, which `transformers` needs."""
+    settings: dict[str, Any] = {}
+    if source:
+        with suppress(DataError):  # Both files are optional.
+            settings = read_json(Files(source).path("tokenizer_config.json"))
+        with suppress(DataError, FileNotFoundError):
+            template = Path(Files(source).path("chat_template.jinja"))
+            settings["chat_template"] = template.read_text("utf-8")
+    return {k: v for k, v in settings.items() if k.endswith("_token") or k == "chat_template"}
 
 
-def save_model(network: Any, tokenizer: Any, folder: Path) -> None:
+def output_folder(args: argparse.Namespace) -> Path:
+    out: Path = args.out.expanduser()
+    if args.model and Path(args.model).expanduser().resolve() == out.resolve():
+        fail(f"the result would overwrite --model {args.model}; give another --out")
+    return out
+
+
+def fingerprint(network: Any, is_pretrained: bool, *data: object) -> str:
+    """Of the model and the data, by which a run knows its own checkpoint."""
+    digest = hashlib.sha256(json.dumps([dict(network.config), *data], sort_keys=True).encode())
+    for block in network.blocks if is_pretrained else ():  # Many models share one config.
+        for weights in zoo.get_weights(block).values():
+            digest.update(weights.tobytes())
+    return digest.hexdigest()
+
+
+def save_model(network: Any, tokenizer: Any, settings: dict[str, Any], folder: Path) -> None:
     network.save_pretrained(folder)
     tokenizer.save(str(folder / "tokenizer.json"))
     # Or `transformers` would take the model's usual tokenizer class, and override parts of this.
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast"}
+    settings = settings | {"tokenizer_class": "PreTrainedTokenizerFast"}
     if tokenizer.padding:
         settings["pad_token"] = tokenizer.padding["pad_token"]
     (folder / "tokenizer_config.json").write_text(json.dumps(settings), "ascii")

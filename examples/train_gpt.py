@@ -20,9 +20,11 @@ from text_common import (
     describe,
     fingerprint,
     load_tokenizer,
+    output_folder,
     read_text,
     save_model,
     text_flags,
+    tokenizer_settings,
 )
 from tqdm import tqdm
 
@@ -122,7 +124,7 @@ def evaluate(network: Any, batches: datasets.DataLoader, rank: Rank) -> float:
 @brief_errors()
 def train(args: argparse.Namespace) -> None:
     adamw = opt.DistOpt(opt.AdamW(beta_2=0.95), strategy=make_strategy(args))
-    rank, out = Rank(adamw, args), args.out.expanduser()
+    rank, out = Rank(adamw, args), output_folder(args)
     text = read_text(args.text, args.encoding)
     cut = round(len(text) * (1 - args.val_share))
     network, tokenizer = model_and_tokenizer(args, text[:cut])
@@ -146,9 +148,10 @@ def train(args: argparse.Namespace) -> None:
         rank.backward_and_update(loss)
         return loss
 
+    settings = tokenizer_settings(args.model)
     history: History = []
     losses: list[Tensor] = []  # Reading each at once would make the host wait for a GPU.
-    run = fingerprint(text, cut, args.length, network.config, tokenizer.get_vocab())
+    run = fingerprint(network, bool(args.model), text, cut, args.length, tokenizer.get_vocab())
     configure(adamw.opt, args, args.steps)
     with checkpoint.Checkpointer(
         out / "checkpoint", network, adamw, seconds=600, keep=1,
@@ -187,7 +190,7 @@ def train(args: argparse.Namespace) -> None:
     rank.report_traffic()
 
     if rank.index == 0:
-        save_model(network, tokenizer, out)
+        save_model(network, tokenizer, settings, out)
         sample = network.generate(
             prompt, args.sample_tokens, temperature=args.temperature, top_k=args.top_k,
             seed=args.seed,

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
-from singa.errors import ArgumentError, DataError, DeviceError
+from singa.errors import ArgumentError, DataError, DeviceError, DivergenceError
 
 EXCHANGES = "dense", "half", "partial", "topk", "threshold", "sharded", "powersgd", "diloco"
 PRECISIONS = "tf32", "fp32", "bf16"
@@ -23,7 +23,7 @@ def brief_errors() -> Iterator[None]:
     """A bad file, flag or device needs one line, not a traceback."""
     try:
         yield
-    except (ArgumentError, DataError, DeviceError) as error:
+    except (ArgumentError, DataError, DeviceError, DivergenceError) as error:
         fail(error)
 
 

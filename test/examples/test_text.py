@@ -1,6 +1,7 @@
 """train_gpt.py, classify_text.py and its reader of CSV files."""
 
 import csv
+import json
 import sys
 from pathlib import Path
 
@@ -53,6 +54,10 @@ def test_ordinary_forms_of_a_table_read_alike(read, content):
         (f'{PLAIN}"Open,bad\nNext,good\n', "line 6: unexpected end of data"),
         (f"{PLAIN}Unlabelled\n", "line 6: 'label' is empty"),
         (f"{PLAIN}Fine,Good\n", "line 6: the label 'Good' is like 'good' of line 2"),
+        (
+            'text\tlabel\n"Wow\tgood\nAwful\tbad\nMy 55"\tbad\nFine\tgood\n',
+            "line 2: .* joins 3 lines",
+        ),
         ("text,label\na,1\nb,1.0\n", "'1.0' is like '1'"),
     ],
 )
@@ -99,6 +104,7 @@ def test_a_classifier_learns_on_two_ranks(tmp_path):
     config |= {"num_hidden_layers": 1, "num_attention_heads": 2, "initializer_range": 0.2}
     zoo.from_config(config).save_pretrained(tmp_path)
     tokenizer.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text('{"cls_token": "[CLS]", "other": 1}', "ascii")
     rows = [f"{words[5 + i % 2]}{' very' * (i % 5)} tea,{('yes', 'no')[i % 2]}" for i in range(45)]
     (table := tmp_path / "a.csv").write_text("\n".join(["text,label", *rows]), "ascii")
 
@@ -111,3 +117,11 @@ def test_a_classifier_learns_on_two_ranks(tmp_path):
     network.eval()
     guesses = np.argmax(tensor.to_numpy(network([[5, 2], [6, 2]])), 1)
     assert [network.labels[each] for each in guesses] == ["yes", "no"]
+    settings = json.loads((tmp_path / "out/tokenizer_config.json").read_bytes())
+    assert (settings["cls_token"], settings["pad_token"]) == ("[CLS]", "[PAD]")
+
+    zoo.from_config(config).save_pretrained(tmp_path)
+    for others, message in ([], "another model"), (["--out", tmp_path], "would overwrite"):
+        status, output = run("classify_text.py", *flags, *others)
+        assert status == 1
+        assert message in output
