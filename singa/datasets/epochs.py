@@ -50,6 +50,9 @@ class Epochs(ABC, Generic[Batch]):
             raise ArgumentError(f"{what}: there are no {self._noun} to train on")
         self.epoch = self.position = 0
         self._spent = False
+        """Whether a loop has taken the epoch's last batch, and has not asked for another."""
+        self._loops = self._loads = 0
+        """How many training loops are open, and how often `set_states` has been called."""
 
     @abstractmethod
     def _plan(self, random: np.random.Generator | None) -> NDArray[Any]:
@@ -70,15 +73,27 @@ class Epochs(ABC, Generic[Batch]):
         return self._batches([plan[..., start:stop] for start, stop, _ in self._steps(0)])
 
     def _training(self) -> Iterator[Batch]:
-        if self._spent:  # The last loop took every batch and did not ask for another.
+        if self._spent:
             self.set_epoch(self.epoch + 1)
-        plan = self._plan(np.random.default_rng([self._seed, self.epoch]))
+        self._loops += 1
+        try:
+            while (yield from self._rest_of_epoch()):
+                pass
+        finally:
+            self._loops -= 1
+        self.set_epoch(self.epoch + 1)
+
+    def _rest_of_epoch(self) -> Generator[Batch, None, bool]:
+        """It returns True at once if the program has loaded another place meanwhile."""
+        plan, loads = self._plan(np.random.default_rng([self._seed, self.epoch])), self._loads
         steps = self._steps(self.position)
         with closing(self._batches([plan[..., start:stop] for start, stop, _ in steps])) as batches:
             for batch, end in zip(batches, steps[:, 2].tolist(), strict=True):
                 self.position, self._spent = end, end == steps[-1, 2]
                 yield batch
-        self.set_epoch(self.epoch + 1)
+                if self._loads != loads:
+                    return True
+        return False
 
     def _steps(self, position: int) -> NDArray[Any]:
         """For each step from there: the start and stop of this rank's batch, and the step's end.
@@ -108,29 +123,33 @@ class Epochs(ABC, Generic[Batch]):
         self.position, self._spent = 0, False
 
     def get_states(self) -> dict[str, int]:
-        """Its place, which is the same on every rank."""
+        """Where its open loop or else its next one goes on, which is the same on every rank."""
         place = {"epoch": self.epoch, "position": self.position}
+        if self._spent and not self._loops:
+            place = {"epoch": self.epoch + 1, "position": 0}
         return place | {"seed": self._seed, self._noun: self._count}
 
     def set_states(self, states: Mapping[str, int]) -> None:
-        """Go on with the first sample not yet dealt, even with other ranks or another batch size.
-
-        If the number of samples has changed, the epoch begins again.
-        """
+        """Go on with the first sample not yet dealt, even with other ranks or batch size."""
         self.check_state({"place": states})
         self.set_epoch(states["epoch"])
-        self._seed = int(states["seed"])
-        self.position = int(states["position"]) if states[self._noun] == self._count else 0
+        self._seed, self._loads = int(states["seed"]), self._loads + 1
+        if states[self._noun] == self._count:
+            self.position = int(states["position"])
 
     place = property(get_states, set_states)
 
     def declare_state(self) -> dict[str, state.Kind]:
         return {"place": state.Shared()}
 
-    def check_state(self, values: Mapping[str, Any]) -> None:
+    def check_state(self, values: Mapping[str, Any]) -> list[str]:
         try:
             for name in self.get_states():
                 at_least(0, name, values["place"][name])
         except (ArgumentError, LookupError, TypeError):
             given = f"{values.get('place')!r:.200}"
             raise DataError(f"{type(self).__name__}: get_states did not give {given}") from None
+        saved = values["place"][self._noun]
+        if saved != self._count and values["place"]["position"]:
+            return [f"the epoch begins again, with {self._count} {self._noun} in place of {saved}"]
+        return []

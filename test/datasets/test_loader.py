@@ -58,7 +58,7 @@ def test_evaluation_has_every_image_once_and_as_many_batches_on_each_rank():
             assert len(set(map(len, shares))) == 1
 
 
-@pytest.mark.parametrize("stop", [0, 2, 4])
+@pytest.mark.parametrize("stop", [0, 2, 3, 4])
 def test_it_resumes_from_a_checkpoint_whatever_was_fetched_ahead(tmp_path, stop):
     unbroken, stopped = (numbered(29, 6, train=True, seed=5, workers=n) for n in (0, 3))
     labels(unbroken), labels(stopped), labels(islice(stopped, stop))
@@ -66,7 +66,9 @@ def test_it_resumes_from_a_checkpoint_whatever_was_fetched_ahead(tmp_path, stop)
     checkpoint.save(tmp_path / "c", model, None, loader=stopped.get_states())
     resumed = numbered(29, 6, train=True)
     resumed.set_states(checkpoint.load(tmp_path / "c", model, None)["loader"])
-    assert pixels(resumed).tolist() == pixels(unbroken)[stop:].tolist()
+    if stop == len(unbroken):  # The next loop of `stopped` would begin a new epoch too.
+        labels(unbroken)
+    assert pixels(resumed).tolist() == pixels(unbroken)[stop % len(unbroken) :].tolist()
     assert_array_equal(pixels(resumed), pixels(unbroken))
 
 

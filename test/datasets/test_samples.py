@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 from support.ranks import worlds
 
-from singa import tensor
+from singa import checkpoint, tensor
 from singa.datasets import DataLoader
 from singa.errors import ArgumentError, DataError
+from singa.layer import Linear
 
 
 def loaders(count, size, ranks, **options):
@@ -28,7 +29,8 @@ def test_each_sample_once_an_epoch_wherever_the_ranks_change():
         whole = [list(each) for each in loaders(count, size, old, train=True)]
         for stop in range(len(whole[0]) + 1):
             before, after = (loaders(count, size, ranks, train=True) for ranks in (old, new))
-            first = [list(islice(each, stop)) for each in before]
+            loops = list(map(iter, before))  # They stay open, as when a step saves.
+            first = [list(islice(each, stop)) for each in loops]
             left = count - before[0].position
             for each in after:
                 each.set_states(before[0].get_states())
@@ -40,6 +42,40 @@ def test_each_sample_once_an_epoch_wherever_the_ranks_change():
             assert len(seen) == count or size == 1 or 0 < left < new
             if old == new:
                 assert [a + b for a, b in zip(first, second, strict=True)] == whole
+
+
+@pytest.mark.parametrize("loop", [zip, lambda a, b: zip(islice(a, len(a)), b, strict=False)])
+def test_a_loop_that_was_left_after_its_last_batch_resumes_with_the_next_epoch(loop):
+    def pair():
+        return [loaders(8, 2, 1, train=True, seed=seed)[0] for seed in (0, 1)]
+
+    straight, resumed = pair(), pair()
+    list(loop(*straight))
+    for old, new in zip(straight, resumed, strict=True):
+        new.set_states(old.get_states())
+    assert list(loop(*resumed)) == (second := list(loop(*straight)))
+    assert len(second) == 4
+
+
+def test_an_open_loop_follows_a_rollback():
+    (loader,), (straight,), seen = loaders(8, 1, 1, train=True), loaders(8, 1, 1, train=True), []
+    for count, batch in enumerate(loader, 1):
+        seen.append(batch)
+        if count == 2:
+            saved = loader.get_states()
+        elif count == 6:
+            loader.set_states(saved)
+    expected = list(straight)
+    assert (seen, loader.epoch) == (expected[:6] + expected[2:], 1)
+
+
+def test_a_checkpoint_warns_that_other_data_begin_the_epoch_again(tmp_path):
+    (old,), (new,), model = loaders(8, 2, 1, train=True), loaders(9, 2, 1, train=True), Linear(1, 1)
+    next(iter(old))
+    checkpoint.save(tmp_path / "c", model, None, loader=old)
+    with pytest.warns(RuntimeWarning, match="begins again, with 9 samples in place of 8"):
+        checkpoint.load(tmp_path / "c", model, None, loader=new)
+    assert new.position == 0
 
 
 def test_epochs_differ_and_evaluation_is_in_order():
