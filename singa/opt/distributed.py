@@ -1,20 +1,19 @@
 """Data-parallel training, as a wrapper around any optimizer."""
 
 import math
-import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
 from functools import partial
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from singa import dist, state
 from singa._core.storage import recording
+from singa._runtime.weak import WeakIdDict
 from singa.autograd import engine
 from singa.dist import uneven
-from singa.dist.advice import Statistics, advise
+from singa.dist.advice import Statistics, Waiting
 from singa.dist.collectives import fingerprint
 from singa.dist.communicator import AnyTensor, Communicator
 from singa.dist.control.group import Group
@@ -40,6 +39,7 @@ from singa.profiling import timing
 from singa.tensor import Tensor, float16, float32, int32
 
 _STRATEGIES = "Dense", "Half", "Sparse", "Partial", "Sharded", "PowerSGD", "DiLoCo"
+_given_strategies: WeakIdDict[Strategy, None] = WeakIdDict()
 
 
 def _begin_pass(parameters: Sequence[Tensor]) -> None:
@@ -120,7 +120,8 @@ class DistOpt(Checked):
         self._residuals, self._partial = state.PerParameter(), dist.Partial()
         self._agreed_pass: int | None = None
         self._updated: set[int] = set()
-        self._made_at, self._latest_mode = time.perf_counter(), type(self._strategy).__name__
+        self._latest_mode = type(self._strategy).__name__
+        self._waiting = Waiting(self._collectives)
 
     def _is_forwarded(self, name: str) -> bool:
         """Not the optimizer's methods, which would update without an exchange."""
@@ -233,7 +234,7 @@ class DistOpt(Checked):
             backward = self.opt._backward_pass(loss)
         parameters: Sequence[Tensor] = backward.parameters
         differentiate: Differentiate = partial(backward.run, None, retain_graph=retain_graph)
-        members_of(self.communicator.job).note_step(self)
+        self._note_step()
         if self._accumulation.deferring:
             with timing.phase("backward"):
                 self._accumulation.add(parameters, differentiate)
@@ -264,6 +265,10 @@ class DistOpt(Checked):
             self.scheduler.discard_buckets()
         opt._end_step(self.step)
 
+    def _note_step(self) -> None:
+        members_of(self.communicator.job).note_step(self)
+        self._waiting.note_step()
+
     def _share_of_a_batch(self) -> float:
         """The factor on this rank's sum that makes the ranks' mean that of all their batches."""
         own = self._accumulation.weight_with_next()
@@ -289,7 +294,7 @@ class DistOpt(Checked):
             )
         if not self.opt._takes_alone(param, "update"):
             return
-        members_of(self.communicator.job).note_step(self)
+        self._note_step()
         self._agree_on_updates(param)
         gradient = grad.data
         if summing := not sums.is_summed(param, gradient, self._collectives.group):
@@ -424,13 +429,7 @@ class DistOpt(Checked):
     def stats(self) -> Statistics:
         """This rank's traffic and waiting since this object was made, and `.advice` on them."""
         self.wait()
-        stats, local = Statistics(asdict(self._collectives.stats)), self._collectives.local_stats
-        is_mostly_local = local.wait_seconds > stats["wait_seconds"]
-        stats["wait_seconds"] += local.wait_seconds
-        share = stats["wait_share"] = stats["wait_seconds"] / (time.perf_counter() - self._made_at)
-        hosts = 1 if is_mostly_local else len(set(self.communicator.job.hosts))
-        stats.advice = advise(share, hosts, self._latest_mode)
-        return stats
+        return self._waiting.statistics(self._latest_mode)
 
     # Collectives. They sum in place, and may return before they have finished.
 
@@ -468,6 +467,12 @@ def _strategy_of(given: object) -> Strategy:
             "DistOpt: strategy must be an object of a subclass of dist.Strategy, or one of"
             f" {', '.join(map(repr, names))}; not {given!r}"
         )
+    if state.declared(strategy) and strategy in _given_strategies:
+        raise ArgumentError(
+            f"DistOpt: this {type(strategy).__name__} holds the state of another DistOpt;"
+            " make one for each"
+        )
+    _given_strategies[strategy] = None
     return strategy
 
 

@@ -23,6 +23,8 @@ from singa.dist.advice import advise
         (0.8, 2, "Dense", "PowerSGD"),
         (0.8, 2, "Half", "DiLoCo"),
         (1, 2, "Dense", "DiLoCo"),
+        (0.97, 2, "Dense", "every=29"),  # 97 s of waiting beside 3 of work become 0.33.
+        (0.2, 2, "Sharded", "whole state"),
         (0.2, 2, "PowerSGD", "DiLoCo"),
         (0.2, 2, "DiLoCo", "larger `every`"),
     ],
@@ -34,7 +36,9 @@ def test_the_mildest_mode_that_is_enough_is_named(share, hosts, strategy, named)
 @worlds(3, transports=["hosts"])
 def test_the_share_is_that_of_the_rank_that_waits(ranks):
     def step(rank):
-        start, sgd = time.perf_counter(), rank.optimizer()
+        sgd = rank.optimizer()
+        time.sleep(0.2)  # Setting up does not count.
+        start = time.perf_counter()
         time.sleep(0.5 * (rank.index == 1))
         sgd.backward_and_update_half(loss_with([rank.parameter(np.zeros(4))], [np.ones(4, "f")]))
         stats = sgd.stats()

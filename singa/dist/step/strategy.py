@@ -56,6 +56,12 @@ class Strategy(ABC):
     def declare_state(self) -> Mapping[str, state.Kind]:
         return {}
 
+    def restart(self) -> None:
+        """Forget what is kept by parameter. All ranks call it after loading other weights."""
+        for name in state.declared(self):
+            if isinstance(entries := getattr(self, name), state.PerParameter):
+                entries.clear()
+
 
 class Updater(NamedTuple):
     """What a step needs of an optimizer."""

@@ -48,9 +48,12 @@ class DiLoCo(dist.Strategy):
         self.anchors, self.moments = state.PerParameter(), state.PerParameter()
         self.changes, self.due = state.PerParameter(), state.PerParameter()
         """The mean changes that are under way, and the step at which each is applied."""
+        self.turns = state.PerParameter()
+        """The step from which each is ready for its next round. Not every step may train it."""
 
     def declare_state(self) -> dict[str, state.Kind]:
-        return dict.fromkeys(("steps", "anchors", "moments", "changes", "due"), state.Shared())
+        names = "steps", "anchors", "moments", "changes", "due", "turns"
+        return dict.fromkeys(names, state.Shared())
 
     def describe(self, buckets: Sequence[dist.Bucket]) -> str:
         settings = self.every, self.lr, self.momentum, self.delay, self.mix, self.per_host
@@ -67,27 +70,36 @@ class DiLoCo(dist.Strategy):
         step.update(step.buckets, scale=1 / dist.local_world_size() if self.per_host else 1)
         self.steps += 1
         self._end_rounds()
-        for bucket in step.buckets:  # Their rounds are spread evenly over the steps.
-            turn = (bucket.index + 1) * self.every // (step.buckets[-1].index + 1)
-            if (self.steps - turn) % self.every == 0:
+        for bucket in step.buckets:  # Their first rounds are spread evenly over the steps.
+            phase = (bucket.index + 1) * self.every // (step.buckets[-1].index + 1)
+            first = self.steps + (phase - self.steps) % self.every
+            if (
+                min([self.turns.setdefault(each, first) for each in bucket.parameters])
+                <= self.steps
+            ):
                 self._begin_round(bucket, step.ranks)
         self._end_rounds()
 
     def _begin_round(self, bucket: dist.Bucket, ranks: int) -> None:
-        if any(each in self.due for each in bucket.parameters):  # The buckets have changed.
-            return
+        for parameter in (each for each in bucket.parameters if each in self.due):
+            self._end_round(parameter)  # It began in another bucket.
         changes = bucket.flat(self.changes)
         for parameter in bucket.parameters:
             own = parameter.as_type(tensor.float32)
             self.changes[parameter].copy_data(self.anchors.zeros(parameter) - own)
             self.due[parameter] = self.steps + self.delay
+            self.turns[parameter] = self.steps + self.every
         changes /= ranks
         dist.all_reduce(changes)
 
     def _end_rounds(self) -> None:
         for parameter in [each for each, due in self.due.items() if due <= self.steps]:
+            self._end_round(parameter)
+
+    def _end_round(self, parameter: Tensor) -> None:
+        if parameter.stores_grad:  # Or it has been frozen since.
             self._take_outer_step(parameter, self.changes.zeros(parameter))
-            del self.changes[parameter], self.due[parameter]
+        del self.changes[parameter], self.due[parameter]
 
     def _take_outer_step(self, parameter: Tensor, change: Tensor) -> None:
         anchor, moment = self.anchors.zeros(parameter), self.moments.zeros(parameter)

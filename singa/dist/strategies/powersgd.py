@@ -47,9 +47,12 @@ class PowerSGD(dist.Strategy):
         for matrices in second_rounds:
             for parameter, gradient, left, right in matrices:
                 gradient.copy_data((left @ right.transpose()).reshape(gradient.shape))
+                # Unscaled, the next P would grow as the gradient's square, and might overflow.
                 # A column of zeros would stay one for good, as after a gradient of zeros.
-                is_zero = tensor.eq(tensor.sum(tensor.abs(right), 0), 0)
-                self.factors[parameter] = right + is_zero * self.factors[parameter]
+                sizes = tensor.sum(tensor.abs(right), 0)
+                is_zero = tensor.eq(sizes, 0)
+                kept = is_zero * self.factors[parameter]
+                self.factors[parameter] = right / (sizes + is_zero) + kept
         step.update(step.buckets)
 
     def _gains(self, parameter: Tensor) -> bool:
