@@ -6,9 +6,12 @@ import os
 import signal
 import threading
 import time
+import warnings
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from difflib import get_close_matches
 from functools import partial
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +22,11 @@ from singa.checkpoint.tree import Snapshot
 from singa.errors import ArgumentError
 from singa.layer.arguments import at_least
 from singa.layer.base import Layer
+from singa.layer.discovery import held_states
 from singa.ops import checks
 
 _SIGNALS = signal.SIGTERM, signal.SIGUSR1
+_INTERVALS = "steps", "seconds", "minutes", "hours", "every", "interval", "save_every", "save_steps"
 
 
 class Stopped(SystemExit):
@@ -55,6 +60,9 @@ class Checkpointer:
         self._seconds = math.inf if seconds is None else seconds
         if not checks.number("Checkpointer", "seconds", self._seconds) > 0:
             raise ArgumentError(f"Checkpointer: seconds must be positive, not {seconds!r}")
+        for name, value in extra.items() if steps is None and seconds is None else ():
+            if isinstance(value, Real) and get_close_matches(name, _INTERVALS, cutoff=0.8):
+                raise ArgumentError(f"Checkpointer: {name} would never save; give steps or seconds")
         self._keep = at_least(1, "Checkpointer: keep", keep)
         self._model, self._ranks, self._extra = model, Ranks(optimizer), extra
         self._path = None if path is None else Path(path).absolute()
@@ -65,11 +73,26 @@ class Checkpointer:
         self._signals: set[int] = set()
         self._handlers: dict[int, Any] = {}
         self._process = os.getpid()
+        self._first_states: set[str] | None = None
         if self._path is not None:
+            handles = threading.current_thread() is threading.main_thread()  # No other thread may.
+            if handles:
+                self._succeed_another()
             self._resume(self._path)
-            if threading.current_thread() is threading.main_thread():  # No other may handle them.
+            if handles:
                 self._handlers = {each: signal.signal(each, self._note) for each in _SIGNALS}
         self._saves, self._steps_since, self._saved_at = 0, 0, time.monotonic()
+
+    def _succeed_another(self) -> None:
+        """Only the newest would get a signal, so the files of two would be of different steps."""
+        other = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
+        if isinstance(other, Checkpointer) and other._process == self._process:
+            if other._path != self._path:
+                raise ArgumentError(
+                    f"Checkpointer: that of {other._path} is still open. Close it, or give one"
+                    " Checkpointer all the models and optimizers, in lists or dicts"
+                )
+            other._release()
 
     def _resume(self, path: Path) -> None:
         owners = {name: each for name, each in self._extra.items() if stands_alone(each)}
@@ -83,6 +106,18 @@ class Checkpointer:
 
         if any(self._ranks.together("Checkpointer", look)):
             self.resumed = self._ranks.load(path, self._model, owners)
+        self._first_states = set(held_states(self._model))
+
+    def _warn_of_late_parameters(self) -> None:
+        if self._first_states is not None:
+            late, self._first_states = held_states(self._model).keys() - self._first_states, None
+            if late:
+                warnings.warn(
+                    f"Checkpointer: {min(late)} did not exist when it began, so this program"
+                    " could not resume. Compile the model first",
+                    RuntimeWarning,
+                    stacklevel=3,
+                )
 
     def _note(self, number: int, _: object) -> None:
         if os.getpid() == self._process:
@@ -99,6 +134,7 @@ class Checkpointer:
             return
         if any(each.communicator.job.uneven for each in self._ranks.distributed):
             raise ArgumentError("Checkpointer: ranks cannot save within join(); step after it")
+        self._warn_of_late_parameters()
         self._steps_since += 1
         ready = all(map(state.is_ready, self._ranks.distributed))
         self._until_vote -= ready
@@ -150,7 +186,9 @@ class Checkpointer:
             return
         self.wait()
         extra = {name: each() if _is_function(each) else each for name, each in self._extra.items()}
-        stages = self._ranks.saving(self._path, self._model, extra, self._keep, streams=wait)
+        stages = self._ranks.saving(
+            self._path, self._model, extra, self._keep, streams=wait, refuses_nan=True
+        )
         self._saves, self._steps_since, self._saved_at = self._saves + 1, 0, time.monotonic()
         (self._ranks.finish if wait else self._start)(stages, next(stages))
 

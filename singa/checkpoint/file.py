@@ -9,7 +9,7 @@ import math
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import pairwise
 from pathlib import Path
@@ -21,7 +21,7 @@ from singa._io import archives
 from singa._io.atomic import replacing
 from singa.checkpoint import version1
 from singa.checkpoint.resizing import Resizing
-from singa.checkpoint.tree import Arrays, arrays_in, key_of
+from singa.checkpoint.tree import Arrays, arrays_in, decode, key_of
 from singa.errors import DataError
 
 FORMAT, VERSION = "singa checkpoint", 2
@@ -143,12 +143,20 @@ class Saved:
                 self._homes |= dict.fromkeys(other.namelist(), other)
         self.digest = hashlib.sha256(json.dumps(manifest).encode()).hexdigest()
 
-    def state_of(self, rank: int, twins: Sequence[int]) -> dict[str, Any]:
-        """`twins` has for each rank the first of those that must be like it."""
+    def other_modes(self, modes: Mapping[str, list[Any]]) -> list[str]:
+        """The names of the optimizers that were saved with another strategy than they have."""
+        saved = decode(dict(self._trees[0]["dict"]).get("modes", {"dict": []}), self._read)
+        return [name for name, mode in modes.items() if saved.get(name, ["Dense", None]) != mode]
+
+    def state_of(self, rank: int, twins: Sequence[int], switched: bool) -> dict[str, Any]:
+        """`twins` has for each rank the first of those that must be like it.
+
+        If the strategy is `switched`, it is as with another number of ranks.
+        """
         parts, state = [dict(tree["dict"]) for tree in self._trees], {}
         saved = [part.pop("twin", number) for number, part in enumerate(parts)]
         fits = len(twins) == len(saved) and saved == [saved[each] for each in twins]
-        resizing = Resizing(self._read, rank, not fits)
+        resizing = Resizing(self._read, rank, switched or not fits)
         for name, first in parts[0].items():
             trees = [part[name] for part in parts]
             if name in ("random", "extra"):

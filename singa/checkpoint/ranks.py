@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from singa.checkpoint import contents, file
 from singa.checkpoint.tree import Arrays, Snapshot, arrays_in
 from singa.dist.collectives import Collectives
-from singa.errors import ArgumentError, DataError
+from singa.dist.step.strategy import Strategy
+from singa.errors import ArgumentError, DataError, DivergenceError
 from singa.opt import DistOpt, Optimizer
 
 T = TypeVar("T")
@@ -21,7 +22,7 @@ T = TypeVar("T")
 Stages = Generator[Callable[[], Any], list[Any], None]
 """Gives work that needs no other rank, and so suits any thread. It is sent all ranks' results."""
 
-_ERRORS = {each.__name__: each for each in (ArgumentError, DataError, OSError)}
+_ERRORS = {each.__name__: each for each in (ArgumentError, DataError, DivergenceError, OSError)}
 
 
 class Ranks:
@@ -43,6 +44,11 @@ class Ranks:
             )
         self.rank, self.size = (joined[0].group.rank, joined[0].group.size) if joined else (0, 1)
         self.collectives: Collectives | None = joined[0] if self.size > 1 else None
+        self._modes = {
+            name: _mode_of(each._strategy)
+            for name, each in self.optimizers.items()
+            if isinstance(each, DistOpt)
+        }
         self.staleness = max((each._strategy.staleness for each in self.distributed), default=0)
         self._twins = list(range(self.size))
         """For each rank, the first of those on its host, if a strategy keeps these alike."""
@@ -56,7 +62,7 @@ class Ranks:
         gather = partial(self.collectives.group.gather, f"{topic}, which all ranks must call")
         try:
             result = work()
-        except (ArgumentError, DataError, OSError) as error:
+        except tuple(_ERRORS.values()) as error:
             kind = next(name for name, kind in _ERRORS.items() if isinstance(error, kind))
             gather([kind, f"on rank {self.rank}: {error}"])
             raise
@@ -68,21 +74,32 @@ class Ranks:
 
     def load(self, path: Path, model: object, owners: Mapping[str, Any]) -> dict[str, Any]:
         target, found = contents.Target(model, self.optimizers, owners), dict[str, Any]()
+        switched: list[str] = []
 
         def read() -> str:
             with file.opened(path, target.size) as saved:
-                found.update(saved.state_of(self.rank, self._twins))
+                switched.extend(saved.other_modes(self._modes))
+                found.update(saved.state_of(self.rank, self._twins, bool(switched)))
                 found["apply"] = target.check(found)
                 return saved.digest
 
         if len(set(self.together("checkpoint.load", read))) > 1:
             raise DataError(f"cannot load {path}: the ranks see different files there")
         _warn(path, target.warnings)
+        for name, each in self.optimizers.items():
+            if isinstance(each, DistOpt) and name in switched:
+                each._strategy.restart()
         found["apply"]()
         return dict(found["extra"])
 
     def saving(
-        self, path: Path, model: object, extra: Mapping[str, Any], keep: int, streams: bool
+        self,
+        path: Path,
+        model: object,
+        extra: Mapping[str, Any],
+        keep: int,
+        streams: bool,
+        refuses_nan: bool = False,
     ) -> Stages:
         """The state is that of the first stage's start. Rank 0 writes it last, in one step.
 
@@ -91,9 +108,10 @@ class Ranks:
         """
         source, snapshot = contents.Source(model, self.optimizers), Snapshot()
         twin = {} if self._twins[self.rank] == self.rank else {"twin": self._twins[self.rank]}
-        self.together("checkpoint.save", lambda: snapshot.take(source.capture(extra) | twin))
+        place = {"modes": self._modes, **twin}
+        self.together("checkpoint.save", lambda: snapshot.take(source.capture(extra) | place))
         _warn(path, source.warnings)
-        trees = yield snapshot.finish
+        trees = yield partial(_without_nan, snapshot) if refuses_nan else snapshot.finish
         own, shards = snapshot.arrays, list[str | None]()
         if any(is_shard for tree in trees[1:] for *_, is_shard in arrays_in(tree)):
             held = {key: own[key] for key, *_, is_shard in arrays_in(trees[self.rank]) if is_shard}
@@ -136,6 +154,19 @@ class Ranks:
                     yield key, array
                 elif key in own:
                     yield key, own[key]
+
+
+def _mode_of(strategy: Strategy) -> list[Any]:
+    """What decides how the ranks' states differ."""
+    return [type(strategy).__name__, strategy.threshold if strategy.shards_state else None]
+
+
+def _without_nan(snapshot: Snapshot) -> Any:
+    tree = snapshot.finish()
+    for path, entry in dict(tree["dict"])["model"]["dict"]:
+        if any(np.isnan(snapshot.arrays[key].max(initial=0)) for key, *_ in arrays_in(entry)):
+            raise DivergenceError(f"{path} has NaN in it, so the last checkpoint was not replaced")
+    return tree
 
 
 def _warn(path: Path, messages: list[str]) -> None:

@@ -12,9 +12,9 @@ from support import jobs
 from support.ranks import Ranks, worlds
 from support.resumable import contents, fresh, train
 
-from singa import checkpoint, datasets, layer, opt, state
+from singa import checkpoint, datasets, layer, opt, state, tensor
 from singa.checkpoint import file
-from singa.errors import ArgumentError, DataError
+from singa.errors import ArgumentError, DataError, DivergenceError
 
 
 def test_it_saves_every_so_many_steps_and_keeps_the_last_few(tmp_path):
@@ -30,6 +30,39 @@ def test_it_saves_every_so_many_steps_and_keeps_the_last_few(tmp_path):
     assert saved == {"c": (8, 8), "c.1": (6, 6), "c.2": (4, 4)}
     with checkpoint.Checkpointer(path, dense, None) as saver:
         assert saver.resumed == {"count": 8}
+
+
+@worlds(1, 2, transports=["shm"])
+@pytest.mark.parametrize("wait", [True, False])
+def test_a_model_that_has_diverged_does_not_replace_the_checkpoint(ranks, wait, tmp_path):
+    def diverge(rank):
+        dense, sgd = layer.Linear(2, 2), rank.optimizer()
+        dense.W.set_value(1)
+        with checkpoint.Checkpointer(tmp_path / "c", dense, sgd, keep=1) as saver:
+            saver.save()
+            if rank.index == sgd.world_size - 1:
+                dense.W.copy_from_numpy(np.float32([[1, np.nan], [3, 4]]))
+            with pytest.raises(DivergenceError, match="W has NaN"):
+                saver.save(wait), saver.wait()
+        checkpoint.load(tmp_path / "c", dense, sgd)
+        return dense.W.l1()
+
+    assert set(ranks(diverge)) == {1}
+
+
+def test_mistakes_that_would_show_only_after_a_pre_emption_show_at_once(tmp_path):
+    dense, handler = layer.Linear(2), signal.getsignal(signal.SIGTERM)
+    for name in "step", "every", "second", "save_steps":
+        with pytest.raises(ArgumentError, match=f"{name} would never save"):
+            checkpoint.Checkpointer(tmp_path / "c", dense, None, **{name: 5})
+    checkpoint.Checkpointer(tmp_path / "c", dense, None)  # As a notebook's cell may leave one.
+    with checkpoint.Checkpointer(tmp_path / "c", dense, None) as saver:
+        with pytest.raises(ArgumentError, match="still open"):
+            checkpoint.Checkpointer(tmp_path / "other", dense, None)
+        dense(tensor.ones((1, 3)))
+        with pytest.warns(RuntimeWarning, match="W did not exist when it began"):
+            saver.step()
+    assert signal.getsignal(signal.SIGTERM) is handler
 
 
 def test_training_goes_on_while_the_disk_is_busy(tmp_path, monkeypatch):

@@ -12,6 +12,7 @@ from support.ranks import worlds
 
 from singa import autograd, checkpoint, dist, opt, tensor
 from singa.errors import ArgumentError, DataError, DistributedError
+from singa.layer import Linear
 
 # Sizes that 2 or 3 divide, that neither does, and one that leaves a third rank no element.
 SHAPES = [(24, 20), (7,), (17, 5, 2, 2), (3, 3), (19, 23), (2,), (40,)]
@@ -165,10 +166,11 @@ def test_sharded_state_loads_on_any_number_of_ranks_and_without_sharding(world, 
 
     sharded = dist.Sharded(1)
     legs = (2, sharded), (3, sharded), (1, sharded), (2, sharded), (2, "dense"), (3, sharded)
+    legs += (3, dist.Sharded(400)), (3, sharded)
     for number, (size, strategy) in enumerate(legs):
         found = world("shm", size)(leg(number, strategy))[0]
     (expected,) = world("shm", 1)(
-        lambda rank: take_steps(rank.optimizer(opt.AdamW(0.01)), fresh(rank), range(12), alike)
+        lambda rank: take_steps(rank.optimizer(opt.AdamW(0.01)), fresh(rank), range(16), alike)
     )
     assert_allclose(found, expected, atol=2e-6)
 
@@ -237,6 +239,15 @@ def test_powersgd_is_exact_for_gradients_of_low_rank_even_after_zeros():
             sgd(loss_with([parameter], [factor * low]))
     assert len(sgd.strategy.factors) == 1
     assert_allclose(np.asarray(parameter), -3 * low, atol=1e-5)
+
+
+def test_powersgd_stays_finite_after_a_huge_gradient():
+    sgd = opt.DistOpt(opt.SGD(1.0, clip_norm=1.0), strategy="powersgd")
+    parameter = tensor.Tensor((24, 20), stores_grad=True)
+    for step, factor in enumerate([1, 1e21, 1, 1]):
+        with autograd.record():
+            sgd(loss_with([parameter], [factor * normal([(24, 20)], step)[0]]))
+    assert 0 < np.linalg.norm(np.asarray(parameter)) <= 4
 
 
 # DiLoCo.
@@ -327,6 +338,55 @@ def test_a_signal_stops_diloco_within_twice_its_delay_also_while_accumulating(ra
         return sgd.iter
 
     assert ranks(train) == [6, 6]  # Sent after step 2, told with the vote of step 4.
+
+
+@worlds(2, transports=["shm"])
+@pytest.mark.parametrize(("every", "delay"), [(4, 1), (4, 3), (6, 0)])
+def test_diloco_exchanges_layers_that_take_turns(ranks, every, delay):
+    """Rank r pulls all values towards r, so only an exchange brings them near 0.5."""
+
+    def train(rank):
+        strategy = dist.DiLoCo(every, lr=1, momentum=0, delay=delay, mix=0)
+        sgd = rank.optimizer(opt.SGD(0.02), strategy=strategy)
+        trunk, *heads = parameters = [rank.parameter(np.zeros(size)) for size in (8, 8, 3)]
+        for step in range(400):
+            used = [trunk, heads[step % 2]]
+            sgd(loss_with(used, [np.asarray(each) - rank.index for each in used]))
+        return flat(values(parameters))
+
+    assert_allclose(ranks(train), 0.5, atol=0.15)
+
+
+def test_a_round_under_way_leaves_a_frozen_layer_alone():
+    sgd, frozen, other = opt.DistOpt(strategy=dist.DiLoCo(4, delay=3)), Linear(2, 2), Linear(2, 2)
+    for step in range(9):
+        if step == 4:
+            frozen.freeze()
+            before = tensor.to_numpy(frozen.W)
+        with autograd.record():
+            sgd(tensor.sum(other(frozen(tensor.ones((1, 2))))))
+    assert_array_equal(tensor.to_numpy(frozen.W), before)
+
+
+@pytest.mark.filterwarnings("ignore:.*_strategy stays")
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_diloco_does_not_take_loaded_weights_for_progress(tmp_path, by_hand):
+    sgd, dense = opt.DistOpt(opt.SGD(0), strategy=dist.DiLoCo(4, delay=2)), Linear(2, 2)
+
+    def train(steps):
+        for _ in range(steps):
+            with autograd.record():
+                sgd(tensor.sum(dense(tensor.ones((1, 2)))))
+
+    dense.W.set_value(5)
+    checkpoint.save(tmp_path / "c", dense, opt.DistOpt(opt.SGD(0)))
+    dense.W.set_value(0)
+    train(5)
+    checkpoint.load(tmp_path / "c", dense, None if by_hand else sgd)
+    if by_hand:
+        sgd.strategy.restart()
+    train(12)
+    assert_array_equal(tensor.to_numpy(dense.W), 5)
 
 
 def host_means(size, batches=1, limit=np.inf):
@@ -477,6 +537,30 @@ def test_a_skipped_step_leaves_no_trace(ranks, name):
 
     for found, expected in ranks(train):
         assert_array_equal(found, expected)
+
+
+@worlds(2, transports=["shm"])
+@pytest.mark.parametrize("name", ["dense", "sharded", "powersgd"])
+def test_ranks_that_diloco_left_apart_go_on_alike_with_another_strategy(ranks, name, tmp_path):
+    def train(rank):
+        sgd = rank.optimizer(opt.Adam(0.01), strategy=STRATEGIES["diloco"]())
+        saved = take_steps(sgd, parameters := fresh(rank), range(5))
+        checkpoint.save(tmp_path / "job", parameters, sgd)
+        sgd, parameters = rank.optimizer(opt.Adam(0.01), strategy=name), fresh(rank)
+        with pytest.warns(RuntimeWarning, match="_strategy stays"):
+            checkpoint.load(tmp_path / "job", parameters, sgd)
+        return saved, flat(values(parameters)), take_steps(sgd, parameters, range(5, 8))
+
+    saved, loaded, later = zip(*ranks(train), strict=True)
+    assert_allclose(loaded, [np.mean(saved, axis=0)] * 2, atol=1e-6)
+    assert_array_equal(*later)
+
+
+@pytest.mark.parametrize("name", ["powersgd", "diloco"])
+def test_a_strategy_with_state_serves_one_optimizer(name):
+    opt.DistOpt(strategy=(strategy := STRATEGIES[name]()))
+    with pytest.raises(ArgumentError, match="make one for each"):
+        opt.DistOpt(strategy=strategy)
 
 
 @pytest.mark.parametrize("name", ["sharded", "diloco"])
