@@ -20,6 +20,7 @@ TIERS = [
     ["dist"],
     ["autograd"],
     ["layer"],
+    ["_portable"],
     ["opt"],
     ["model", "checkpoint"],
     ["datasets", "snapshot", "proto", "data", "image_tool", "utils"],

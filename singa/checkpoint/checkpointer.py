@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import Any
 
 from singa import state
-from singa.checkpoint.attributes import stands_alone
+from singa._portable.attributes import stands_alone
+from singa._portable.tree import Snapshot
 from singa.checkpoint.ranks import Ranks, Stages
-from singa.checkpoint.tree import Snapshot
 from singa.errors import ArgumentError
 from singa.layer.arguments import at_least
 from singa.layer.base import Layer

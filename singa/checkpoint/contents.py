@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from singa import state
+from singa._portable.attributes import Translator, stands_alone
+from singa._portable.tree import KEEP, Boxed, random_state_from
 from singa.checkpoint import version1
-from singa.checkpoint.attributes import Translator, stands_alone
 from singa.checkpoint.owners import Change, Loading, Saving, marked
-from singa.checkpoint.tree import KEEP, Boxed, random_state_from
 from singa.device import Device, create_cpu_device
 from singa.errors import ArgumentError, DataError
 from singa.layer.base import Layer

@@ -19,9 +19,9 @@ from numpy.typing import NDArray
 
 from singa._io import archives
 from singa._io.atomic import replacing
+from singa._portable.tree import Arrays, arrays_in, decode, key_of
 from singa.checkpoint import version1
 from singa.checkpoint.resizing import Resizing
-from singa.checkpoint.tree import Arrays, arrays_in, decode, key_of
 from singa.errors import DataError
 
 FORMAT, VERSION = "singa checkpoint", 2

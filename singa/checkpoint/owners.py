@@ -5,8 +5,8 @@ from functools import partial
 from typing import Any
 
 from singa import state
-from singa.checkpoint.attributes import NotPortableError, Translator, put
-from singa.checkpoint.tree import KEEP, Boxed, SavedShards
+from singa._portable.attributes import NotPortableError, Translator, put
+from singa._portable.tree import KEEP, Boxed, SavedShards
 from singa.errors import ArgumentError, DataError
 from singa.opt import DecayScheduler, Optimizer
 from singa.opt.base import is_bookkeeping

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from singa._portable.tree import Arrays, Snapshot, arrays_in
 from singa.checkpoint import contents, file
-from singa.checkpoint.tree import Arrays, Snapshot, arrays_in
 from singa.dist.collectives import Collectives
 from singa.dist.step.strategy import Strategy
 from singa.errors import ArgumentError, DataError, DivergenceError

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from singa.checkpoint.tree import KEEP, Boxed, SavedShards, decode
+from singa._portable.tree import KEEP, Boxed, SavedShards, decode
 from singa.device import create_cpu_device
 from singa.errors import DataError
 from singa.tensor import Tensor, from_numpy

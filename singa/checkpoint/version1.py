@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from singa.checkpoint.tree import KEEP, Boxed
+from singa._portable.tree import KEEP, Boxed
 
 
 def migrated(saved: dict[str, Any]) -> dict[str, Any]:

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from singa import state
+from singa._portable.tree import Boxed, random_state_from
 from singa._runtime.weak import WeakIdDict
-from singa.checkpoint.tree import Boxed, random_state_from
 from singa.device import Device
 from singa.errors import DataError
 from singa.layer.base import Layer

@@ -1,0 +1,1 @@
+"""Declared state as plain data, for a checkpoint or for another rank."""
