@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from resnet import BasicBlock, ResNet
 from sequential import Sequential
 from torch import distributed, nn
-from workloads.peer import keep_freed_memory
+from workloads import peer
 
 from singa import layer, tensor
 from singa.tensor import Tensor
@@ -68,17 +68,14 @@ def twin(ours: layer.Layer) -> Any:
 
 class TorchTrainer:
     def __init__(self, work: recipe.Work, meeting_place: Path) -> None:
-        keep_freed_memory()
+        peer.keep_freed_memory()
         os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
         distributed.init_process_group(
             "gloo", meeting_place.as_uri(), rank=work.rank, world_size=recipe.RANKS
         )
         self.work, self.steps = work, 0
         self.network = twin(work.network())
-        # As in singa, each rank keeps its own running statistics.
-        self.parallel = nn.parallel.DistributedDataParallel(
-            self.network, forward_sync_buffers=False, gradient_as_bucket_view=True
-        )
+        self.parallel = peer.parallel(self.network)
         self.sgd = torch.optim.SGD(
             self.network.parameters(), 0, recipe.MOMENTUM, 0, recipe.WEIGHT_DECAY, fused=True
         )

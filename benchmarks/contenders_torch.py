@@ -36,10 +36,8 @@ class Peer:
             # As in singa, each rank keeps its own running statistics.
             # Over gloo, the hook's exchanges of two buckets can start in a different order on each
             # rank, which ends the job. So it gets one bucket.
-            self._forward = nn.parallel.DistributedDataParallel(
+            self._forward = peer.parallel(
                 self._network,
-                forward_sync_buffers=False,
-                gradient_as_bucket_view=True,
                 bucket_cap_mb=1 << 20 if row == "ddp-powersgd" else None,
             )
         if row == "ddp-powersgd":  # It compresses as early as it can. Ours does from the start.

@@ -26,7 +26,6 @@ from reporting.document import Document
 from reporting.tasks import FAILED, NOT_RUN, PARTS, PASSED, SKIPPED, TIMED_OUT, Task, Verdict
 
 PART_SECONDS = 520  # With the set-up, for the first. Ending a task takes up to 6 more.
-_LEAST_SECONDS = 10  # With less left, no task is begun.
 
 
 class Report:
@@ -100,7 +99,7 @@ class Report:
         seconds = 0.0
         if task.lacks:
             verdict = Verdict(SKIPPED, task.lacks)
-        elif left < _LEAST_SECONDS or self.interrupted.is_set():
+        elif left < task.least_seconds or self.interrupted.is_set():
             verdict = Verdict(NOT_RUN, "no time was left")
         else:
             self._say(f"{task.name}: started")

@@ -48,12 +48,19 @@ def check_losses(results: dict[str, Result], rules: Rules) -> None:
             continue
         is_ours = name.startswith("singa")
         steps = slice(None if is_ours else COMPARED_STEPS[rules.work.name])
-        found, tolerance = result.losses[steps], 1e-5 if is_ours else 1e-3 if exact else 2e-2
+        found = result.losses[steps]
+        tolerance = np.full(len(found), 1e-5 if is_ours else 1e-3 if exact else 2e-2)
+        if is_ours and rules.work.gpt and rules.device == "cuda":
+            # A GPU adds to the gradients of attention and embeddings in any order. In bfloat16,
+            # another order moved a loss by up to 1e-4 in 8 steps, and a step moves it by 1e-2.
+            tolerance[1:] = 1e-3
         if not np.isfinite(found).all() or not (any(found) or stand_in()):
             result.problem = f"its losses are {found}"
         elif not expected:
             result.problem = f"its losses are unchecked, since {REFERENCE} has none"
-        elif not np.allclose(found, expected[steps], tolerance, 0):
+        elif not (
+            abs(np.subtract(found, expected[steps])) <= tolerance * np.abs(expected[steps])
+        ).all():
             result.problem = f"its losses are {found}, and those of {REFERENCE} {expected[steps]}"
 
 

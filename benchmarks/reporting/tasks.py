@@ -69,6 +69,8 @@ class Task(NamedTuple):
     variables: Sequence[tuple[str, str]] = ()
     lacks: str = ""
     """Why it cannot run on this machine."""
+    least_seconds: float = 10
+    """With less left, it is not begun."""
 
 
 def build() -> Task:
@@ -159,7 +161,7 @@ def _step(scratch: Path, seconds: int, part: str, name: str, arguments: str) -> 
 
     command = [_PYTHON, "benchmarks/step.py", *arguments.split(), "--device", "cuda"]
     command += ["--deadline", str(seconds), "--json", str(results)]
-    return Task(part, name, command, 450, judge)
+    return Task(part, name, command, 450, judge, least_seconds=120)  # If cut off, it has nothing.
 
 
 def _kernels(precision: str) -> Task:
@@ -216,7 +218,7 @@ def _cifar10(data: Path | None) -> Task:
 
     command = [_PYTHON, f"{_EXAMPLES}/cifar10_multiprocess.py", "--device", "cuda"]
     command += ["--data", str(data), "--epochs", str(max(PUBLISHED_CIFAR10) + 1)]
-    lacks = "" if data else "needs --data"
+    lacks = "" if data and any(data.glob("cifar-10*")) else "needs --data with CIFAR-10's folder"
     return Task("cifar10", "cifar10", command, 500, judge, _ON_RANKS, lacks)
 
 

@@ -9,6 +9,7 @@ import ctypes
 import platform
 from collections import OrderedDict
 from collections.abc import Callable
+from inspect import signature
 from typing import Any
 
 import torch
@@ -199,3 +200,11 @@ class Contender:
         torch.cuda.reset_peak_memory_stats()
         self.step()
         return int(torch.cuda.max_memory_allocated())
+
+
+def parallel(network: nn.Module, **options: Any) -> nn.parallel.DistributedDataParallel:
+    """As in singa, each rank keeps its own running statistics. PyTorch 2.13 renamed that flag."""
+    wrap = nn.parallel.DistributedDataParallel
+    is_new = "forward_sync_buffers" in signature(wrap).parameters
+    options["forward_sync_buffers" if is_new else "broadcast_buffers"] = False
+    return wrap(network, gradient_as_bucket_view=True, **options)

@@ -98,6 +98,11 @@ def test_a_replay_must_give_the_eager_losses():
     sound = [name for name, each in results.items() if not each.problem]
     assert sound == ["singa eager", "singa nccl", "torch tuned"]
 
+    for graph, is_sound in ([7, 6.001], True), ([7.001, 6], False), ([7, 7], False):
+        results = {"singa eager": Result(losses=[7, 6]), "singa graph": Result(losses=graph)}
+        check_losses(results, Rules(WORKLOADS["gpt"], "cuda", "bf16", 2, 1, 1, 1))
+        assert (not results["singa graph"].problem) == is_sound
+
 
 def test_every_target_gets_its_ratio_or_the_reason_for_none():
     from reporting import targets
