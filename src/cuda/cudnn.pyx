@@ -324,7 +324,7 @@ cdef bint acceptable(Descriptor config, banned_notes, banned_engines) except -1:
     return index not in banned_engines and set(notes).isdisjoint(banned_notes)
 
 
-def plans(Handle cudnn, Descriptor graph, banned_notes, banned_engines):
+def plans(Handle cudnn, Descriptor graph, banned_notes, banned_engines, list refusals):
     """Each acceptable plan that cuDNN can build, with its workspace's size, best first."""
     cdef Descriptor heuristic, plan
     for mode in CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK:
@@ -332,9 +332,10 @@ def plans(Handle cudnn, Descriptor graph, banned_notes, banned_engines):
             heuristic = describe_heuristic(graph, mode)
             configs = heuristic.children(
                 CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_BACKEND_ENGINECFG_DESCRIPTOR, 64)
-        except DeviceError:
+        except DeviceError as error:
             if mode == CUDNN_HEUR_MODE_FALLBACK:  # Only this one promises an answer.
                 raise
+            refusals.append(str(error))
             continue
         for config in configs:
             try:
@@ -342,7 +343,8 @@ def plans(Handle cudnn, Descriptor graph, banned_notes, banned_engines):
                     continue
                 plan = describe_plan(cudnn, config)
                 size, = plan.get(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, CUDNN_TYPE_INT64, [0])
-            except DeviceError:  # The heuristic also lists engines that refuse the problem.
+            except DeviceError as error:  # The heuristic also lists engines that refuse it.
+                refusals.append(str(error))
                 continue
             if size <= LARGEST_WORKSPACE:
                 yield plan, size
@@ -369,14 +371,16 @@ cdef class Plan:
             self.graph = describe_graph(cudnn, operations)
         self.banned = (*IMPRECISE, *banned_notes), banned_engines
 
-    def builds(self):
-        """Whether cuDNN has any plan. The first one is kept for `launch`."""
+    def build(self):
+        """Raise unless cuDNN has a plan. The first one is kept for `launch`."""
         self.cudnn.context.activate()
         with self.cudnn.lock:
-            found = plans(self.cudnn, self.graph, *self.banned)
+            refusals = []
+            found = plans(self.cudnn, self.graph, *self.banned, refusals)
             first = next(found, None)
-            self.candidates = first and chain([first], found)
-        return first is not None
+            if first is None:
+                raise DeviceError(": ".join([f"cuDNN has no {self.problem}", *refusals[:1]]))
+            self.candidates = chain([first], found)
 
     cpdef launch(self, tuple tensors):
         """These are the addresses of the tensors whose ids are 0, 1 and so on."""
@@ -393,7 +397,7 @@ cdef class Plan:
         """A plan that has run once is kept, so a later failure never changes the rounding."""
         failure, candidates, self.candidates = None, self.candidates, None
         self.cudnn.context.activate()
-        for plan, workspace_size in candidates or plans(self.cudnn, self.graph, *self.banned):
+        for plan, workspace_size in candidates or plans(self.cudnn, self.graph, *self.banned, []):
             try:
                 self.run(plan, workspace_size, tensors)
             except OutOfMemoryError:  # The choice must not depend on what else is in memory.

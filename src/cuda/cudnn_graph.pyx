@@ -7,7 +7,6 @@ from array import array
 
 from singa._core.cudnn import Descriptor, Plan
 from singa._core.tensor import kBFloat16, kFloat16, kFloat32, kInt, row_major
-from singa.errors import DeviceError
 
 cdef extern from "singa/cudnn.h":
     enum:
@@ -214,12 +213,9 @@ cdef class Graph:
         return out
 
     def build(self, str problem):
-        """Whether cuDNN has a plan for it."""
-        try:
-            self.plan = Plan(self.cudnn, self.operations, problem)
-            return self.plan.builds()
-        except DeviceError:  # It refuses some graphs outright.
-            return False
+        """It raises if cuDNN has no plan for it."""
+        self.plan = Plan(self.cudnn, self.operations, problem)
+        self.plan.build()
 
     def launch(self, dict addresses not None):
         self.plan.launch(tuple([

@@ -15,6 +15,7 @@ from support.devices import require_module
 from singa import autograd, tensor
 from singa._core.cudnn_graph import Graph
 from singa.backend.cuda import flash
+from singa.errors import DeviceError
 
 pytestmark = pytest.mark.gpu
 
@@ -238,7 +239,7 @@ def test_the_tiles_take_a_pass_that_has_no_plan(
 
     class Refused(Graph):
         def build(self, problem):
-            return False
+            raise DeviceError("it is unsupported")
 
     def run():
         gpu.SetRandSeed(0)
@@ -248,7 +249,8 @@ def test_the_tiles_take_a_pass_that_has_no_plan(
     monkeypatch.setattr(
         flash.flash_graphs, ["forward", "backward"][lacking], lambda cudnn, *_: Refused(cudnn)
     )
-    actual = run()
+    with pytest.warns(RuntimeWarning, match="slower tiles: it is unsupported"):
+        actual = run()
     assert len(launches) == count
     monkeypatch.setenv("SINGA_FUSE", "0")
     assert_equal(actual[1:], run()[1:])

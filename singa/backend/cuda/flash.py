@@ -4,6 +4,7 @@ Each pass gives None for what it does not take. flash.cu explains how a mask is 
 """
 
 import struct
+import warnings
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -116,7 +117,14 @@ def _graph(gpu: CupyBackend, problem: Problem, gradients: tuple[Layout, ...] = (
         graph = flash_graphs.backward(gpu.cudnn, problem, gradients)
     else:
         graph = flash_graphs.forward(gpu.cudnn, problem)
-    return graph if graph.build(f"plan that runs for attention: {problem}") else None
+    try:
+        graph.build(f"plan that runs for attention: {problem}")
+    except DeviceError as error:
+        warnings.warn(
+            f"attention falls back to slower tiles: {error}", RuntimeWarning, stacklevel=1
+        )
+        return None
+    return graph
 
 
 class _Operand(NamedTuple):
