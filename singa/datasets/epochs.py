@@ -49,10 +49,9 @@ class Epochs(ABC, Generic[Batch]):
         if train and not count:
             raise ArgumentError(f"{what}: there are no {self._noun} to train on")
         self.epoch = self.position = 0
-        self._spent = False
-        """Whether a loop has taken the epoch's last batch, and has not asked for another."""
-        self._loops = self._loads = 0
-        """How many training loops are open, and how often `set_states` has been called."""
+        self._spender: object = None
+        """The loop that has taken the epoch's last batch, and has not asked for another."""
+        self._loads = 0
 
     @abstractmethod
     def _plan(self, random: np.random.Generator | None) -> NDArray[Any]:
@@ -73,23 +72,25 @@ class Epochs(ABC, Generic[Batch]):
         return self._batches([plan[..., start:stop] for start, stop, _ in self._steps(0)])
 
     def _training(self) -> Iterator[Batch]:
-        if self._spent:
+        if self._spender:
             self.set_epoch(self.epoch + 1)
-        self._loops += 1
+        loop = object()
         try:
-            while (yield from self._rest_of_epoch()):
+            while (yield from self._rest_of_epoch(loop)):
                 pass
-        finally:
-            self._loops -= 1
+        except GeneratorExit:
+            if self._spender is loop:  # As `zip` and `islice` leave it.
+                self.set_epoch(self.epoch + 1)
+            raise
         self.set_epoch(self.epoch + 1)
 
-    def _rest_of_epoch(self) -> Generator[Batch, None, bool]:
+    def _rest_of_epoch(self, loop: object) -> Generator[Batch, None, bool]:
         """It returns True at once if the program has loaded another place meanwhile."""
         plan, loads = self._plan(np.random.default_rng([self._seed, self.epoch])), self._loads
         steps = self._steps(self.position)
         with closing(self._batches([plan[..., start:stop] for start, stop, _ in steps])) as batches:
             for batch, end in zip(batches, steps[:, 2].tolist(), strict=True):
-                self.position, self._spent = end, end == steps[-1, 2]
+                self.position, self._spender = end, loop if end == steps[-1, 2] else None
                 yield batch
                 if self._loads != loads:
                     return True
@@ -120,13 +121,11 @@ class Epochs(ABC, Generic[Batch]):
     def set_epoch(self, epoch: int) -> None:
         """The next loop begins this epoch."""
         self.epoch = at_least(0, f"{type(self).__name__}: epoch", epoch)
-        self.position, self._spent = 0, False
+        self.position, self._spender = 0, None
 
     def get_states(self) -> dict[str, int]:
-        """Where its open loop or else its next one goes on, which is the same on every rank."""
+        """Its place, which is the same on every rank."""
         place = {"epoch": self.epoch, "position": self.position}
-        if self._spent and not self._loops:
-            place = {"epoch": self.epoch + 1, "position": 0}
         return place | {"seed": self._seed, self._noun: self._count}
 
     def set_states(self, states: Mapping[str, int]) -> None:

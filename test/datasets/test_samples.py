@@ -51,6 +51,7 @@ def test_a_loop_that_was_left_after_its_last_batch_resumes_with_the_next_epoch(l
 
     straight, resumed = pair(), pair()
     list(loop(*straight))
+    assert [each.epoch for each in straight] == [1, 1]
     for old, new in zip(straight, resumed, strict=True):
         new.set_states(old.get_states())
     assert list(loop(*resumed)) == (second := list(loop(*straight)))
