@@ -81,7 +81,12 @@ def declared(owner: Owner, unsaved: bool = False) -> dict[str, Kind]:
     kinds: dict[str, Kind] = {}
     for base in reversed(type(owner).__mro__):
         if "declare_state" in vars(base):
-            kinds |= vars(base)["declare_state"](owner)
+            if not isinstance(own := vars(base)["declare_state"](owner), Mapping):
+                raise ArgumentError(
+                    f"{base.__name__}.declare_state must return a dict of names and kinds,"
+                    f" not {own!r:.80}"
+                )
+            kinds |= own
     for name, kind in kinds.items():
         if not isinstance(kind, Kind):
             raise ArgumentError(

@@ -39,8 +39,11 @@ class Saving:
         self.owners.add(id(owner))
         outer, self._outer = self._outer, [*self._outer, owner, *apart]
         values, listed = {}, owner.get_states() if isinstance(owner, Optimizer) else ()
+        self._warn_of_undeclared(owner)
         for name, kind in state.declared(owner).items():
-            value, what = getattr(owner, name), f"{type(owner).__name__}.{name}"
+            what = f"{type(owner).__name__}.{name}"
+            if (value := getattr(owner, name, _ABSENT)) is _ABSENT:
+                raise ArgumentError(f"checkpoint: {what} is declared, but does not exist")
             if name in listed or any(value is each for each in self._outer):
                 continue
             try:
@@ -55,6 +58,14 @@ class Saving:
                     )
         self._outer = outer
         return Boxed("owner", [type(owner).__name__, values])
+
+    def _warn_of_undeclared(self, owner: state.Owner) -> None:
+        declared = state.declared(owner, unsaved=True)
+        for name, value in getattr(owner, "__dict__", {}).items():
+            if isinstance(value, state.PerParameter) and value and name not in declared:
+                self.warnings.append(
+                    f"the checkpoint lacks {type(owner).__name__}.{name}; add it to declare_state"
+                )
 
     def _inner(self, owner: state.Owner) -> Boxed:
         if any(owner is each for each in self._outer):

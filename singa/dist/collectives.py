@@ -66,6 +66,8 @@ class Collectives:
         self.job, self.group = job, job.group
         self.stats, self.local_stats = Stats(), Stats()
         """Of the exchanges among all ranks, and of those within this host."""
+        self.purpose = ""
+        """What a strategy is sending, so that buckets of one size cannot pass for each other."""
         self._active = self.group.size
         before = Collectives.newest and Collectives.newest.group
         if not before or before.size == 1 or before.failure or self.group.size > 1:
@@ -113,7 +115,7 @@ class Collectives:
         return agreement
 
     def _begin(self, what: str, tensors: Sequence[Raw]) -> Round:
-        return self.propose(_topic(what, tensors), tensors)
+        return self.propose(_topic(what, tensors) + self.purpose, tensors)
 
     def _enclosing_round(self) -> Round | None:
         if Collectives.open is None or Collectives.open[0].job is not self.job:
@@ -189,7 +191,7 @@ class Collectives:
             return False
         self._enclosing_round()
         tensor.storage.settle()
-        topic = _topic_of_one(what, tensor.dims, tensor.dtype, False)
+        topic = _topic_of_one(what, tensor.dims, tensor.dtype, False) + self.purpose
         if not self.group.offer(topic, board.offer, tensor):
             return False
         self.stats.exchanges += 1

@@ -86,3 +86,13 @@ def synchronised_statistics(parameters: Sequence[Tensor]) -> list[Tensor]:
             for parameter in within(each).parameters:
                 statistics.setdefault(parameter, []).extend(shared)
     return list(dict.fromkeys(t for each in parameters for t in statistics.get(each, ())))
+
+
+def owners_around(parameters: Sequence[Tensor]) -> dict[str, Any]:
+    """The layers that declare state in these parameters' networks, by keys that all ranks share."""
+    numbers, owners = {each: n for n, each in enumerate(parameters)}, {}
+    for _, found in _outermost() if any(map(state.is_owner, all_layers)) else ():
+        if trained := [numbers[held.tensor] for held in found.states if held.tensor in numbers]:
+            for n, each in enumerate(filter(state.is_owner, found.layers)):
+                owners[f"{type(each).__name__} {n} of network {min(trained)}"] = each
+    return owners

@@ -117,11 +117,14 @@ class DistOpt(Checked):
         self.scheduler = Scheduler(self._collectives, self.replicas)
         self.scheduler.consistency.watches_parameters = sync_params
         self._accumulation = Accumulation()
-        self._residuals, self._partial = state.PerParameter(), dist.Partial()
+        given = self._strategy  # It takes over what SINGA's method for it has saved.
+        self._residuals = given.residuals if type(given) is dist.Sparse else state.PerParameter()
+        self._partial = given if type(given) is dist.Partial else dist.Partial()
         self._agreed_pass: int | None = None
         self._updated: set[int] = set()
         self._latest_mode = type(self._strategy).__name__
         self._waiting = Waiting(self._collectives)
+        _given_strategies[given] = None
 
     def _is_forwarded(self, name: str) -> bool:
         """Not the optimizer's methods, which would update without an exchange."""
@@ -472,7 +475,6 @@ def _strategy_of(given: object) -> Strategy:
             f"DistOpt: this {type(strategy).__name__} holds the state of another DistOpt;"
             " make one for each"
         )
-    _given_strategies[strategy] = None
     return strategy
 
 

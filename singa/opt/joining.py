@@ -14,10 +14,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from singa import state
+from singa._portable import sharing
 from singa._runtime.weak import WeakIdDict
 from singa.dist.collectives import Collectives
 from singa.dist.control.group import Group
 from singa.dist.job import Job
+from singa.layer.replication import owners_around
+from singa.opt.base import is_bookkeeping
 from singa.tensor import Tensor, to_numpy
 
 if TYPE_CHECKING:
@@ -86,12 +89,26 @@ members_of = cache(Members)
 
 def _follow(member: DistOpt, leader: int, before: dict[str, object]) -> None:
     collectives = member.communicator.collectives
-    collectives.broadcast([each.data for each in member.replicas.shared()], leader, "catching up")
+    tensors = member.replicas.shared()
+    collectives.broadcast([each.data for each in tensors], leader, "catching up")
     # These first: an optimizer takes the steps that it has missed, which may change the rest.
     unsaved = _entries(member, state.UNSAVED).items()
     counts = {path: each for path, each in unsaved if each.kind() == "number"}
     _copy_state(collectives, counts, leader, before)
     _copy_state(collectives, _entries(member), leader, before)
+    sharing.share(_declared(member, tensors), tensors, collectives, leader)
+
+
+def _declared(member: DistOpt, tensors: list[Tensor]) -> dict[str, sharing.Attribute]:
+    """Of its strategy, its layers and the program's optimizer. These may have changed in form."""
+    attributes = {
+        path: each
+        for path, each in sharing.shared_attributes("optimizer", member.opt).items()
+        if not (is_bookkeeping(each.name) or each.name in member.opt.state_names)
+    }
+    for path, owner in ({"strategy": member._strategy} | owners_around(tensors)).items():
+        attributes |= sharing.shared_attributes(path, owner)
+    return attributes
 
 
 def _copy_state(

@@ -3,6 +3,8 @@
 import ast
 import copy
 import re
+import warnings
+from collections import deque
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +15,7 @@ from support.exchange import assert_identical, flat, groups_of, loss_with, norma
 from support.public import public_names
 from support.ranks import worlds
 
-from singa import autograd, checkpoint, dist, opt, state, tensor
+from singa import autograd, checkpoint, dist, layer, opt, state, tensor
 from singa.errors import ArgumentError, DistributedError
 
 ROOT = Path(__file__).parents[2]
@@ -245,3 +247,143 @@ def test_state_follows_its_parameters_through_other_buckets_and_copies():
         total = total + flat(normal(SHAPES, step))
         expected -= total
     assert_array_equal(flat(values(parameters)), expected)
+
+
+class Recorder(dist.Dense):
+    """Its shared state changes its form as it goes."""
+
+    def __init__(self):
+        self.random, self.history, self.phase = np.random.default_rng(0), deque(maxlen=3), None
+        self.late, self.parts = state.PerParameter(), [Counter()]
+
+    def declare_state(self):
+        return dict.fromkeys(("random", "history", "phase", "late", "parts"), state.Shared())
+
+    def finish(self, step):
+        self.history.append(self.random.integers(1000).item())
+        self.parts[0].seen.append(len(self.history))
+        if len(self.history) == 3:
+            self.phase = ("main", 1.5)
+            self.late.zeros(step.buckets[0].parameters[0]).set_value(self.history[-1])
+        super().finish(step)
+
+
+class Counter:
+    def __init__(self):
+        self.seen = []
+
+    def declare_state(self):
+        return {"seen": state.Shared()}
+
+
+class Counting(layer.Layer):
+    calls = 0
+
+    def declare_state(self):
+        return {"calls": state.Shared()}
+
+    def forward(self, x):
+        self.calls += 1
+        return x
+
+
+@worlds(2, transports=["shm"])
+def test_join_brings_shared_state_of_any_form_up_to_date(ranks):
+    def train(rank):
+        sgd, linear = rank.optimizer(strategy=(strategy := Recorder())), layer.Linear(2, 2, False)
+        linear.W.set_value(1)
+        model = layer.Sequential(linear, counting := Counting())
+        with sgd.join():
+            for _ in range(2 + 2 * rank.index):
+                with autograd.record():
+                    sgd(tensor.sum(model(rank.tensor([[1.0, 2.0]]))))
+        plain = list(strategy.history), strategy.phase, strategy.parts[0].seen, counting.calls
+        return *plain, strategy.late[linear.W].l1(), strategy.random.integers(1000)
+
+    drawn = np.random.default_rng(0).integers(1000, size=5).tolist()
+    assert ranks(train) == [(drawn[1:4], ("main", 1.5), [1, 2, 3, 3], 4, drawn[3], drawn[4])] * 2
+
+
+class Anchoring(dist.Dense):
+    def __init__(self):
+        self.anchors = state.PerParameter()
+
+    def declare_state(self):
+        return {"anchors": state.Shared()}
+
+    def send(self, bucket, step):
+        for each in self.anchors.missing(bucket.parameters):
+            self.anchors[each] = each.clone()
+        super().send(bucket, step)
+
+
+@worlds(2, transports=["shm"])
+def test_a_strategy_with_state_first_sees_the_values_that_the_ranks_adopt(ranks):
+    def train(rank):
+        sgd, p = rank.optimizer(strategy=Anchoring()), rank.parameter(np.full(2, 3.0 + rank.index))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "the ranks began")
+            sgd(loss_with([p], [np.ones(2, "f")]))
+        return sgd.strategy.anchors[p].l1()
+
+    assert ranks(train) == [3, 3]
+
+
+class Choosy(dist.Strategy):
+    def send(self, bucket, step):
+        if bucket.index == dist.rank():
+            dist.all_reduce(bucket.gradient)
+
+
+@worlds(2, transports=["shm", "mpi"])
+def test_two_buckets_of_one_size_are_not_summed_with_each_other(doomed_ranks):
+    def train(rank):
+        sgd, pair = rank.optimizer(strategy=Choosy()), [rank.parameter(np.zeros(4)) for _ in "ab"]
+        with pytest.raises(DistributedError, match=r"for bucket 0; .* for bucket 1"):
+            sgd.backward_and_update(loss_with(pair, [np.ones(4, "f")] * 2), 0)
+
+    doomed_ranks(train)
+
+
+def test_a_strategy_that_forgets_to_update_or_to_declare_is_told(tmp_path):
+    class Forgetful(dist.Strategy):
+        errors = None
+
+        def send(self, bucket, step):
+            self.errors = self.errors or state.PerParameter()
+            bucket.flat(self.errors)
+
+        def finish(self, step):
+            pass
+
+    sgd, p = opt.DistOpt(strategy=Forgetful()), tensor.Tensor((2,), stores_grad=True)
+    with pytest.warns(RuntimeWarning, match="Forgetful has not called step.update in 100 steps"):
+        for _ in range(100):
+            sgd(loss_with([p], [np.ones(2, "f")]))
+    with pytest.warns(RuntimeWarning, match="lacks Forgetful.errors"):
+        checkpoint.save(tmp_path / "c", [p], sgd)
+
+
+@pytest.mark.parametrize(
+    ("declaration", "message"),
+    [
+        (None, "must return a dict"),
+        (["seen"], "must return a dict"),
+        ({"sen": state.Shared()}, "sen is declared"),
+    ],
+)
+def test_a_mistake_in_a_declaration_is_named(declaration, message, tmp_path):
+    wrong = type("Wrong", (), {"declare_state": lambda _: declaration})()
+    with pytest.raises(ArgumentError, match=message):
+        checkpoint.save(tmp_path / "c", layer.Linear(1, 1), None, wrong=wrong)
+
+
+@pytest.mark.filterwarnings("ignore:.*_strategy stays")
+def test_a_strategy_takes_over_the_residuals_of_singas_method(tmp_path):
+    p, gradient = tensor.Tensor((2,), stores_grad=True), np.float32([0.5, 2])
+    classic, new = (opt.DistOpt(opt.SGD(1), strategy=each) for each in ("dense", dist.Sparse(1)))
+    classic.backward_and_sparse_update(loss_with([p], [gradient]), spars=1)
+    checkpoint.save(tmp_path / "c", [p], classic)
+    checkpoint.load(tmp_path / "c", [p], new)
+    new(loss_with([p], [gradient]))
+    assert tensor.to_numpy(p).tolist() == [-1, -4]

@@ -63,6 +63,7 @@ class Bucket:
         self._parameters = list(map(weakref.ref, parameters))
         self.index = index
         """Its place in the step. A bucket that spans devices has a part on each, with one index."""
+        self.purpose = f" for bucket {index}"
         self.size = sum(value.size for value in values)
         self.dtypes = {value.dtype for value in values}
         self.buffer, self._starts = lay_out(values, kFloat32, alignment)
@@ -153,6 +154,8 @@ class BucketPlan:
         self.windows = [windows[each] for each in parameters]
         self.references: list[weakref.ref[Tensor]] = []
         """To its parameters. Whoever keeps the plan learns of their end by these."""
+        self.is_adopted = False
+        """Whether a step has seen to it that all ranks have rank 0's values of its parameters."""
         layouts = [_portable_layout(each.data) for each in parameters]
         self.description = (
             f"{len(parameters)} parameters, {sum(sizes)} elements, in {len(parts)} buckets,"

@@ -1,12 +1,14 @@
 """The bucket scheduler: a bucket travels while backward fills the next. A strategy says how."""
 
 import math
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+from singa import state
 from singa._core import mode
 from singa._core.storage import recording
 from singa._core.tensor import Tensor as Raw
@@ -22,6 +24,7 @@ from singa.tensor import Tensor
 Differentiate = Callable[[Mapping[Tensor, Raw]], Iterator[tuple[Tensor, Raw]]]
 
 _PLANS_KEPT = 4
+_MOST_IDLE_STEPS = 100
 _LAYOUT = attrgetter("dims", "strides", "dtype", "backend")
 
 
@@ -42,6 +45,7 @@ class Scheduler:
         self.last: Taken | None = None
         """The last step, or None if `repeat` cannot stand for it."""
         self.consistency = Consistency(collectives.group)
+        self._idle_steps = 0
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_plans": {}, "last": None}
@@ -81,19 +85,24 @@ class Scheduler:
             prepare = partial(self._prepare, agreement)
             step = Step(plan.buckets, collectives, updater, prepare)
             filled = differentiate(dict(zip(parameters, plan.windows, strict=True)))
-            if updater.skip and not strategy.spreads_nonfinite:
+            skip = None if strategy.spreads_nonfinite else updater.skip
+            # What a strategy keeps of the parameters must be what the ranks have in common.
+            if skip or (not plan.is_adopted and state.declared(strategy, unsaved=True)):
                 filled = iter(list(filled))
                 prepare(parameters)
-                if not self._all_are_finite(plan):
-                    updater.skip()
+                if skip and not self._all_are_finite(plan):
+                    skip()
                     return
             unrecorded = mode.no_grad()
             for parameter, _ in filled:
                 if bucket := plan.filled_by.get(id(parameter)):
                     step.sent[bucket] = None  # It may be updated from now on.
+                    collectives.purpose = bucket.purpose
                     with unrecorded:
                         step.sent[bucket] = strategy.send(bucket, step)
+                    collectives.purpose = ""
             prepare(parameters)
+            plan.is_adopted = True
             with unrecorded:
                 step.finishing = True
                 strategy.finish(step)
@@ -101,10 +110,21 @@ class Scheduler:
             collectives.group.abandon_after(error, topic)
             raise
         finally:
-            Collectives.open = outer
+            Collectives.open, collectives.purpose = outer, ""
+        self._note_progress(strategy, step)
         if strategy.capturable and not collectives.job.uneven:
             sent = stats.exchanges - exchanges, stats.bytes_sent - bytes_sent
             self.last = Taken(topic, *sent, updater.settings, plan.references)
+
+    def _note_progress(self, strategy: Strategy, step: Step) -> None:
+        self._idle_steps = 0 if step.updated or not step.buckets else self._idle_steps + 1
+        if self._idle_steps == _MOST_IDLE_STEPS:
+            warnings.warn(
+                f"{type(strategy).__name__} has not called step.update in {_MOST_IDLE_STEPS} steps,"
+                " so the optimizer has applied nothing",
+                RuntimeWarning,
+                stacklevel=1,
+            )
 
     def _prepare(self, agreement: Round | None, parameters: Sequence[Tensor]) -> None:
         """Before these parameters change. It raises unless the ranks agree."""
