@@ -113,6 +113,9 @@ def test_backward_ends_while_the_first_exchange_is_held_open(ranks, mode):
 
         gradient = np.full(LONG, rank.index + 1, np.float32)
         parameters = [rank.parameter(np.zeros(LONG)) for _ in range(5)]
+        # With state, a first step waits for rank 0's values. Five give each bucket one turn.
+        for _ in range(0 if mode.startswith("update") else 5):
+            getattr(sgd, f"backward_and_{mode}")(loss_with(parameters, [0 * gradient] * 5), 0)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(transport, "wire", HeldWire())
             loss = loss_with(parameters, [gradient] * 4 + [last_gradient])
