@@ -87,7 +87,7 @@ class Resizing:
             raise DataError(f"its shards do not make up a whole tensor of the shape {shape}")
         axes = sorted(range(len(shape)), key=lambda axis: -strides[axis])
         stored = np.concatenate(pieces).reshape([shape[axis] for axis in axes])
-        return from_numpy(stored.transpose(np.argsort(axes)), create_cpu_device())
+        return from_numpy(stored.transpose(np.argsort(axes).tolist()), create_cpu_device())
 
 
 def _table(tree: Any) -> dict[str, Any]:

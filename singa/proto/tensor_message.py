@@ -98,7 +98,7 @@ def _arranged(values: NDArray[Any], shape: tuple[int, ...], strides: list[int]) 
         stored = tuple(shape[axis] for axis in order)
         dense = zip(order, _row_major(stored), strict=True)
         if all(shape[axis] == 1 or strides[axis] == stride for axis, stride in dense):
-            return values.reshape(stored).transpose(np.argsort(order))
+            return values.reshape(stored).transpose(np.argsort(order).tolist())
     raise DataError(f"strides {tuple(strides[:_MOST_AXES])} do not fit its shape {shape}")
 
 
