@@ -74,7 +74,9 @@ def _home_of(x: Any) -> Device:
 def _share_or_copy(x: Any, home: Device, copy: bool | None) -> Raw:
     array, writable = (x, x.flags.writeable) if isinstance(x, np.ndarray) else _open(x, home)
     if array.dtype.kind not in "biuf":
-        raise SharingError(f"from_dlpack: a tensor cannot hold {array.dtype} values")
+        raise SharingError(
+            f"from_dlpack: a tensor cannot hold {array.dtype} values; convert it to float32 first"
+        )
     if not copy:
         try:
             return _share(array, writable, home)
