@@ -33,7 +33,6 @@ class Peer:
         if row != "torch-alone":
             if not distributed.is_initialized():
                 jobs.start_torch("nccl" if device == "cuda" else "gloo")
-            # As in singa, each rank keeps its own running statistics.
             # Over gloo, the hook's exchanges of two buckets can start in a different order on each
             # rank, which ends the job. So it gets one bucket.
             self._forward = peer.parallel(

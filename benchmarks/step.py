@@ -58,9 +58,7 @@ def check_losses(results: dict[str, Result], rules: Rules) -> None:
             result.problem = f"its losses are {found}"
         elif not expected:
             result.problem = f"its losses are unchecked, since {REFERENCE} has none"
-        elif not (
-            abs(np.subtract(found, expected[steps])) <= tolerance * np.abs(expected[steps])
-        ).all():
+        elif not np.allclose(found, expected[steps], tolerance, 0):
             result.problem = f"its losses are {found}, and those of {REFERENCE} {expected[steps]}"
 
 

@@ -110,11 +110,7 @@ def from_config(
     kind = _chosen_head(fields, family, head, own_kind, asked)
     own_labels = _labels_in(fields) if kind in CLASSIFIERS else ()
     network = _build(fields, kind, asked or own_labels, pooler=True)
-    for name in sorted(config.keys() - fields.read, key=str):
-        for meant in get_close_matches(str(name), fields.read - config.keys(), 1, cutoff=0.85):
-            if name != "_num_labels":
-                message = f"from_config: the field {name} has no effect; did you mean {meant}?"
-                warnings.warn(message, RuntimeWarning, stacklevel=2)
+    _warn_of_misspellings(config, fields.read)
     network.draw_trunk()
     return network
 
@@ -222,6 +218,15 @@ def _build(config: Config, kind: str, labels: tuple[str, ...], pooler: bool) -> 
 def _check_changes(changes: Mapping[str, Any], fields: Mapping[str, Any], config: Config) -> None:
     if unknown := changes.keys() - config.read - fields.keys():
         raise ArgumentError(f"from_pretrained: this model's config has no field {min(unknown)!r}")
+
+
+def _warn_of_misspellings(given: Mapping[str, Any], read: set[str]) -> None:
+    """A config may have fields that nothing reads, so only those like an absent one count."""
+    absent = read - given.keys()
+    for name in sorted(map(str, given.keys() - read - {"_num_labels"})):
+        if meant := get_close_matches(name, absent, 1, cutoff=0.85):
+            message = f"from_config: the field {name} has no effect; did you mean {meant[0]}?"
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
 
 
 def _usual_name(name: str, family: type[Pretrained]) -> str:

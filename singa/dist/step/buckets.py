@@ -63,7 +63,6 @@ class Bucket:
         self._parameters = list(map(weakref.ref, parameters))
         self.index = index
         """Its place in the step. A bucket that spans devices has a part on each, with one index."""
-        self.purpose = f" for bucket {index}"
         self.size = sum(value.size for value in values)
         self.dtypes = {value.dtype for value in values}
         self.buffer, self._starts = lay_out(values, kFloat32, alignment)

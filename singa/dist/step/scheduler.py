@@ -97,7 +97,7 @@ class Scheduler:
             for parameter, _ in filled:
                 if bucket := plan.filled_by.get(id(parameter)):
                     step.sent[bucket] = None  # It may be updated from now on.
-                    collectives.purpose = bucket.purpose
+                    collectives.purpose = f" for bucket {bucket.index}"
                     with unrecorded:
                         step.sent[bucket] = strategy.send(bucket, step)
                     collectives.purpose = ""

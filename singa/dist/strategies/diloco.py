@@ -73,10 +73,8 @@ class DiLoCo(dist.Strategy):
         for bucket in step.buckets:  # Their first rounds are spread evenly over the steps.
             phase = (bucket.index + 1) * self.every // (step.buckets[-1].index + 1)
             first = self.steps + (phase - self.steps) % self.every
-            if (
-                min([self.turns.setdefault(each, first) for each in bucket.parameters])
-                <= self.steps
-            ):
+            turns = [self.turns.setdefault(each, first) for each in bucket.parameters]
+            if min(turns) <= self.steps:
                 self._begin_round(bucket, step.ranks)
         self._end_rounds()
 
