@@ -74,8 +74,9 @@ def _home_of(x: Any) -> Device:
 def _share_or_copy(x: Any, home: Device, copy: bool | None) -> Raw:
     array, writable = (x, x.flags.writeable) if isinstance(x, np.ndarray) else _open(x, home)
     if array.dtype.kind not in "biuf":
+        dtype = getattr(x, "dtype", array.dtype)  # As its own library names it.
         raise SharingError(
-            f"from_dlpack: a tensor cannot hold {array.dtype} values; convert it to float32 first"
+            f"from_dlpack: a tensor cannot hold {dtype} values; convert it to float32 first"
         )
     if not copy:
         try:

@@ -23,7 +23,7 @@ from singa.dist.advice import advise
         (0.8, 2, "Dense", "PowerSGD"),
         (0.8, 2, "Half", "DiLoCo"),
         (1, 2, "Dense", "DiLoCo"),
-        (0.97, 2, "Dense", "every=29"),  # 97 s of waiting beside 3 of work become 0.33.
+        (0.97, 2, "Dense", "(every=291)"),  # 97 s of waiting beside 3 of work become 0.33.
         (0.2, 2, "Sharded", "whole state"),
         (0.2, 2, "PowerSGD", "DiLoCo"),
         (0.2, 2, "DiLoCo", "larger `every`"),

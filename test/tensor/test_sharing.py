@@ -368,7 +368,7 @@ def test_pytorch_both_ways(torch):
     torch.zeros(2, 3, 4, 5)
     assert_equal(t, normal(2, 3, 4, 5) + 1)
     assert_equal(tensor.from_dlpack(torch.arange(3.0).expand(2, 3)), [[0, 1, 2]] * 2)
-    with pytest.raises(BufferError, match=r"bfloat16.*convert it to float32"):
+    with pytest.raises(BufferError, match=r"torch\.bfloat16.*convert it to float32"):
         tensor.from_dlpack(torch.ones(2, dtype=torch.bfloat16))
     with pytest.raises(BufferError, match="detach"):
         tensor.from_dlpack(torch.ones(2, requires_grad=True))

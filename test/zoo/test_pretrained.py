@@ -201,7 +201,7 @@ def test_only_a_head_that_the_config_can_describe_is_saved(tmp_path):
         (
             "gpt2",
             lambda net: setattr(net.blocks[0].feed_forward, "activation", layer.ReLU()),
-            "ion",
+            "feed_forward.activation",
         ),
         ("gpt2", lambda net: setattr(net.norm, "epsilon", 0.5), "norm:epsilon"),
         ("gpt2", lambda net: (net.blocks.pop(), net.replace_head(3)), "blocks.0"),
